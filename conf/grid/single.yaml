@@ -1,0 +1,2 @@
+# The model's own parameters, and no scans.
+scans: {}

@@ -1,0 +1,1 @@
+sky_fraction: 1.0

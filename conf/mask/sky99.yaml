@@ -1,0 +1,2 @@
+# All but the brightest 1% of the sky.
+sky_fraction: 0.99

@@ -1,0 +1,27 @@
+"""Separate Galactic dust in HEALPix maps."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dustsep.errors import UserError
+
+if TYPE_CHECKING:
+    from dustsep.app.api import run
+    from dustsep.physics.bands import Band, Bandpass
+    from dustsep.results.store import open_result
+
+__all__ = ["Band", "Bandpass", "UserError", "open_result", "run"]
+
+# Loaded on first use, so that `dustsep --help` answers at once.
+_HOMES = {
+    "Band": "physics.bands",
+    "Bandpass": "physics.bands",
+    "open_result": "results.store",
+    "run": "app.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dustsep' has no attribute {name!r}")
+    return getattr(import_module(f"dustsep.{_HOMES[name]}"), name)

@@ -1,0 +1,5 @@
+"""`python -m dustsep`."""
+
+from dustsep.app.cli import main
+
+raise SystemExit(main())

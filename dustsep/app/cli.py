@@ -1,0 +1,125 @@
+"""The command line, and what happens when a rank fails."""
+
+import argparse
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+from dustsep.app.locations import BUILT_IN, group_options
+from dustsep.cluster.world import AgreedError, World, join_world
+from dustsep.errors import UserError
+
+_USER_ERROR, _CRASH, _INTERRUPTED = 2, 1, 130
+_ROOT_HEAD_START = 1.0  # seconds, so that a fault common to all ranks is reported once
+
+_EXAMPLES = """\
+examples:
+  dustsep                                          simulated sky, hot/cold model, report
+  dustsep grid=dense dataset.nside=256 output=runs/dense
+  dustsep -m seed=1,2,3
+  dustsep --config-dir myconf dataset=mine task=check
+
+main keys: task, output, seed, threads, report, cache_dir. `--cfg job` shows all of a run's keys.
+"""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="dustsep",
+        description="Separate Galactic dust in HEALPix maps.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=False,
+    )
+    parser.add_argument("overrides", nargs="*", help="group=option, key=value or ~key, as in Hydra")
+    parser.add_argument("-h", "--help", action="store_true", help="show this text")
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over key=a,b,c")
+    parser.add_argument(
+        "-cd",
+        "--config-dir",
+        action="append",
+        default=[],
+        help="a folder of your own config groups",
+    )
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the config, and run nothing")
+    parser.add_argument("-p", "--package", help="with --cfg, print this key alone")
+    parser.add_argument("--resolve", action="store_true", help="implied by --cfg")
+    return parser
+
+
+def _help(parser: argparse.ArgumentParser, config_dirs: Sequence[str]) -> str:
+    groups = group_options([*map(Path, config_dirs), BUILT_IN])
+    listing = "".join(f"  {group}: {', '.join(names)}\n" for group, names in groups.items())
+    return f"{parser.format_help()}\nconfig groups:\n{listing}\n{_EXAMPLES}"
+
+
+def _show_config(arguments: argparse.Namespace) -> None:
+    import yaml
+
+    from dustsep.app.compose import compose
+    from dustsep.app.overrides import expand
+
+    shown = compose(expand(arguments.overrides, is_sweep=False)[0][0], arguments.config_dir)
+    for part in arguments.package.split(".") if arguments.package else ():
+        if not isinstance(shown, dict) or part not in shown:
+            raise UserError(f"--package: there is no key {arguments.package}.")
+        shown = shown[part]
+    print(
+        yaml.safe_dump(shown, sort_keys=False, default_flow_style=None, allow_unicode=True), end=""
+    )
+
+
+def _run(arguments: argparse.Namespace, world: World) -> None:
+    from dustsep.app.tasks import execute, plan_runs
+    from dustsep.workflows.context import user_console
+
+    console = user_console(quiet=not world.is_root)
+    runs = world.from_root(
+        lambda: plan_runs(arguments.overrides, arguments.config_dir, is_sweep=arguments.multirun)
+    )
+    for number, (run, label) in enumerate(runs):
+        if arguments.multirun:
+            console.print(
+                f"Run {number} of 0 to {len(runs) - 1}: {label}", style="bold", soft_wrap=True
+            )
+        execute(run, world, console)
+
+
+def _fail(world: World, message: str, status: int) -> int:
+    """One rank's failure ends them all: the others would wait for it for ever."""
+    if not world.is_root:
+        time.sleep(_ROOT_HEAD_START)
+        message = f"on rank {world.rank}: {message}"
+    print(f"dustsep: {message}", file=sys.stderr)
+    if world.size > 1:
+        world.abort(status)
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_intermixed_args(argv)
+    if arguments.help:
+        print(_help(parser, arguments.config_dir), end="")
+        return 0
+    world = World()
+    try:
+        if arguments.cfg:
+            _show_config(arguments)
+        else:
+            world = join_world()
+            _run(arguments, world)
+    except AgreedError as error:
+        if world.is_root:
+            print(f"dustsep: {error}", file=sys.stderr)
+        return _USER_ERROR
+    except (UserError, OSError) as error:
+        return _fail(world, str(error), _USER_ERROR)
+    except KeyboardInterrupt:
+        return _fail(
+            world, "interrupted. The same command with the same output resumes.", _INTERRUPTED
+        )
+    except Exception:
+        return _fail(world, f"internal error\n{traceback.format_exc()}", _CRASH)
+    return 0

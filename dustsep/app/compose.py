@@ -1,0 +1,132 @@
+"""Composing a config from the built-in files, the user's files and the overrides."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import hydra
+import numpy as np
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from dustsep.app.locations import BUILT_IN, group_options
+from dustsep.app.overrides import Change, partition
+from dustsep.app.validation import validate
+from dustsep.components.grid import MAX_POINTS, AroundModel
+from dustsep.errors import UserError
+from dustsep.workflows.config import ComponentModel
+
+_PRIMARY = "dustsep_primary"
+
+
+def _linspace(start: float, stop: float, count: int) -> list[float]:
+    if not 1 <= count <= MAX_POINTS:
+        raise ValueError(f"linspace takes 1 to {MAX_POINTS:,} points")
+    return [float(f"{value:.12g}") for value in np.linspace(start, stop, count)]
+
+
+OmegaConf.register_new_resolver("linspace", _linspace, replace=True)
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """A fresh Hydra, with that of a calling program put back afterwards."""
+    state = GlobalHydra.instance()
+    callers, state.hydra = state.hydra, None
+    try:
+        with hydra.initialize(config_path=None, version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = callers
+
+
+def _choose_groups(choices: Sequence[Change], folders: Sequence[Path]) -> DictConfig:
+    # Hydra searches the primary config's own folder first. Held in memory, it has none, so the
+    # user's files come before the built-in ones.
+    primary = OmegaConf.load(BUILT_IN / "config.yaml")
+    OmegaConf.update(primary, "hydra.searchpath", [f"file://{folder}" for folder in folders])
+    ConfigStore.instance().store(_PRIMARY, primary)
+    listed = {group for entry in primary.defaults if entry != "_self_" for group in entry}
+    texts = [
+        change.text
+        if change.is_removal
+        else ("" if change.key in listed else "+") + change.text.lstrip("+")
+        for change in choices
+    ]
+    try:
+        with _own_hydra():
+            return hydra.compose(_PRIMARY, texts)
+    except MissingConfigException as error:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        known = ", ".join(group_options(folders).get(group, []))
+        raise UserError(
+            f"there is no {group} {name!r}. Choose from: {known}. For your own "
+            f"{group}/{name}.yaml, give the folder that holds {group}/ with --config-dir."
+        ) from None
+    except (HydraException, yaml.YAMLError, UnicodeDecodeError, ValueError, OSError) as error:
+        raise UserError(f"cannot read the config files: {_one_line(error)}") from None
+
+
+def _one_line(error: Exception) -> str:
+    return re.sub(r"\s+", " ", re.split(r"\n\s+full_key|\nSee https", str(error))[0]).strip()
+
+
+def _apply(config: DictConfig, changes: Sequence[Change]) -> None:
+    """Any key may be set, with or without `+`. Validation then catches the unknown ones."""
+    for change in changes:
+        if change.is_removal:
+            parent, _, leaf = change.key.rpartition(".")
+            node = OmegaConf.select(config, parent)
+            if not isinstance(node, DictConfig) or leaf not in node.keys():  # noqa: SIM118
+                raise UserError(f"cannot remove {change.key}: there is no such key.")
+            del node[leaf]
+        else:
+            OmegaConf.update(config, change.key, change.value, force_add=True)
+
+
+def _plain(node: Any) -> Any:
+    return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+
+
+def _lay_scans_around_model(config: DictConfig) -> None:
+    around = config.grid.pop("around_model", None)
+    if around is not None:
+        components = validate(ComponentModel, _plain(config.model), "model").components
+        scans = validate(AroundModel, _plain(around), "grid.around_model").scans(components)
+        config.grid.scans = OmegaConf.merge(scans, config.grid.get("scans") or {})
+
+
+def compose(changes: Sequence[Change], config_dirs: Sequence[str | Path] = ()) -> dict[str, Any]:
+    """The config as plain values, with interpolations resolved."""
+    folders = [Path(folder).expanduser().absolute() for folder in config_dirs]
+    for folder in folders:
+        if not folder.is_dir():
+            raise UserError(f"--config-dir: {folder} is not a folder.")
+    folders.append(BUILT_IN)
+    groups = group_options(folders)
+    choices, values = partition(
+        changes, lambda c: c.key.partition("@")[0] in groups and not isinstance(c.value, dict)
+    )
+    config = _choose_groups(choices, folders)
+    # Scans follow the model as overridden, and can then be overridden in turn.
+    of_scans, others = partition(values, lambda change: change.key.startswith("grid.scans"))
+    try:
+        with open_dict(config):
+            _apply(config, others)
+            _lay_scans_around_model(config)
+            _apply(config, of_scans)
+        return dict(_plain(config))
+    except MissingMandatoryValue as error:
+        raise UserError(
+            f"{error.full_key} has no value. Give it one: {error.full_key}=..."
+        ) from None
+    except (OmegaConfBaseException, ValueError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"{getattr(error, 'full_key', None) or 'config'}: {_one_line(error)}"
+        ) from None

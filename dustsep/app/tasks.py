@@ -1,0 +1,109 @@
+"""From overrides to validated runs, and from a run to its task."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from threadpoolctl import threadpool_limits
+
+from dustsep.app.compose import compose
+from dustsep.app.overrides import expand
+from dustsep.app.validation import validate
+from dustsep.cluster.team import Team
+from dustsep.cluster.world import World
+from dustsep.errors import UserError, concerning
+from dustsep.workflows.config import RunConfig
+from dustsep.workflows.context import Context
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """A task that reads an earlier result, and needs no other setting."""
+
+    task: str
+    folder: Path
+
+
+def _validate(values: dict[str, Any]) -> RunConfig | StoredRun:
+    if values.get("task") == "report":
+        if not isinstance(values.get("output"), str):
+            raise UserError("task=report reads an earlier run. Name its folder with output=...")
+        return StoredRun("report", Path(values["output"]).expanduser())
+    return validate(RunConfig, values)
+
+
+def plan_runs(
+    overrides: Sequence[str], config_dirs: Sequence[str | Path], *, is_sweep: bool = False
+) -> list[tuple[RunConfig | StoredRun, str]]:
+    """Every run with its label. All are validated before the first one starts."""
+    if not is_sweep:
+        return [(_validate(compose(expand(overrides, is_sweep=False)[0][0], config_dirs)), "")]
+    from dustsep.results.run_folder import new_folder
+
+    runs = []
+    for changes, swept in expand(overrides, is_sweep=True):
+        with concerning(" ".join(swept) or "sweep"):
+            runs.append((_validate(compose(changes, config_dirs)), " ".join(swept)))
+    fresh = new_folder() if any(run.folder is None for run, _ in runs) else Path()
+    numbered: list[tuple[RunConfig | StoredRun, str]] = []
+    for number, (run, label) in enumerate(runs):
+        folder = (run.folder or fresh) / str(number)
+        if isinstance(run, StoredRun):
+            numbered.append((StoredRun(run.task, folder), label))
+        else:
+            numbered.append((run.model_copy(update={"output": str(folder)}), label))
+    return numbered
+
+
+def _conclude(folder: Path, context: Context, *, with_report: bool) -> None:
+    from dustsep.report.findings import findings_of, print_findings
+    from dustsep.results.store import STORE_NAME, open_result
+
+    tree = open_result(folder)
+    print_findings(findings_of(tree), context.console)
+    context.say(f"Result: {folder / STORE_NAME}")
+    if with_report:
+        from dustsep.report.page import write_report
+
+        context.say(f"Report: {write_report(tree, folder)}")
+
+
+def execute(run: RunConfig | StoredRun, world: World, console: Console) -> Path | None:
+    """Do one run's task on all ranks, and return its folder if it has one."""
+    if isinstance(run, StoredRun):
+        world.from_root(
+            lambda: _conclude(run.folder, Context(world, Team(), console), with_report=True)
+        )
+        return run.folder
+    import scipy.linalg  # noqa: F401  # loads its BLAS, which must be there to be limited
+
+    context = Context(world, Team(run.threads or world.fair_threads()), console)
+    # Threaded BLAS changes bits with the thread count, and fights the ranks for cores.
+    with threadpool_limits(1):
+        return _do_task(run, context)
+
+
+def _do_task(run: RunConfig, context: Context) -> Path | None:
+    # Each task imports only what it needs.
+    if run.task == "check":
+        from dustsep.workflows.check import check
+
+        check(run, context)
+        return None
+    if run.task == "prepare":
+        from dustsep.workflows.preparation import prepare, preview
+
+        context.world.from_root(lambda: preview(run))
+        context.say(f"Prepared: {prepare(run, context).path}")
+        return None
+    if run.task == "simulate":
+        from dustsep.workflows.simulation import simulate
+
+        return simulate(run, context)
+    from dustsep.workflows.grid_search import grid_search
+
+    folder = grid_search(run, context)
+    context.world.from_root(lambda: _conclude(folder, context, with_report=run.report))
+    return folder

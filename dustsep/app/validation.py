@@ -1,0 +1,63 @@
+"""Turning plain config values into typed settings, or into one message that names the key."""
+
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from dustsep.errors import UserError
+from dustsep.settings import Settings
+
+Validated = TypeVar("Validated", bound=Settings)
+
+_PROBLEMS_SHOWN = 8
+
+
+def _key(location: Sequence[str | int], values: Any, is_missing: bool) -> list[str]:
+    """The config key in one of pydantic's locations, which also name the branches of unions."""
+    parts = []
+    for depth, part in enumerate(location):
+        is_branch = isinstance(values, Mapping) and part in (values.get("kind"), values.get("sed"))
+        if (
+            isinstance(values, Mapping)
+            and part in values
+            and not (is_branch and depth < len(location) - 1)
+        ):
+            values = values[part]
+        elif isinstance(values, list) and isinstance(part, int) and part < len(values):
+            values = values[part]
+        elif not (is_missing and depth == len(location) - 1):
+            continue
+        parts.append(str(part))
+    return parts
+
+
+def _known_keys(kind: type[Settings] = Settings) -> set[str]:
+    return set(kind.model_fields).union(*map(_known_keys, kind.__subclasses__()))
+
+
+def _explain(problem: Mapping[str, Any], key: str) -> str:
+    if problem["type"] == "extra_forbidden":
+        leaf = key.rpartition(".")[2]
+        close = get_close_matches(leaf, sorted(_known_keys() - {leaf}), n=1, cutoff=0.7)
+        return f"unknown key {key}." + "".join(f" Did you mean {name}?" for name in close)
+    if problem["type"] == "missing":
+        return f"{key} is missing."
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    given = "" if isinstance(problem["input"], Mapping | list) else f" = {problem['input']!r}"
+    return f"{key}{given}: {message.rstrip('.')}."
+
+
+def validate(kind: type[Validated], values: Any, prefix: str = "") -> Validated:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for problem in error.errors():
+            parts = _key(problem["loc"], values, problem["type"] == "missing")
+            key = ".".join([prefix] * bool(prefix) + parts)
+            problems.setdefault(key, _explain(problem, key))
+        lines = list(problems.values())
+        more = [f"And {len(lines) - _PROBLEMS_SHOWN} more."] * (len(lines) > _PROBLEMS_SHOWN)
+        raise UserError("\n".join(lines[:_PROBLEMS_SHOWN] + more)) from None

@@ -1,0 +1,1 @@
+"""Ranks, threads, sharing out jobs and failing together. The only user of mpi4py."""

@@ -1,0 +1,117 @@
+"""Sharing out independent jobs. Every rank computes; rank 0 also hands out work and collects."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+from dustsep.cluster.world import World, wait_until
+from dustsep.errors import UserError
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+_JOB, _RESULT = 1, 2
+_POLL_SECONDS = 1e-3
+
+
+def share_out(
+    world: World,
+    jobs: Sequence[Job],
+    work: Callable[[Job], Result],
+    collect: Callable[[Job, Result], None],
+) -> None:
+    """Run `work` once on each job, on whichever rank is free, and `collect` on rank 0.
+
+    Only rank 0's `jobs` are read. Results arrive in no fixed order. A `UserError` on another rank
+    is raised on rank 0; the caller must then abort the world.
+    """
+    if world.size == 1:
+        for job in jobs:
+            collect(job, work(job))
+    elif world.is_root:
+        _Dispatcher(world, jobs, work, collect).run()
+    else:
+        _serve(world.comm, work)
+
+
+def _serve(comm: Any, work: Callable[[Any], Any]) -> None:
+    sending = None
+    while True:
+        wait_until(lambda: comm.iprobe(source=0, tag=_JOB))
+        if (order := comm.recv(source=0, tag=_JOB)) is None:
+            break
+        try:
+            result = work(order[0])
+        except UserError as error:
+            result = error
+        if sending:
+            wait_until(sending.Test)
+        sending = comm.isend((comm.rank, result), dest=0, tag=_RESULT)
+    if sending:
+        wait_until(sending.Test)
+
+
+class _Dispatcher:
+    """Rank 0. It computes on a second thread, so that no rank waits for its job to end."""
+
+    def __init__(
+        self,
+        world: World,
+        jobs: Sequence[Any],
+        work: Callable[[Any], Any],
+        collect: Callable[[Any, Any], None],
+    ) -> None:
+        self.comm, self.work, self.collect = world.comm, work, collect
+        self.waiting = deque(jobs)
+        self.lent: dict[int, deque[Any]] = {rank: deque() for rank in range(1, world.size)}
+        self.own: deque[tuple[Any, Future[Any]]] = deque()
+        self.sends: list[Any] = []
+        self.unfinished = len(jobs)
+
+    def _wants_job(self, held: int) -> bool:
+        # A second job in hand hides the round trip, but near the end it would leave others idle.
+        return len(self.waiting) > (0, self.comm.size, len(self.waiting))[held]
+
+    def _supply(self, rank: int) -> None:
+        while self._wants_job(len(self.lent[rank])):
+            self._lend(rank)
+
+    def _lend(self, rank: int) -> None:
+        job = self.waiting.popleft()
+        self.lent[rank].append(job)
+        self.sends = [request for request in self.sends if not request.Test()]
+        self.sends.append(self.comm.isend((job,), dest=rank, tag=_JOB))
+
+    def _finish(self, job: Any, result: Any) -> None:
+        if isinstance(result, UserError):
+            raise result
+        self.collect(job, result)
+        self.unfinished -= 1
+
+    def run(self) -> None:
+        # Not a `with` block: after a failure, nothing should wait for the job in progress.
+        helper = ThreadPoolExecutor(1)
+        for rank in list(self.lent)[: max(len(self.waiting) - 1, 0)]:
+            self._lend(rank)
+        for rank in self.lent:
+            if self.lent[rank] and len(self.waiting) > 1:
+                self._supply(rank)
+        while self.unfinished:
+            while self._wants_job(len(self.own)):
+                job = self.waiting.popleft()
+                self.own.append((job, helper.submit(self.work, job)))
+            if self.own and self.own[0][1].done():
+                job, future = self.own.popleft()
+                self._finish(job, future.result())
+            elif self.comm.iprobe(tag=_RESULT):
+                rank, result = self.comm.recv(tag=_RESULT)
+                job = self.lent[rank].popleft()
+                self._supply(rank)
+                self._finish(job, result)
+            else:
+                wait([self.own[0][1] if self.own else Future()], timeout=_POLL_SECONDS)
+        helper.shutdown()
+        self.sends += [self.comm.isend(None, dest=rank, tag=_JOB) for rank in self.lent]
+        for request in self.sends:
+            wait_until(request.Test)

@@ -1,0 +1,66 @@
+"""The threads that share one job's pixels."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+import numpy as np
+
+from dustsep.settings import Array
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
+# Waking a thread costs about as much as one piece of a pixel pass.
+_PIECES_WORTH_A_THREAD = 4
+
+
+@cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, thread_name_prefix="dustsep")
+
+
+class Team:
+    """Runs work that releases the GIL on several threads, with results that ignore their number."""
+
+    def __init__(self, threads: int = 1) -> None:
+        self.threads = threads
+
+    def map(self, work: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
+        """`work` on each item, in order. `work` must not use the team itself."""
+        if self.threads == 1:
+            return [work(item) for item in items]
+        return list(_pool(self.threads).map(work, items))
+
+    def total(
+        self, work: Callable[[int, int, Array], None], pieces: int, shape: tuple[int, ...]
+    ) -> Array:
+        """Add partial sums in order. `work(first, last, partials)` fills `partials[first:last]`.
+
+        Every sum over pixels goes through here. The pieces are fixed by the sky alone, so who
+        computes each one changes no bit.
+        """
+        partials = np.zeros((pieces, *shape))
+        shares = max(1, min(self.threads, pieces // _PIECES_WORTH_A_THREAD))
+        edges = [pieces * share // shares for share in range(shares + 1)]
+        others = [
+            _pool(self.threads).submit(work, edges[share], edges[share + 1], partials)
+            for share in range(1, shares)
+        ]
+        work(0, edges[1], partials)
+        for other in others:
+            other.result()
+        return partials[0] if pieces == 1 else np.asarray(partials.sum(axis=0))
+
+    def total_of(self, piece: Callable[[int], Array], pieces: int, shape: tuple[int, ...]) -> Array:
+        """As `total`, for a function that returns one piece's sum."""
+
+        def work(first: int, last: int, partials: Array) -> None:
+            for index in range(first, last):
+                partials[index] = piece(index)
+
+        return self.total(work, pieces, shape)
+
+
+SERIAL = Team()

@@ -1,0 +1,105 @@
+"""The ranks of a job, with a serial stand-in where there is no MPI."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+from dustsep.errors import UserError
+
+Value = TypeVar("Value")
+
+_LAUNCHER_SIZES = (
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+    "SLURM_STEP_NUM_TASKS",
+)
+
+
+class AgreedError(UserError):
+    """A user's mistake that every rank raises together, so they can all leave in good order."""
+
+
+def wait_until(is_ready: Callable[[], Any]) -> None:
+    """Poll with growing pauses. MPI's own waits spin, and take a core from whoever is working."""
+    pause = 2e-5
+    while not is_ready():
+        time.sleep(pause)
+        pause = min(pause * 1.3, 2e-3)
+
+
+class World:
+    """All ranks. Every method but `abort` is collective."""
+
+    def __init__(self, comm: Any = None) -> None:
+        self.comm = comm
+        self.rank: int = comm.rank if comm else 0
+        self.size: int = comm.size if comm else 1
+
+    @property
+    def is_root(self) -> bool:
+        return self.rank == 0
+
+    def from_root(self, work: Callable[[], Value]) -> Value:
+        """Run `work` on rank 0 alone, and give every rank its value or its `UserError`."""
+        if self.size == 1:
+            return work()
+        value, complaint = None, None
+        if self.is_root:
+            try:
+                value = work()
+            except UserError as error:
+                complaint = str(error)
+        wait_until(self.comm.Ibarrier().Test)
+        shared, complaint = self.comm.bcast((value, complaint))
+        if complaint is not None:
+            raise AgreedError(complaint)
+        result: Any = value if self.is_root else shared
+        return result  # type: ignore[no-any-return]
+
+    def fair_threads(self) -> int:
+        """The cores that this rank may use, divided among the ranks that may use them too."""
+        if hasattr(os, "sched_getaffinity"):
+            mine = os.sched_getaffinity(0)
+        else:
+            mine = set(range(os.cpu_count() or 1))
+        if self.size == 1:
+            return len(mine)
+        from mpi4py import MPI
+
+        node = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
+        sharers = sum(bool(mine & theirs) for theirs in node.allgather(mine))
+        node.Free()
+        return max(1, len(mine) // sharers)
+
+    def abort(self, status: int) -> NoReturn:
+        """End every rank now."""
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if self.size > 1:
+            time.sleep(0.2)  # the launcher drops output that is still on its way
+            self.comm.Abort(status)
+        raise SystemExit(status)
+
+
+def join_world() -> World:
+    """The ranks that the launcher started, or one rank where no MPI library loads."""
+    try:
+        import mpi4py
+
+        mpi4py.rc.thread_level = "funneled"
+        from mpi4py import MPI
+
+        world, library = World(MPI.COMM_WORLD), MPI.get_vendor()[0]
+    except (ImportError, RuntimeError):
+        world, library = World(), "no MPI library"
+    launched = next((os.environ[name] for name in _LAUNCHER_SIZES if name in os.environ), "1")
+    if world.size == 1 and int(launched) > 1:
+        raise UserError(
+            f"the launcher started {launched} processes, but each is alone in its job: Python "
+            f"loaded {library}. Use the launcher of the MPI that mpi4py loads; the `mpich` extra "
+            "puts its own `mpiexec` beside `python`."
+        )
+    return world

@@ -1,0 +1,1 @@
+"""The component fit: pixel pass, moments, calibration, draws and statistics."""

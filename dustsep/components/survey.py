@@ -1,0 +1,99 @@
+"""What is learnt of the sky once, before any grid point: usable pixels, counts and moments."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dustsep.cluster.team import Team
+from dustsep.components.amplitudes import amplitudes
+from dustsep.components.design import (
+    DIFFUSE,
+    GAIN,
+    MONOPOLE,
+    POLAR,
+    REGION,
+    SOLVABLE,
+    Pixels,
+    read_only,
+)
+from dustsep.components.moments import stand_in_sky
+from dustsep.components.sky_model import SkyModel
+from dustsep.errors import UserError
+from dustsep.settings import Array
+from dustsep.sky import sphere
+from dustsep.sky.masks import Masks
+from dustsep.sky.prepared import BLOCK, ResolutionGroup
+
+HI = "hi"
+DIFFUSE_LIMIT = 4.0  # N(H I) in 1e20 cm⁻², below which there is little molecular gas
+POLAR_LATITUDE = 30.0
+
+_PIECE = 1 << 15
+# Stricter than the pixel pass, so that the same pixels count at every point of a grid.
+_MAX_INFLATION = 1e10
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    flags: Array
+    stand_in: Pixels
+    is_split: bool  # whether the three masks differ
+    region_pixels: int
+    unsolved_pixels: int  # on the whole sky
+    pixel_dof: int  # values in the region, less its amplitudes
+
+
+def _check_hi(values: Array) -> None:
+    typical = float(np.nanmedian(values[:: (len(values) // 100_000) | 1]))
+    if not 0.05 < abs(typical) < 500:
+        raise UserError(
+            f"dataset.maps.hi has a median of {typical:.3g}, but must be in 1e20 cm⁻² after its "
+            "`factor`. A map in cm⁻² needs factor: 1.0e-20."
+        )
+
+
+def _flags(group: ResolutionGroup, masks: Masks) -> Array:
+    flags = np.zeros(len(group.blocks) * BLOCK, np.uint8)
+    sky = flags[: group.pixel_count]
+    sets = {SOLVABLE: np.True_, REGION: masks.region, GAIN: masks.gain, MONOPOLE: masks.monopole}
+    sets[POLAR] = masks.monopole & sphere.beyond_latitude(group.nside, POLAR_LATITUDE)
+    if HI in group.map_info:
+        _check_hi(group.map(HI))
+        sets[DIFFUSE] = masks.monopole & (group.map(HI) < DIFFUSE_LIMIT)
+    for bit, members in sets.items():
+        sky |= np.uint8(bit) * members
+    return flags
+
+
+def survey_sky(group: ResolutionGroup, model: SkyModel, masks: Masks, team: Team) -> Survey:
+    """Find the pixels whose bands determine their amplitudes, and take the sky's moments."""
+    flags = _flags(group, masks)
+    pixels = read_only(Pixels(group.blocks, group.maps, flags))
+    design = model.at({}).design(model.start_gain, model.start_monopole)
+    parts = list(sphere.chunks(len(flags), _PIECE))
+
+    def strike_out(index: int) -> Array:
+        part = parts[index]
+        values, _ = amplitudes(pixels, design, part, max_inflation=_MAX_INFLATION)
+        weights = group.blocks[part.start // BLOCK : part.stop // BLOCK, :, 1]
+        present = np.count_nonzero(weights, axis=1).ravel()
+        needed = [*values, *group.maps[list(model.template_rows), part], np.zeros(len(present))]
+        flags[part] *= np.isfinite(needed).all(axis=0) & (present > 0)
+        in_region = flags[part] & REGION > 0
+        return np.array([np.count_nonzero(flags[part]), in_region.sum(), present[in_region].sum()])
+
+    solved, region, values = (int(n) for n in team.total_of(strike_out, len(parts), (3,)))
+    for name, bit in (("region", REGION), ("gain", GAIN), ("monopole", MONOPOLE)):
+        if not (flags & bit).any():
+            raise UserError(
+                f"the {name} mask keeps no pixel where the bands and templates are all present "
+                "that the model needs. Check the mask, and the maps' coverage."
+            )
+    return Survey(
+        flags=flags,
+        stand_in=stand_in_sky(pixels, model.band_weights, model.template_rows, team),
+        is_split=not all(np.array_equal(masks.region, other) for other in masks[1:]),
+        region_pixels=region,
+        unsolved_pixels=group.pixel_count - solved,
+        pixel_dof=values - region * len(model.free),
+    )

@@ -1,0 +1,44 @@
+"""Numba decorators with the project's compile options and cache folder."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import platformdirs
+
+# Not fastmath=True: that would make isnan false.
+FAST_MATH = {"contract", "reassoc", "nsz", "arcp"}
+
+
+def _cache_folder() -> str:
+    # Numba misses a change to a callee in another file, so the folder is named by all of them.
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    digest = hashlib.sha256(b"".join(text for text in sources if b"dustsep.kernels" in text))
+    digest.update(Path(__file__).read_bytes())
+    root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("dustsep")
+    return os.path.join(root, "kernels", digest.hexdigest()[:16])
+
+
+_CACHE_FOLDER = _cache_folder()
+_OPTIONS: dict[str, Any] = {"fastmath": FAST_MATH, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function that Python calls: cached on disk, and free of the GIL."""
+    config: Any = numba.config
+    host_folder, config.CACHE_DIR = config.CACHE_DIR, _CACHE_FOLDER
+    try:
+        compiled: Callable[..., Any] = numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
+    finally:
+        config.CACHE_DIR = host_folder
+    return compiled
+
+
+def inline(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a part of a kernel. It may not allocate, so it counts no references."""
+    options = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True, "_nrt": False}
+    compiled: Callable[..., Any] = numba.njit(**options)(function)
+    return compiled

@@ -1,0 +1,235 @@
+"""A Numba type for `WIDTH` float64 values that move through the processor together.
+
+LLVM will not vectorise a loop over pixels that has loops over bands inside it. With this type a
+kernel is written as for one pixel, with ordinary operators, and works on `WIDTH` at a time.
+Nothing here checks bounds: arrays are C-contiguous and padded to whole lanes.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from dustsep.kernels.jit import FAST_MATH
+
+Lanes = Any  # how kernels annotate values of the Numba types below
+Scratch = Any
+
+
+def _width() -> int:
+    # Two registers' worth, so that one load of a coefficient serves both.
+    features = getattr(numba.config, "CPU_FEATURES", None)
+    if features is None:
+        features = llvmlite.binding.get_host_cpu_features().flatten()
+    return 16 if "+avx512f" in features else 8
+
+
+WIDTH = _width()
+_INT32 = ir.IntType(32)
+_FLOATS = ir.VectorType(ir.DoubleType(), WIDTH)
+_INTEGERS = ir.VectorType(ir.IntType(64), WIDTH)
+_FLAGS = sorted(FAST_MATH - {"reassoc"})  # the order of operations in a kernel is deliberate
+
+
+class _LanesType(types.Type):
+    pass
+
+
+class _ChoiceType(types.Type):
+    pass
+
+
+_lanes, _choice = _LanesType(f"lanes{WIDTH}"), _ChoiceType(f"choice{WIDTH}")
+register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+register_model(_ChoiceType)(
+    lambda manager, kind: models.PrimitiveModel(manager, kind, ir.VectorType(ir.IntType(1), WIDTH))
+)
+
+
+def _repeat(builder: Any, scalar: Any) -> Any:
+    empty = ir.Constant(ir.VectorType(scalar.type, WIDTH), ir.Undefined)
+    first = builder.insert_element(empty, scalar, _INT32(0))
+    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_INT32, WIDTH), None))
+
+
+def _as_lanes(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
+    return [
+        _repeat(builder, context.cast(builder, value, kind, types.float64))
+        if isinstance(kind, types.Number)
+        else value
+        for kind, value in zip(signature.args, arguments, strict=True)
+    ]
+
+
+def _emitting(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """A code generator that hands `emit` the builder and the arguments, scalars repeated."""
+    return lambda context, builder, signature, arguments: emit(
+        builder, *_as_lanes(context, builder, signature, arguments)
+    )
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any, **options: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, kind, name)
+    return builder.call(function, arguments, **options)
+
+
+def _define(symbol: Any, result: Any, emit: Callable[..., Any], operand: Any = _lanes) -> None:
+    pairs = [(operand, operand)]
+    if operand is _lanes:
+        pairs += [(_lanes, types.Number), (types.Number, _lanes)]
+    for pair in pairs:
+        lower_builtin(symbol, *pair)(_emitting(emit))
+
+    @type_callable(symbol)
+    def choose(_: Any) -> Any:
+        return lambda left, right: result if operand in (left, right) else None
+
+
+def _arithmetic(instruction: str) -> Callable[..., Any]:
+    return lambda builder, a, b: getattr(builder, instruction)(a, b, flags=_FLAGS)
+
+
+for _symbols, _instruction in (
+    ((operator.add, operator.iadd), "fadd"),
+    ((operator.sub, operator.isub), "fsub"),
+    ((operator.mul, operator.imul), "fmul"),
+    ((operator.truediv, operator.itruediv), "fdiv"),
+):
+    for _symbol in _symbols:
+        _define(_symbol, _lanes, _arithmetic(_instruction))
+_define(operator.lt, _choice, lambda builder, a, b: builder.fcmp_ordered("<", a, b))
+_define(operator.gt, _choice, lambda builder, a, b: builder.fcmp_ordered(">", a, b))
+_define(operator.and_, _choice, lambda builder, a, b: builder.and_(a, b), _choice)
+
+
+@intrinsic
+def repeat(_: Any, value: Any) -> Any:
+    """The same number in every lane."""
+    return _lanes(value), _emitting(lambda builder, lanes: lanes)
+
+
+@intrinsic
+def where(_: Any, choice: Any, chosen: Any, otherwise: Any) -> Any:
+    """As `numpy.where`."""
+    return _lanes(choice, chosen, otherwise), _emitting(ir.IRBuilder.select)
+
+
+@intrinsic
+def sqrt(_: Any, value: Any) -> Any:
+    """The square root of each lane."""
+    name = f"llvm.sqrt.v{WIDTH}f64"
+    return _lanes(value), _emitting(lambda builder, x: _call(builder, name, _FLOATS, x))
+
+
+@intrinsic
+def total(_: Any, value: Any) -> Any:
+    """The sum across the lanes."""
+    name, double = f"llvm.vector.reduce.fadd.v{WIDTH}f64", ir.DoubleType()
+    return types.float64(value), _emitting(
+        lambda builder, x: _call(builder, name, double, double(0), x, fastmath=("reassoc",))
+    )
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    array = context.make_array(signature.args[0])(context, builder, arguments[0])
+    first = builder.gep(array.data, [arguments[1]], inbounds=True)
+    vector = ir.VectorType(context.get_data_type(signature.args[0].dtype), WIDTH)
+    return builder.bitcast(first, vector.as_pointer())
+
+
+@intrinsic
+def load(_: Any, array: Any, start: Any) -> Any:
+    """`array.flat[start : start + WIDTH]`, widened to float64."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values = builder.load(_address(context, builder, signature, arguments), align=4)
+        return builder.fpext(values, _FLOATS) if array.dtype == types.float32 else values
+
+    if array.layout == "C" and isinstance(array.dtype, types.Float):
+        return _lanes(array, types.intp), generate
+    return None
+
+
+@intrinsic
+def store(_: Any, array: Any, start: Any, value: Any) -> Any:
+    """`array.flat[start : start + WIDTH] = value`, for a float64 array."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[2], _address(context, builder, signature, arguments), align=8)
+
+    if array.layout == "C" and array.dtype == types.float64:
+        return types.none(array, types.intp, _lanes), generate
+    return None
+
+
+@intrinsic
+def has_bits(_: Any, flags: Any, start: Any, bits: Any) -> Any:
+    """Which of `flags[start : start + WIDTH]` have every one of `bits` set."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values = builder.load(_address(context, builder, signature, arguments), align=1)
+        wanted = _repeat(builder, arguments[2])
+        return builder.icmp_unsigned("==", builder.and_(values, wanted), wanted)
+
+    return _choice(flags, types.intp, flags.dtype), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, start: Any) -> Any:
+    """Start to fetch the cache line at `array.flat[start]`, which may lie past the end."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        read, second_level, is_data = _INT32(0), _INT32(2), _INT32(1)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, is_data)
+
+    return types.none(array, types.intp), generate
+
+
+@intrinsic(prefer_literal=True)
+def scratch(_: Any, count: Any) -> Any:
+    """Room for `count` values on the stack, unset. Call it outside loops.
+
+    Where `count` is a constant and every index is known at compile time, the values stay in
+    registers.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if isinstance(count, types.IntegerLiteral):
+            return cgutils.alloca_once(builder, _FLOATS, size=count.literal_value)
+        return builder.alloca(_FLOATS, size=arguments[0])
+
+    return types.CPointer(_lanes)(count), generate
+
+
+@intrinsic
+def zeros(_: Any, count: Any) -> Any:
+    """As `scratch`, with every value zero."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values = builder.alloca(_FLOATS, size=arguments[0])
+        cgutils.memset(builder, values, builder.mul(arguments[0], arguments[0].type(8 * WIDTH)), 0)
+        return values
+
+    return types.CPointer(_lanes)(types.intp), generate
+
+
+@intrinsic
+def element(_: Any, integers: Any, index: Any) -> Any:
+    """`integers[index]`. Numba cannot type that for an empty tuple, even in a loop never run."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        value = context.get_constant(types.intp, 0)
+        for position in range(len(integers)):
+            is_here = builder.icmp_signed("==", arguments[1], arguments[1].type(position))
+            value = builder.select(is_here, builder.extract_value(arguments[0], position), value)
+        return value
+
+    return types.intp(integers, types.intp), generate

@@ -1,0 +1,1 @@
+"""Units, bandpasses, emission laws and the mixing matrix."""

@@ -1,0 +1,166 @@
+"""Sky components and their emission laws: Eq. 2 of the hot/cold paper.
+
+A law gives the Rayleigh-Jeans temperature, in kelvin, of one unit of amplitude.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from dustsep.physics.constants import (
+    CMB_TEMPERATURE,
+    KELVIN_PER_GHZ,
+    LIGHT_SPEED,
+    SOLAR_APEX_DEG,
+    SOLAR_SPEED,
+)
+from dustsep.settings import Array, Name, Positive, Settings
+
+MICRO = 1e-6
+QUADRUPOLE = "kinematic_quadrupole"  # the name of both the component and its template
+
+
+def cmb_to_rj(ghz: Array) -> Array:
+    """K_RJ per K_CMB at single frequencies."""
+    x = KELVIN_PER_GHZ * ghz / CMB_TEMPERATURE
+    return np.asarray(np.exp(-x) * (x / np.expm1(-x)) ** 2)
+
+
+def modified_blackbody(
+    ghz: Array | float, temperature: Array | float, beta: Array | float, reference_ghz: float
+) -> Array:
+    """Rayleigh-Jeans temperature relative to that at the reference frequency."""
+    x, x0 = KELVIN_PER_GHZ * ghz / temperature, KELVIN_PER_GHZ * reference_ghz / temperature
+    power = (beta + 1) * np.log(ghz / reference_ghz)
+    return np.asarray(np.exp(power + x0 - x) * np.expm1(-x0) / np.expm1(-x))
+
+
+def solar_cosine(directions: Array) -> Array:
+    """The cosine of the angle from the Sun's motion, for Galactic unit vectors."""
+    lon, lat = np.radians(SOLAR_APEX_DEG)
+    apex = np.array([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)])
+    return np.asarray(directions @ apex)
+
+
+def quadrupole_template(directions: Array) -> Array:
+    """The kinematic quadrupole's pattern in µK; `KinematicQuadrupole` gives its spectrum."""
+    size = CMB_TEMPERATURE * (SOLAR_SPEED / LIGHT_SPEED) ** 2 / MICRO
+    return size * (solar_cosine(directions) ** 2 - 1 / 3)
+
+
+class Law(Settings):
+    """With a `template`, a component is that map times `scale`; otherwise it is free per pixel."""
+
+    template: Name | None = None
+    scale: float = 1.0
+
+    unit: ClassVar[str] = "uK_RJ"
+    spectral_units: ClassVar[dict[str, str]] = {}
+
+    @model_validator(mode="after")
+    def _scale_needs_template(self) -> Self:
+        if self.template is None and self.scale != 1:
+            raise ValueError("`scale` multiplies a template, and this component has none")
+        return self
+
+    def parameter_units(self) -> dict[str, str]:
+        """The parameters that a grid can scan."""
+        return self.spectral_units | ({"scale": "1"} if self.template else {})
+
+    def spectrum(self, ghz: Array) -> Array:
+        """K_RJ per unit of amplitude."""
+        raise NotImplementedError
+
+
+class Cmb(Law):
+    """CMB fluctuations."""
+
+    sed: Literal["cmb"] = "cmb"
+    unit: ClassVar[str] = "uK_CMB"
+
+    def spectrum(self, ghz: Array) -> Array:
+        return MICRO * cmb_to_rj(ghz)
+
+
+class KinematicQuadrupole(Law):
+    """The second-order Doppler term of the Sun's motion."""
+
+    unit: ClassVar[str] = "uK_CMB"
+
+    def spectrum(self, ghz: Array) -> Array:
+        half_x = KELVIN_PER_GHZ * ghz / CMB_TEMPERATURE / 2
+        return np.asarray(MICRO * cmb_to_rj(ghz) * half_x / np.tanh(half_x))
+
+
+class Dust(Law):
+    """A modified blackbody."""
+
+    sed: Literal["mbb"] = "mbb"
+    T: Annotated[float, Field(ge=1, le=1e4)]
+    beta: Annotated[float, Field(ge=-5, le=10)]
+    reference_ghz: Positive = 545.0
+    spectral_units: ClassVar[dict[str, str]] = {"T": "K", "beta": "1"}
+
+    def spectrum(self, ghz: Array) -> Array:
+        return MICRO * modified_blackbody(ghz, self.T, self.beta, self.reference_ghz)
+
+
+class FreeFree(Law):
+    """Optically thin bremsstrahlung."""
+
+    sed: Literal["freefree"] = "freefree"
+    T: Positive = 7000.0
+    reference_ghz: Positive = 100.0
+    spectral_units: ClassVar[dict[str, str]] = {"T": "K"}
+
+    def _gaunt(self, ghz: Array | float) -> Array:
+        exponent = 5.960 - np.sqrt(3) / np.pi * np.log(ghz * (self.T / 1e4) ** -1.5)
+        return np.asarray(np.logaddexp(exponent, 1.0))
+
+    def spectrum(self, ghz: Array) -> Array:
+        gaunt = self._gaunt(ghz) / self._gaunt(self.reference_ghz)
+        return np.asarray(MICRO * (self.reference_ghz / ghz) ** 2 * gaunt)
+
+
+class Line(Law):
+    """A narrow line. It has no continuous spectrum: see `Band.line_response`."""
+
+    sed: Literal["line"] = "line"
+    frequency_ghz: Positive
+    unit: ClassVar[str] = "K km/s"
+
+
+Component = Annotated[Cmb | Dust | FreeFree | Line, Field(discriminator="sed")]
+
+
+def parameters_of(components: Mapping[str, Law]) -> dict[str, float]:
+    """Every scannable parameter, named `<component>_<parameter>`."""
+    return {
+        f"{name}_{parameter}": getattr(law, parameter)
+        for name, law in components.items()
+        for parameter in law.parameter_units()
+    }
+
+
+def parameter_units(components: Mapping[str, Law]) -> dict[str, str]:
+    """The unit of each of `parameters_of`."""
+    units = [unit for law in components.values() for unit in law.parameter_units().values()]
+    return dict(zip(parameters_of(components), units, strict=True))
+
+
+def with_parameters(components: Mapping[str, Law], values: Mapping[str, float]) -> dict[str, Law]:
+    """The components with some parameters replaced."""
+    changed = dict(components)
+    for key, value in values.items():
+        name, _, parameter = key.rpartition("_")
+        if getattr(changed[name], parameter) != value:
+            changed[name] = changed[name].model_copy(update={parameter: float(value)})
+    return changed
+
+
+def with_quadrupole(components: Mapping[str, Law], present: bool) -> dict[str, Law]:
+    """The components, and the kinematic quadrupole where the maps still hold it."""
+    extra = {QUADRUPOLE: KinematicQuadrupole(template=QUADRUPOLE)} if present else {}
+    return {**components, **extra}

@@ -1,0 +1,1 @@
+"""Findings, figures and the page, drawn from a result store alone."""

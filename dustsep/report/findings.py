@@ -1,0 +1,36 @@
+"""What a run found: the closing table, which also leads the report."""
+
+from rich.console import Console
+from rich.table import Table
+from xarray import DataTree
+
+from dustsep.report.component_findings import add_component_findings
+from dustsep.report.text import Findings
+
+
+def findings_of(tree: DataTree) -> Findings:
+    findings = Findings()
+    if tree.attrs["status"] != "complete":
+        findings.cautions.append(
+            f"This run is not complete (status: {tree.attrs['status']}). "
+            "The same command with the same output resumes it."
+        )
+    add_component_findings(tree, findings)
+    findings.statements += tree.attrs["notes"]
+    return findings
+
+
+def print_findings(findings: Findings, console: Console) -> None:
+    for text in findings.tables:
+        table = Table(*text.headings, box=None, pad_edge=False)
+        for column in table.columns:
+            column.overflow = "fold"
+        for row in text.rows:
+            table.add_row(*row)
+        console.print(f"\n{text.title}", style="bold", soft_wrap=True)
+        console.print(table)
+    console.print()
+    for statement in findings.statements:
+        console.print(statement, soft_wrap=True)
+    for caution in findings.cautions:
+        console.print(f"Caution: {caution}", style="yellow", soft_wrap=True)

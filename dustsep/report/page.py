@@ -1,0 +1,45 @@
+"""`report.html`: one page that needs no other file and no network."""
+
+from pathlib import Path
+
+import jinja2
+import matplotlib
+import yaml
+from xarray import DataTree
+
+from dustsep.report.drawing import STYLE, Picture
+from dustsep.report.findings import findings_of
+from dustsep.report.scan_figures import scan_pictures
+from dustsep.report.sky_figures import component_pictures
+
+REPORT_NAME = "report.html"
+
+
+def _sections(tree: DataTree) -> dict[str, list[Picture]]:
+    sections = {"Scans": scan_pictures(tree)}
+    if tree.attrs["status"] == "complete":
+        sections["Maps at the best point"] = component_pictures(tree)
+    return {title: pictures for title, pictures in sections.items() if pictures}
+
+
+def write_report(tree: DataTree, folder: Path) -> Path:
+    """Write the page, and its figures again as files of their own."""
+    with matplotlib.rc_context(STYLE):
+        sections = _sections(tree)
+    (folder / "figures").mkdir(exist_ok=True)
+    for picture in (picture for pictures in sections.values() for picture in pictures):
+        (folder / "figures" / f"{picture.name}.png").write_bytes(picture.png)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("dustsep.report", "."), autoescape=True
+    )
+    page = environment.get_template("page.html").render(
+        name=folder.absolute().name,
+        findings=findings_of(tree),
+        sections=sections,
+        versions=tree.attrs["versions"],
+        config=yaml.safe_dump(
+            tree.attrs["config"], sort_keys=False, default_flow_style=None, allow_unicode=True
+        ),
+    )
+    (folder / REPORT_NAME).write_text(page, encoding="utf-8")
+    return folder / REPORT_NAME

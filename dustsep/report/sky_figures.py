@@ -1,0 +1,104 @@
+"""Maps in the Mollweide projection."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import AsinhNorm, Normalize
+from matplotlib.figure import Figure
+from xarray import DataArray, DataTree
+
+from dustsep.report.drawing import Picture, picture, plain_numbers
+from dustsep.report.text import unit_label
+from dustsep.settings import Array
+from dustsep.sky import sphere
+
+_WIDTH = 480
+_MAX_NSIDE = 128
+
+
+@lru_cache(maxsize=4)
+def _projection(nside: int) -> Array:
+    """The pixel under each point of the image, east to the left; -1 outside the ellipse."""
+    x, y = np.meshgrid(np.linspace(-1, 1, _WIDTH), np.linspace(-1, 1, _WIDTH // 2))
+    inside = x * x + y * y < 1
+    angle = np.arcsin(y[inside])
+    colatitude = np.arccos((2 * angle + np.sin(2 * angle)) / np.pi)
+    longitude = -np.pi * x[inside] / np.cos(angle) % (2 * np.pi)
+    pixels = np.full(x.shape, -1)
+    pixels[inside] = sphere.grid(nside).ang2pix(np.column_stack([colatitude, longitude]))
+    return pixels
+
+
+def displayed(stored: DataArray) -> Array:
+    """A stored map at no more pixels than a figure can show, read in pieces."""
+    children = max(1, stored.size // sphere.pixel_count(_MAX_NSIDE))
+    parts = sphere.chunks(stored.size)
+    return np.concatenate(
+        [sphere.average_children(stored[p].values.astype(float), children) for p in parts]
+    )
+
+
+def _colour_scale(values: Array) -> tuple[Normalize, str]:
+    """Linear for a narrow or two-sided spread; otherwise logarithmic away from zero."""
+    finite = values[np.isfinite(values)]
+    if not finite.size or finite.min() == finite.max():
+        return Normalize(), "viridis"
+    low, median, high = np.percentile(finite, [0.5, 50, 99.8])
+    if low < 0 < high and 0.4 < -low / high < 2.5:
+        return Normalize(-max(-low, high), max(-low, high)), "RdBu_r"
+    width = float(np.percentile(np.abs(finite), 60)) / 2
+    if width == 0 or high - low < 8 * abs(median):
+        return Normalize(low, high), "viridis"
+    return AsinhNorm(width, low, high), "inferno" if high > -low else "inferno_r"
+
+
+def draw_map(axes: Any, values: Array, norm: Normalize, colours: str) -> Any:
+    pixels = _projection(sphere.nside_of(values))
+    outline = np.where(pixels < 0, np.nan, 0.8)
+    axes.imshow(
+        outline, cmap="gray", vmin=0, vmax=1, interpolation="nearest"
+    )  # shows through holes
+    axes.set_axis_off()
+    image = np.where(pixels < 0, np.nan, values[pixels])
+    return axes.imshow(image, colormaps[colours], norm, origin="lower", interpolation="nearest")
+
+
+def _ticks(norm: Normalize) -> list[float]:
+    """Round values that are spread evenly along the colour bar."""
+    values = np.asarray(norm.inverse(np.linspace(0.06, 0.94, 5)))
+    digits = 1 if isinstance(norm, AsinhNorm) else 2
+    values[np.abs(values) < 1e-9 * np.abs(values).max()] = 0
+    rounded = {float(f"{value:.{digits}g}") for value in values}
+    return sorted(tick for tick in rounded if 0 <= norm(tick) <= 1)
+
+
+def map_figure(
+    title: str, values: Array, units: str, scale: tuple[Normalize, str] | None = None
+) -> Figure:
+    figure = Figure((_WIDTH / 110 / 0.98, 3.0))
+    norm, colours = scale or _colour_scale(values)
+    image = draw_map(figure.add_axes((0.01, 0.18, 0.98, 0.73)), values, norm, colours)
+    figure.text(0.5, 0.94, title, ha="center", size=11)
+    bar = figure.colorbar(image, figure.add_axes((0.2, 0.12, 0.6, 0.04)), orientation="horizontal")
+    bar.set_ticks(ticks := _ticks(norm), labels=[plain_numbers(tick) for tick in ticks])
+    bar.minorticks_off()
+    figure.text(0.815, 0.125, unit_label(units))
+    return figure
+
+
+def component_pictures(tree: DataTree) -> list[Picture]:
+    """Each component, the errors of the dust maps, and χ²."""
+    maps, components = tree["maps"], tree.attrs["config"]["model"]["components"]
+    dust = list(tree["best/dust_map"].values)
+    captions = {
+        name: f"{name}: {'its template, scaled' if components[name]['template'] else 'best fit'}."
+        for name in dust + [name for name in components if name not in dust]
+    }
+    captions |= {f"{name}_rms": f"The rms of {name}, gain errors included." for name in dust}
+    captions["chi2"] = "χ² in each pixel, summed over the bands."
+    return [
+        picture(f"map_{name}", caption, map_figure(name, displayed(maps[name]), maps[name].units))
+        for name, caption in captions.items()
+    ]

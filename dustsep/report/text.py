@@ -1,0 +1,34 @@
+"""Findings as plain text, which the terminal and the page each lay out in their own way."""
+
+import math
+from dataclasses import dataclass, field
+
+
+@dataclass
+class TextTable:
+    title: str
+    headings: list[str]
+    rows: list[list[str]]
+
+
+@dataclass
+class Findings:
+    statements: list[str] = field(default_factory=list)
+    cautions: list[str] = field(default_factory=list)
+    tables: list[TextTable] = field(default_factory=list)  # the closing table shows these
+    details: list[TextTable] = field(default_factory=list)  # and only the page shows these
+
+
+def with_error(value: float, error: float) -> str:
+    """`value ± error`, to two digits of the error."""
+    if not 0 < error < math.inf:
+        return f"{value:.6g}"
+    decimals = max(0, 1 - math.floor(math.log10(error)))
+    if decimals > 6 and abs(value) < 1e-3:
+        power = math.floor(math.log10(max(abs(value), error)))
+        return f"({with_error(value / 10**power, error / 10**power)})e{power}"
+    return f"{value:.{decimals}f} ± {error:.{decimals}f}"
+
+
+def unit_label(units: str) -> str:
+    return "" if units == "1" else units.replace("uK", "µK")

@@ -1,0 +1,1 @@
+"""The result store. The only user of Zarr."""

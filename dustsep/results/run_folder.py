@@ -1,0 +1,123 @@
+"""A run's folder: starting a result in it, resuming one, and refusing to mix two."""
+
+import fcntl
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from importlib import metadata
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from dustsep.errors import UserError
+from dustsep.results.store import FORMAT_VERSION, Store, stored_attributes
+
+# Keys that change no number in a result.
+_FREE_KEYS = ("task", "output", "threads", "report", "cache_dir")
+_PACKAGES = ("dustsep", "numpy", "scipy", "numba", "astropy", "ducc0", "zarr", "xarray")
+_DIFFERENCES_SHOWN = 6
+
+
+def new_folder() -> Path:
+    """A fresh folder under `outputs/`, named by the time."""
+    stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    for attempt in count():
+        folder = Path("outputs", f"{stamp}_{attempt}" if attempt else stamp)
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            break
+    return folder
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A config's values by their dotted keys."""
+    flat = {}
+    for key, value in tree.items():
+        is_branch = isinstance(value, Mapping)
+        flat |= flatten(value, f"{prefix}{key}.") if is_branch else {prefix + key: value}
+    return flat
+
+
+def _refuse(folder: Path, differences: list[str]) -> None:
+    if differences:
+        more = len(differences) - _DIFFERENCES_SHOWN
+        listed = "; ".join(differences[:_DIFFERENCES_SHOWN]) + (f"; and {more} more" * (more > 0))
+        raise UserError(f"{folder} holds a different run: {listed}. Choose another `output`.")
+
+
+def check_same_config(folder: Path, config: Mapping[str, Any]) -> None:
+    """Refuse a folder whose result came from other science settings."""
+    if (stored := stored_attributes(folder)) is None:
+        return
+    old, new = (
+        flatten({key: value for key, value in tree.items() if key not in _FREE_KEYS})
+        for tree in (stored["config"], config)
+    )
+    differences = [
+        f"{key} was {old.get(key, 'not set')} and is now {new.get(key, 'not set')}"
+        for key in new | old
+        if old.get(key) != new.get(key)
+    ]
+    # Bands, components and axes are stored in the order of their keys.
+    if not differences and [key for key in old if key in new] != [key for key in new if key in old]:
+        differences = ["its bands, components or axes were listed in another order"]
+    _refuse(folder, differences)
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    # The kernel drops this lock when its holder dies, so a dead job blocks no successor.
+    with (folder / ".lock").open("a") as lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise UserError(
+                f"another job is writing to {folder}. Choose another `output`."
+            ) from None
+        yield
+
+
+@contextmanager
+def writing(
+    folder: Path, config: Mapping[str, Any], checksums: Mapping[str, str], notes: list[str]
+) -> Iterator[Store | None]:
+    """The store to fill, new or resumed; or None if the same run is already complete there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with _locked(folder):
+        check_same_config(folder, config)
+        stored = stored_attributes(folder) or {}
+        old = stored.get("input_checksums", checksums)
+        _refuse(
+            folder, [f"{key} has changed" for key in checksums if old.get(key) != checksums[key]]
+        )
+        if stored.get("status") == "complete":
+            yield None
+            return
+        store = Store(folder)
+        store.set_attributes(
+            format_version=FORMAT_VERSION,
+            status="running",
+            config=config,
+            versions=_versions(),
+            input_checksums=checksums,
+            notes=notes,
+        )
+        try:
+            yield store
+        except Exception:
+            with suppress(OSError):  # the disk may be what failed
+                store.set_attributes(status="failed")
+                store.consolidate()
+            raise
+        # Index first: a result that says it is complete must show all its nodes.
+        store.consolidate()
+        store.set_attributes(status="complete")
+        store.consolidate()

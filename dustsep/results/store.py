@@ -1,0 +1,124 @@
+"""A Zarr v3 folder that plain `xarray.open_datatree` opens. One process writes it."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import zarr
+
+from dustsep.errors import UserError
+from dustsep.settings import Array
+
+if TYPE_CHECKING:
+    import xarray
+
+FORMAT_VERSION = 1
+STORE_NAME = "result.zarr"
+MAP_CHUNK = 1 << 20
+
+
+class Variable(NamedTuple):
+    """An array with named dimensions. One that is named after its dimension is a coordinate."""
+
+    dims: tuple[str, ...]
+    values: Any
+    units: str = "1"
+    description: str = ""
+
+
+Node = Mapping[str, Variable]
+
+
+def labels(dimension: str, names: Sequence[str]) -> dict[str, Variable]:
+    """A coordinate of names."""
+    return {dimension: Variable((dimension,), np.array(names, dtype=np.dtypes.StringDType()))}
+
+
+def map_attributes(nside: int) -> dict[str, Any]:
+    return {"nside": nside, "ordering": "NESTED", "frame": "galactic"}
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / STORE_NAME
+        self.root = zarr.open_group(self.path, mode="a", zarr_format=3, use_consolidated=False)
+
+    def set_attributes(self, **attributes: Any) -> None:
+        self.root.update_attributes(attributes)
+
+    def has(self, path: str) -> bool:
+        return path in self.root
+
+    def array(self, path: str) -> Any:
+        return self.root[path]
+
+    def create(
+        self,
+        path: str,
+        like: Variable,
+        shape: tuple[int, ...],
+        chunks: tuple[int, ...] | None = None,
+    ) -> Any:
+        """An array to fill in pieces. Floats read as NaN until then: a χ² of 0 would look best."""
+        dtype = np.asarray(like.values).dtype
+        if dtype.kind == "U":  # fixed-width strings have no Zarr v3 form
+            dtype = np.dtypes.StringDType()
+        described = {"long_name": like.description} if like.description else {}
+        return self.root.create_array(
+            path,
+            shape=shape,
+            chunks=chunks or tuple(max(1, min(size, MAP_CHUNK)) for size in shape),
+            dtype=dtype,
+            fill_value={"f": np.nan, "T": ""}.get(dtype.kind, dtype.type(0)),
+            compressors=None if dtype.kind == "f" else "auto",  # noise does not compress
+            dimension_names=like.dims,
+            attributes={"units": like.units, **described},
+            overwrite=True,
+        )
+
+    def write(self, path: str, node: Node, attributes: Mapping[str, Any] | None = None) -> None:
+        """Replace a node and all below it."""
+        self.root.create_group(path, overwrite=True, attributes=dict(attributes or {}))
+        for name, variable in node.items():
+            values: Array = np.asarray(variable.values)
+            array = self.create(f"{path}/{name}", variable, values.shape)
+            if values.size:
+                array[...] = values
+
+    def consolidate(self) -> None:
+        """Index the nodes. A stale index hides new ones, and with none xarray warns."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
+            zarr.consolidate_metadata(self.path)
+
+
+def stored_attributes(folder: Path) -> dict[str, Any] | None:
+    """The root attributes of the folder's result, if it has one."""
+    path = folder / STORE_NAME
+    if not (path / "zarr.json").exists():
+        return None
+    try:
+        attributes: dict[str, Any] = dict(
+            zarr.open_group(path, mode="r", use_consolidated=False).attrs
+        )
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}).") from None
+    if attributes and attributes.get("format_version") != FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {attributes.get('format_version')}, and this dustsep reads "
+            f"version {FORMAT_VERSION}. Upgrade dustsep."
+        )
+    return attributes or None
+
+
+def open_result(path: str | Path) -> "xarray.DataTree":
+    """Open a run folder, or the `result.zarr` in it. Values are read when they are used."""
+    import xarray
+
+    folder = Path(path).expanduser()
+    folder = folder.parent if folder.name == STORE_NAME else folder
+    if stored_attributes(folder) is None:
+        raise UserError(f"{folder} holds no {STORE_NAME}. Name the folder of an earlier run.")
+    return xarray.open_datatree(folder / STORE_NAME, engine="zarr", chunks=None, cache=False)

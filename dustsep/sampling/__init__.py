@@ -1,0 +1,1 @@
+"""Random streams, samplers and convergence checks that know no model."""

@@ -1,0 +1,37 @@
+"""The base of every package's settings classes, and the types they share."""
+
+import re
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+MAX_NSIDE = 8192
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+
+class Settings(BaseModel):
+    """Frozen, finite, and strict about unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+def _check_nside(nside: int) -> int:
+    if not 1 <= nside <= MAX_NSIDE or nside & (nside - 1):
+        raise ValueError(f"must be a power of two, at most {MAX_NSIDE}")
+    return nside
+
+
+def _check_name(name: str) -> str:
+    # Names become Zarr paths, file names and override keys.
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", name):
+        raise ValueError("a name starts with a letter and has only letters, digits, _ and -")
+    return name
+
+
+Nside = Annotated[int, AfterValidator(_check_nside)]
+Name = Annotated[str, AfterValidator(_check_name)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Count = Annotated[int, Field(gt=0)]

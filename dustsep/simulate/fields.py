@@ -1,0 +1,40 @@
+"""Gaussian random fields on the sphere."""
+
+import numpy as np
+
+from dustsep.settings import Array
+from dustsep.sky import sphere
+
+
+def gaussian_field(
+    power: Array, nside: int, random: np.random.Generator, threads: int = 1
+) -> Array:
+    """A float32 map with the angular power spectrum `power`."""
+    lmax = len(power) - 1
+    ell = sphere.multipoles(lmax)
+    alm = random.standard_normal(2 * len(ell), np.float32).view(np.complex64)
+    alm *= np.sqrt(power / 2).astype(np.float32)[ell]
+    alm[: lmax + 1] = np.sqrt(2) * alm[: lmax + 1].real
+    return sphere.synthesise(alm, lmax, nside, threads)
+
+
+def power_law(nside: int, slope: float, knee: float) -> Array:
+    """C_ℓ ∝ (ℓ + knee)^slope from ℓ = 2, with unit variance on the scales above 1°."""
+    ell = np.arange(max(3 * nside, 180))
+    power = (ell + knee) ** slope * (ell > 1)
+    return np.asarray(power[: 3 * nside] / ((2 * ell + 1) * power / (4 * np.pi))[:180].sum())
+
+
+def cmb_power(nside: int) -> Array:
+    """A sketch of the CMB's C_ℓ in µK²: a plateau, acoustic peaks and a damping tail."""
+    ell = np.arange(3 * nside)
+    peaks = ((220, 4700, 95), (537, 1750, 85), (810, 1900, 95), (1125, 850, 95), (1425, 600, 100))
+    band_power = 1000 * np.exp(-((ell / 1300) ** 1.7))
+    for centre, height, width in peaks:
+        band_power += (
+            height * np.exp(-0.5 * ((ell - centre) / width) ** 2) * (1 - np.exp(-ell / 40))
+        )
+    pixel = sphere.gaussian_beam(sphere.PIXEL_FWHM * sphere.pixel_arcmin(nside), len(ell) - 1)
+    return np.asarray(
+        2 * np.pi * band_power * pixel**2 * (ell > 1) / np.maximum(ell * (ell + 1), 1)
+    )

@@ -1,0 +1,99 @@
+"""Observing the simulated Galaxy with horns that each have their own bandpass and noise."""
+
+from functools import cached_property
+
+import numpy as np
+
+from dustsep.physics.bands import Band, Bandpass
+from dustsep.physics.emission import QUADRUPOLE, quadrupole_template, with_quadrupole
+from dustsep.physics.mixing import Instrument
+from dustsep.physics.units import parse_unit
+from dustsep.sampling.streams import stream
+from dustsep.settings import Array
+from dustsep.simulate import galaxy
+from dustsep.simulate.settings import Simulation
+from dustsep.sky import sphere
+from dustsep.sky.prepared import Layer, MapInfo
+
+_ECLIPTIC_POLE = np.array([-0.0965, 0.8623, 0.4972])  # Galactic
+_MONOPOLE_SPREAD = 15.0  # in units of a band's depth
+_PIECE = 1 << 16
+_MAPS = ("near", "halpha", "freefree", "hi", "cii")
+
+
+def horn_bandpass(name: str, low_ghz: float, high_ghz: float) -> Bandpass:
+    """A soft-edged top hat, shifted, tilted and rippled in a way that the horn's name fixes."""
+    shift, tilt, phase = stream(0, "bandpass", name).uniform(-1, 1, 3)
+    ghz = np.linspace(0.8 * low_ghz, 1.2 * high_ghz, 241)
+    x = (2 * ghz / (1 + 0.015 * shift) - low_ghz - high_ghz) / (high_ghz - low_ghz)
+    shape = (1 + 0.15 * tilt * x + 0.08 * np.sin(7 * x + np.pi * phase)) / (1 + x**24)
+    return Bandpass(ghz.round(4), (shape / shape.max()).round(7))
+
+
+def relative_rms(directions: Array, name: str) -> Array:
+    """Deepest at the ecliptic poles, as a spinning survey is, with stripes of the horn's own."""
+    phase = stream(0, "scan", name).uniform(0, 2 * np.pi)
+    from_pole = np.sqrt(np.maximum(1 - (directions @ _ECLIPTIC_POLE) ** 2, 0))
+    stripes = np.sin(9 * directions[:, 0] + 4 * directions[:, 2] + phase)
+    return np.asarray(np.sqrt(0.08 + 1.17 * from_pole) * (1 + 0.15 * stripes))
+
+
+class Observation:
+    """Any band or map of a simulated dataset, the same whichever rank makes it."""
+
+    def __init__(self, settings: Simulation, threads: int = 1) -> None:
+        self.settings, self.threads = settings, threads
+        self.keys = [f"bands.{name}" for name in settings.bands] + [
+            f"maps.{name}" for name in _MAPS
+        ]
+        self.components = with_quadrupole(
+            {str(name): law for name, law in settings.truth.components.items()},
+            settings.kinematic_quadrupole,
+        )
+
+    @cached_property
+    def sky(self) -> dict[str, Array]:
+        return galaxy.galaxy(self.settings.nside, self.settings.seed, self.threads)
+
+    def true_monopole(self, name: str) -> float:
+        band = self.settings.bands[name]
+        if band.monopole != "fit":
+            return band.monopole
+        return _MONOPOLE_SPREAD * band.depth * stream(self.settings.seed, "monopole", name).normal()
+
+    def about(self, key: str) -> Band | MapInfo:
+        """What `bands.<name>` or `maps.<name>` is."""
+        section, _, name = key.partition(".")
+        if section == "maps":
+            blur = galaxy.CII_FWHM_ARCMIN if name == "cii" else 0.0
+            return MapInfo(galaxy.UNITS[name], blur_arcmin=blur)
+        band = self.settings.bands[name]
+        bandpass = band.edges_ghz and horn_bandpass(name, *band.edges_ghz)
+        unit = parse_unit(band.unit)
+        return Band(name, band.frequency_ghz, unit, bandpass, line_responses=band.co_response)
+
+    def _observe(self, band: Band) -> Layer:
+        name = band.name
+        settings, nside = self.settings.bands[name], self.settings.nside
+        response = settings.true_gain * Instrument([band]).mixing_matrix(self.components)[0]
+        rms = settings.depth * self.settings.noise_scale * 60 / sphere.pixel_arcmin(nside)
+        values, variance = np.empty((2, sphere.pixel_count(nside)), np.float32)
+        for part in sphere.chunks(len(values), _PIECE):
+            directions = sphere.directions(nside, part)
+            sigma = rms * relative_rms(directions, name)
+            noise = stream(self.settings.seed, "noise", name, part.start).standard_normal(
+                len(sigma)
+            )
+            maps = [
+                quadrupole_template(directions) if each == QUADRUPOLE else self.sky[each][part]
+                for each in self.components
+            ]
+            signal = response @ np.reshape(maps, (-1, len(sigma))) + self.true_monopole(name)
+            values[part], variance[part] = signal + sigma * noise, sigma**2
+        return Layer(band, values, variance)
+
+    def layer(self, key: str) -> Layer:
+        about = self.about(key)
+        if isinstance(about, Band):
+            return self._observe(about)
+        return Layer(about, self.sky[key.partition(".")[2]])

@@ -1,0 +1,1 @@
+"""HEALPix files, masks, resampling and the prepared dataset."""

@@ -1,0 +1,179 @@
+"""HEALPix maps in FITS files."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from astropy.io import fits
+
+from dustsep.errors import UserError
+from dustsep.settings import MAX_NSIDE, Array
+from dustsep.sky import sphere
+from dustsep.sky.fits_tables import choose_column, choose_table, open_fits, read_column
+from dustsep.sky.settings import Source, resolve_path
+
+UNSEEN = -1.6375e30
+
+_ORDERINGS = {"RING": "RING", "NEST": "NESTED", "NESTED": "NESTED"}
+_FRAMES = {
+    **dict.fromkeys(("G", "GAL", "GALACTIC"), "galactic"),
+    **dict.fromkeys(("C", "Q", "CELESTIAL", "EQUATORIAL", "ICRS", "FK5"), "equatorial"),
+    **dict.fromkeys(("E", "ECL", "ECLIPTIC"), "ecliptic"),
+}
+_INTENSITY_COLUMNS = ("I_STOKES", "TEMPERATURE", "INTENSITY", "I", "T")
+_NO_UNIT = ("", "unknown", "none", "n/a")
+
+
+@dataclass(frozen=True, eq=False)
+class FileMap:
+    """One column of a file. Values are read on demand."""
+
+    path: Path
+    nside: int
+    ordering: str
+    frame: str
+    unit: str | None
+    stored: Array  # (row, value in row), as on disk
+    bad_values: tuple[float, ...]
+
+    def read(self, part: slice) -> Array:
+        """A range of NESTED pixels as float64, NaN where missing."""
+        width = self.stored.shape[1]
+        if self.ordering == "RING":
+            raw = self.stored[np.divmod(sphere.ring_numbers(self.nside, part), width)]
+        else:
+            rows = self.stored[part.start // width : -(-part.stop // width)]
+            raw = rows.reshape(-1)[part.start % width :][: part.stop - part.start]
+        values = raw.astype(float)
+        lowest, highest = values.min(), values.max()
+        if not np.isfinite(lowest + highest):
+            values[np.isinf(values)] = np.nan
+            lowest, highest = -np.inf, np.inf
+        for bad in self.bad_values:
+            # A marker is only near its float64 value once it has been through float32.
+            margin = 1e-6 * abs(bad)
+            if lowest - margin <= bad <= highest + margin:
+                values[np.abs(values - bad) <= margin] = np.nan
+        return values
+
+
+def _keyword(hdus: Any, table: Any, *names: str) -> str | None:
+    for header in (table.header, hdus[0].header):
+        for name in names:
+            if (value := header.get(name)) is not None and str(value).strip():
+                return str(value).strip()
+    return None
+
+
+def _choice(key: str, text: str | None, meanings: Mapping[str, str]) -> str:
+    if text is not None and text.upper() in meanings:
+        return meanings[text.upper()]
+    problem = f"does not state its {key}" if text is None else f"has the unknown {key} {text!r}"
+    raise UserError(f"{problem}. Give `{key}`: {' or '.join(dict.fromkeys(meanings.values()))}.")
+
+
+def _nside(stated: str | None, values: int, explicit: bool) -> int:
+    if stated is None and explicit:
+        raise UserError("lists its pixels but has no NSIDE in its header.")
+    try:
+        nside = math.isqrt(values // 12) if stated is None else int(float(stated))
+    except (ValueError, OverflowError):
+        raise UserError(f"has NSIDE = {stated!r} in its header, which is no number.") from None
+    if nside > MAX_NSIDE:
+        raise UserError(f"has nside {nside}, and the limit is {MAX_NSIDE}.")
+    if not explicit and (nside < 1 or values != sphere.pixel_count(nside)):
+        claim = f", but its header says nside {nside}" if stated else ""
+        raise UserError(f"is not a whole HEALPix map: its column has {values} values{claim}.")
+    if nside < 1 or nside & (nside - 1):
+        raise UserError(f"has nside {nside}, which is not a power of two.")
+    return nside
+
+
+def _value_column(names: list[str], source: Source, explicit: bool, is_noise: bool) -> int:
+    if source.column is not None:
+        return choose_column(names, source.column)
+    candidates = names[1:] if explicit else names
+    if len(candidates) == 1 or (not is_noise and candidates[0].upper() in _INTENSITY_COLUMNS):
+        return names.index(candidates[0])
+    raise UserError(f"has several columns. Give `column`: {', '.join(candidates)}.")
+
+
+def _fill_sky(table: Any, values: Array, nside: int) -> Array:
+    pixels = np.ravel(read_column(table, 0))
+    count = sphere.pixel_count(nside)
+    is_valid = pixels.dtype.kind in "iu" and len(pixels) == values.size
+    if not is_valid or ((pixels < 0) | (pixels >= count)).any():
+        raise UserError(
+            f"is marked as partial, but its first column is not pixels of nside {nside}."
+        )
+    if len(np.unique(pixels)) < len(pixels):
+        raise UserError("lists a pixel more than once.")
+    sky = np.full(count, np.nan, np.result_type(values.dtype, np.float32))
+    sky[pixels] = np.ravel(values)
+    return sky
+
+
+def open_map(source: Source, root: str | None = None, *, is_noise: bool = False) -> FileMap:
+    """Check a map's header against what the config says of it."""
+    path = resolve_path(str(source.file), root)
+    with open_fits(path) as hdus:
+        table = choose_table(hdus, source.hdu)
+        names = list(table.columns.names)
+        scheme = _keyword(hdus, table, "INDXSCHM") or _keyword(hdus, table, "OBJECT") or ""
+        explicit = scheme.upper() in ("EXPLICIT", "PARTIAL") or (
+            len(names) > 1 and names[0].upper() == "PIXEL"
+        )
+        index = _value_column(names, source, explicit, is_noise)
+        column = table.columns[index]
+        count = table.header["NAXIS2"] * getattr(column.format, "repeat", 1)
+        nside = _nside(_keyword(hdus, table, "NSIDE"), count, explicit)
+        ordering = _choice(
+            "ordering", source.ordering or _keyword(hdus, table, "ORDERING"), _ORDERINGS
+        )
+        frame = _choice(
+            "frame", source.frame or _keyword(hdus, table, "COORDSYS", "SKYCOORD"), _FRAMES
+        )
+        stored = read_column(table, index)
+        if stored.dtype.kind not in "fiub":
+            raise UserError(f"column {names[index]} does not hold numbers.")
+        stored = _fill_sky(table, stored, nside) if explicit else np.asarray(stored)
+        unit = source.unit or column.unit or table.header.get("BUNIT") or ""
+        bad_values = [UNSEEN] if column.null is None else [UNSEEN, float(column.null)]
+        if (marker := _keyword(hdus, table, "BAD_DATA")) is not None:
+            try:
+                bad_values.append(float(marker.upper().replace("D", "E")))
+            except ValueError:
+                raise UserError(f"has BAD_DATA = {marker!r}, which is no number.") from None
+    unit = None if unit.strip().lower() in _NO_UNIT else unit.strip()
+    rows = stored.reshape(len(stored), -1)
+    return FileMap(path, nside, ordering, frame, unit, rows, tuple(bad_values))
+
+
+def write_maps(
+    path: Path,
+    columns: Mapping[str, tuple[Array, str]],
+    cards: Mapping[str, str | float] | None = None,
+) -> None:
+    """Write NESTED Galactic maps, each with its unit, as float32 with UNSEEN where missing."""
+    described = []
+    for name, (values, unit) in columns.items():
+        width = min(1024, len(values) // 12)
+        filled = np.where(np.isnan(values), UNSEEN, values).astype(np.float32).reshape(-1, width)
+        described.append(fits.Column(name, f"{width}E", unit=unit, array=filled))
+    table = fits.BinTableHDU.from_columns(described)
+    table.header.update(
+        PIXTYPE="HEALPIX",
+        ORDERING="NESTED",
+        COORDSYS="G",
+        NSIDE=sphere.nside_of(values),
+        FIRSTPIX=0,
+        LASTPIX=len(values) - 1,
+        INDXSCHM="IMPLICIT",
+        OBJECT="FULLSKY",
+        BAD_DATA=UNSEEN,
+        **(cards or {}),
+    )
+    table.writeto(path, overwrite=True)

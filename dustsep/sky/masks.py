@@ -1,0 +1,99 @@
+"""The three sets of pixels that a fit uses."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from dustsep.errors import UserError, concerning
+from dustsep.settings import Array
+from dustsep.sky import sphere
+from dustsep.sky.prepared import ResolutionGroup
+from dustsep.sky.settings import Cut, Mask, Source
+
+_BRIGHTNESS_FWHM_ARCMIN = 60.0
+_BRIGHTNESS_NSIDE = 256
+
+
+class Masks(NamedTuple):
+    region: Array  # χ² and statistics
+    gain: Array
+    monopole: Array
+
+
+def read_mask(source: Source, nside: int) -> Array:
+    """A pixel is kept only if the file keeps all of it, so nothing that was masked is fitted."""
+    from dustsep.sky.map_files import open_map
+
+    file = open_map(source)
+    if file.frame != "galactic":
+        raise UserError(f"{file.path} is in {file.frame} coordinates. Rotate it to Galactic first.")
+    kept = np.empty(sphere.pixel_count(file.nside), bool)
+    for part in sphere.chunks(len(kept)):
+        values = file.read(part)
+        if ((values < -0.01) | (values > 1.01)).any():
+            raise UserError(f"{file.path} is not a mask: it has values outside 0 to 1.")
+        kept[part] = values > 0.5
+    if file.nside < nside:
+        return np.repeat(kept, (nside // file.nside) ** 2)
+    return np.asarray(kept.reshape(sphere.pixel_count(nside), -1).all(axis=1))
+
+
+def check_mask_files(settings: Mask, nside: int) -> None:
+    """Read the mask's files before the dataset is prepared, which takes far longer."""
+    for key, source in settings.sources_by_key().items():
+        with concerning(key):
+            _require_some(read_mask(source, nside), nside)
+
+
+def _require_some(kept: Array, nside: int) -> None:
+    if not kept.any():
+        raise UserError(f"the mask keeps no pixel at nside {nside}. In a file, 1 keeps a pixel.")
+
+
+def _brightness(group: ResolutionGroup, threads: int) -> Array:
+    """The highest frequency's sky at about 1°, on pixels no finer than that needs."""
+    nside = min(group.nside, _BRIGHTNESS_NSIDE)
+    top = max(band.frequency_ghz for band in group.bands)
+    horns = []
+    for index, band in enumerate(group.bands):
+        if band.frequency_ghz == top:
+            parts = [
+                sphere.average_children(group.band_map(index, part)[0], (group.nside // nside) ** 2)
+                for part in sphere.chunks(group.pixel_count)
+            ]
+            horns.append(np.concatenate(parts) * band.conversion(band.unit, "MJy/sr"))
+    sky = sphere.average_children(np.stack(horns, axis=1), len(horns))[:, 0]
+    if sphere.pixel_arcmin(nside) < _BRIGHTNESS_FWHM_ARCMIN / 2:
+        return sphere.smooth(sky, _BRIGHTNESS_FWHM_ARCMIN, threads)
+    return sky
+
+
+def build_masks(settings: Mask, group: ResolutionGroup, threads: int = 1) -> Masks:
+    """Cut on brightness, never on χ², which would favour the starting model."""
+    nside = group.nside
+    brightness = cache(lambda: _brightness(group, threads))
+    unmasked = np.ones(group.pixel_count, bool)
+    for index, source in enumerate(settings.sources):
+        with concerning(f"mask.sources.{index}"):
+            unmasked &= read_mask(source, nside)
+
+    def pixels_of(key: str, cut: Cut) -> Array:
+        kept = unmasked.copy()
+        with concerning(key):
+            if cut.file is not None:
+                kept &= read_mask(cut, nside)
+            if cut.min_latitude_deg is not None:
+                kept &= sphere.beyond_latitude(nside, cut.min_latitude_deg)
+            if cut.sky_fraction < 1:
+                bright = brightness() > np.nanquantile(brightness(), cut.sky_fraction)
+                kept &= ~np.repeat(bright, len(kept) // len(bright))
+            _require_some(kept, nside)
+        return kept
+
+    region = pixels_of("mask", settings)
+    return Masks(
+        region,
+        pixels_of("mask.gain", settings.gain) if settings.gain else region,
+        pixels_of("mask.monopole", settings.monopole) if settings.monopole else region,
+    )

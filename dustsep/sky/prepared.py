@@ -1,0 +1,181 @@
+"""The prepared dataset: an uncompressed HDF5 file, laid out as the pixel pass reads it.
+
+It is memory-mapped, so the ranks on a node share one copy and a sky larger than memory streams.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dustsep.physics.bands import Band, Bandpass
+from dustsep.physics.units import parse_unit
+from dustsep.settings import Array
+from dustsep.sky import sphere
+from dustsep.sky.settings import BandCalibration
+
+BLOCK = 64  # pixels whose bands lie together: 34 bands of them fit in the first-level cache
+MAIN = "main"  # the resolution group of the full-resolution bands
+_PAGE = 4096
+_CHUNK = 1 << 16
+
+
+@dataclass(frozen=True)
+class MapInfo:
+    """What is known of a template or tracer, whose stored values have their factor applied."""
+
+    unit: str | None = None  # the file's
+    has_factor: bool = False
+    blur_arcmin: float = 0.0  # FWHM that a band's map lacks to be as smooth as this one
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """One band or map at its working nside, NaN where missing."""
+
+    about: Band | MapInfo
+    values: Array
+    variance: Array | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class ResolutionGroup:
+    """Bands and maps that share an nside and a beam."""
+
+    nside: int
+    bands: tuple[Band, ...]
+    blocks: Array  # (block, band, 2, BLOCK) float32: data, then weight; both 0 where missing
+    maps: Array  # (map, pixel) float32
+    map_info: dict[str, MapInfo]
+    map_variances: dict[str, Array] = field(default_factory=dict)
+
+    @property
+    def pixel_count(self) -> int:
+        return sphere.pixel_count(self.nside)
+
+    def band_map(self, index: int, part: slice = slice(None)) -> tuple[Array, Array]:
+        """A band's data and variance over whole blocks of pixels, NaN where missing."""
+        start, stop, _ = part.indices(self.pixel_count)
+        both = self.blocks[start // BLOCK : -(-stop // BLOCK), index]
+        data, weight = (both[:, row].astype(float).reshape(-1)[: stop - start] for row in (0, 1))
+        weight[weight == 0] = data[weight == 0] = np.nan
+        return data, 1 / weight
+
+    def map(self, name: str) -> Array:
+        return self.maps[list(self.map_info).index(name), : self.pixel_count]
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedDataset:
+    path: Path
+    groups: dict[str, ResolutionGroup]
+    checksums: dict[str, str]
+    notes: tuple[str, ...]
+
+    @property
+    def main(self) -> ResolutionGroup:
+        return self.groups[MAIN]
+
+
+def to_blocks(data: Array, variance: Array) -> Array:
+    """(band, pixel) maps in the layout of `ResolutionGroup.blocks`, padded with missing pixels."""
+    bands, count = data.shape
+    both = np.zeros((bands, 2, -(-count // BLOCK) * BLOCK), np.float32)
+    with np.errstate(divide="ignore", over="ignore"):
+        both[:, 0, :count], both[:, 1, :count] = data, 1 / variance
+    missing = ~(np.isfinite(both).all(axis=1) & (both[:, 1] > 0))
+    both[:, 0][missing] = both[:, 1][missing] = 0
+    return np.ascontiguousarray(both.reshape(bands, 2, -1, BLOCK).transpose(2, 0, 1, 3))
+
+
+def _write_group(group: Any, layers: Mapping[str, Layer]) -> None:
+    bands = [layer for layer in layers.values() if isinstance(layer.about, Band)]
+    maps = [(key, layer) for key, layer in layers.items() if isinstance(layer.about, MapInfo)]
+    count = len(bands[0].values)
+    block_count = -(-count // BLOCK)
+    blocks = group.create_dataset("blocks", (block_count, len(bands), 2, BLOCK), "f4")
+    for part in sphere.chunks(count, _CHUNK):
+        data = np.stack([layer.values[part] for layer in bands])
+        variance = np.stack([np.asarray(layer.variance)[part] for layer in bands])
+        blocks[part.start // BLOCK : -(-part.stop // BLOCK)] = to_blocks(data, variance)
+    rows = group.create_dataset("maps", (len(maps), block_count * BLOCK), "f4", fillvalue=np.nan)
+    map_info = {}
+    for row, (key, layer) in enumerate(maps):
+        assert isinstance(layer.about, MapInfo)
+        name = key.rpartition(".")[2]
+        rows[row, :count], map_info[name] = layer.values, asdict(layer.about)
+        if layer.variance is not None:
+            group[f"variances/{name}"] = layer.variance
+    band_info = {}
+    for band in (layer.about for layer in bands if isinstance(layer.about, Band)):
+        band_info[band.name] = band.unit.name
+        if band.bandpass:
+            group[f"bandpasses/{band.name}"] = [band.bandpass.ghz, band.bandpass.transmission]
+    nside = sphere.nside_of(bands[0].values)
+    group["about"] = json.dumps({"nside": nside, "units": band_info, "maps": map_info})
+
+
+def write_prepared(
+    path: Path, groups: Mapping[str, Mapping[str, Layer]], checksums: Mapping[str, str]
+) -> None:
+    """Interleave each group's layers, which are keyed `bands.<name>` or `maps.<name>`."""
+    notes = [
+        note for layers in groups.values() for layer in layers.values() for note in layer.notes
+    ]
+    with h5py.File(
+        path, "w", alignment_threshold=1, alignment_interval=_PAGE, locking=False
+    ) as file:
+        for name, layers in groups.items():
+            _write_group(file.create_group(f"groups/{name}"), layers)
+        file["about"] = json.dumps({"checksums": checksums, "notes": list(dict.fromkeys(notes))})
+
+
+def _mapped(path: Path, dataset: Any) -> Array:
+    if dataset.size == 0:
+        return np.empty(dataset.shape, dataset.dtype)
+    return np.asarray(np.memmap(path, dataset.dtype, "r", dataset.id.get_offset(), dataset.shape))
+
+
+def calibrated(band: Band, settings: BandCalibration) -> Band:
+    """The band with what the config says of its gain, monopole and lines."""
+    return replace(
+        band,
+        gain=None if settings.gain == "fit" else settings.gain,
+        monopole=None if settings.monopole == "fit" else settings.monopole,
+        line_responses=settings.co_response,
+    )
+
+
+def _open_group(path: Path, group: Any, settings: Mapping[str, BandCalibration]) -> ResolutionGroup:
+    about = json.loads(group["about"][()])
+    bands = []
+    for name, unit in about["units"].items():
+        samples = group.get(f"bandpasses/{name}")
+        bandpass = None if samples is None else Bandpass(*samples[:])
+        band = Band(name, settings[name].frequency_ghz, parse_unit(unit), bandpass)
+        bands.append(calibrated(band, settings[name]))
+    return ResolutionGroup(
+        nside=about["nside"],
+        bands=tuple(bands),
+        blocks=_mapped(path, group["blocks"]),
+        maps=_mapped(path, group["maps"]),
+        map_info={name: MapInfo(**info) for name, info in about["maps"].items()},
+        map_variances={
+            name: _mapped(path, row) for name, row in group.get("variances", {}).items()
+        },
+    )
+
+
+def open_prepared(path: Path, settings: Mapping[str, BandCalibration]) -> PreparedDataset:
+    """Map a prepared file. Gains and monopoles come from the config: they shape nothing in it."""
+    with h5py.File(path, "r", locking=False) as file:
+        about = json.loads(file["about"][()])
+        groups = {
+            name: _open_group(path, group, settings) for name, group in file["groups"].items()
+        }
+    return PreparedDataset(path, groups, about["checksums"], tuple(about["notes"]))

@@ -1,0 +1,172 @@
+"""Geometry and transforms of NESTED HEALPix maps. NaN marks a missing pixel."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import ducc0
+import numpy as np
+
+from dustsep.settings import Array
+
+CHUNK = 1 << 20  # pixels handled at once, where a whole map would be too large
+SIGMA_PER_FWHM = 1 / math.sqrt(8 * math.log(2))
+# A Gaussian of this FWHM, in pixel widths, has the second moment of a square pixel.
+PIXEL_FWHM = 1 / math.sqrt(12) / SIGMA_PER_FWHM
+
+
+def pixel_count(nside: int) -> int:
+    return 12 * nside * nside
+
+
+def nside_of(values: Array) -> int:
+    return math.isqrt(values.shape[-1] // 12)
+
+
+def pixel_arcmin(nside: int) -> float:
+    """The side of a square with a pixel's area."""
+    return math.degrees(math.sqrt(4 * math.pi / pixel_count(nside))) * 60
+
+
+def chunks(count: int, size: int = CHUNK) -> Iterator[slice]:
+    for start in range(0, count, size):
+        yield slice(start, min(start + size, count))
+
+
+def grid(nside: int, ordering: str = "NEST") -> Any:
+    """ducc0's description of a HEALPix grid."""
+    return ducc0.healpix.Healpix_Base(nside, ordering)
+
+
+def directions(nside: int, part: slice = slice(None)) -> Array:
+    """Unit vectors to the centres of a range of pixels."""
+    return np.asarray(grid(nside).pix2vec(np.arange(*part.indices(pixel_count(nside)))))
+
+
+def latitude_deg(nside: int) -> Array:
+    latitude = np.empty(pixel_count(nside), np.float32)
+    for part in chunks(len(latitude)):
+        latitude[part] = np.degrees(np.arcsin(directions(nside, part)[:, 2]))
+    return latitude
+
+
+def beyond_latitude(nside: int, degrees: float) -> Array:
+    """|b| > degrees. A ring that lies on the limit, as one does at 30°, is left out."""
+    return np.asarray(np.abs(latitude_deg(nside)) > degrees + 1e-4)
+
+
+def ring_numbers(nside: int, part: slice) -> Array:
+    """The RING numbers of a range of NESTED pixels."""
+    return np.asarray(grid(nside).nest2ring(np.arange(part.start, part.stop)))
+
+
+_cached_ring_numbers = lru_cache(maxsize=8)(
+    lambda nside: ring_numbers(nside, slice(0, 12 * nside**2))
+)
+
+
+def _ring_chunks(nside: int) -> Iterator[tuple[slice, Array]]:
+    count = pixel_count(nside)
+    for part in chunks(count):
+        yield part, _cached_ring_numbers(nside) if count <= CHUNK else ring_numbers(nside, part)
+
+
+def to_ring(nested: Array) -> Array:
+    ring = np.empty_like(nested)
+    for part, numbers in _ring_chunks(nside_of(nested)):
+        ring[numbers] = nested[part]
+    return ring
+
+
+def to_nested(ring: Array) -> Array:
+    nested = np.empty_like(ring)
+    for part, numbers in _ring_chunks(nside_of(ring)):
+        nested[part] = ring[numbers]
+    return nested
+
+
+def average_children(values: Array, children: int) -> Array:
+    """The mean of each run of `children` pixels along the last axis, less the missing ones."""
+    if children == 1:
+        return values
+    groups = values.reshape(*values.shape[:-1], -1, children)
+    present = np.isfinite(groups)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(groups.sum(-1, dtype=float, where=present) / present.sum(-1))
+
+
+def degrade(values: Array, nside: int) -> Array:
+    return average_children(values, values.shape[-1] // pixel_count(nside))
+
+
+def gaussian_beam(fwhm_arcmin: float, lmax: int) -> Array:
+    ell = np.arange(lmax + 1)
+    sigma = math.radians(fwhm_arcmin / 60) * SIGMA_PER_FWHM
+    return np.asarray(np.exp(-0.5 * ell * (ell + 1) * sigma**2))
+
+
+@lru_cache(maxsize=16)
+def _rings(nside: int) -> dict[str, Array]:
+    return dict(grid(nside, "RING").sht_info())
+
+
+def multipoles(lmax: int) -> Array:
+    """The ℓ of each coefficient, in healpy's order."""
+    return np.concatenate([np.arange(m, lmax + 1, dtype=np.int32) for m in range(lmax + 1)])
+
+
+def synthesise(alm: Array, lmax: int, nside: int, threads: int = 1) -> Array:
+    ring = ducc0.sht.synthesis(alm=alm[None], lmax=lmax, spin=0, nthreads=threads, **_rings(nside))
+    return to_nested(ring[0])
+
+
+def analyse(values: Array, lmax: int, threads: int = 1) -> Array:
+    """Harmonic coefficients of a map with no holes, by one equal-area quadrature."""
+    alm = ducc0.sht.adjoint_synthesis(
+        map=to_ring(values)[None], lmax=lmax, spin=0, nthreads=threads, **_rings(nside_of(values))
+    )[0]
+    alm *= 4 * math.pi / len(values)
+    return np.asarray(alm)
+
+
+class Smoother:
+    """Gaussian smoothing of maps that share their holes, as a mean over the pixels present."""
+
+    def __init__(self, present: Array, fwhm_arcmin: float, threads: int = 1) -> None:
+        self.present, self.threads, self.nside = present, threads, nside_of(present)
+        beam = gaussian_beam(fwhm_arcmin, 3 * self.nside - 1)
+        self.lmax = int(np.count_nonzero(beam > 1e-6)) - 1
+        self.window = beam[multipoles(self.lmax)]
+        # Dividing by the smoothed coverage also cancels most of the quadrature's error.
+        coverage = self._convolve(present.astype(float))
+        self.coverage = np.where(coverage > 0.1, coverage, np.nan)
+
+    def _convolve(self, values: Array) -> Array:
+        alm = analyse(values, self.lmax, self.threads) * self.window
+        return synthesise(alm, self.lmax, self.nside, self.threads)
+
+    def __call__(self, values: Array) -> Array:
+        filled = np.where(self.present, values, np.float64(0))
+        return np.asarray(self._convolve(filled) / self.coverage)
+
+
+def smooth(values: Array, fwhm_arcmin: float, threads: int = 1) -> Array:
+    return Smoother(np.isfinite(values), fwhm_arcmin, threads)(values)
+
+
+def interpolate(values: Array, nside: int) -> Array:
+    """A coarse map on finer pixels, bilinearly. A missing pixel's children stay missing."""
+    import healpy
+
+    coarse, result = nside_of(values), np.empty(pixel_count(nside), np.float32)
+    for part in chunks(len(result)):
+        pixels = np.arange(part.start, part.stop)
+        theta, phi = grid(nside).pix2ang(pixels).T
+        corners, weights = healpy.get_interp_weights(coarse, theta, phi, nest=True)
+        around = values[corners]
+        weights *= np.isfinite(around)
+        with np.errstate(invalid="ignore"):
+            mean = np.nansum(weights * around, axis=0) / weights.sum(axis=0)
+        result[part] = np.where(np.isfinite(values[pixels // (nside // coarse) ** 2]), mean, np.nan)
+    return result

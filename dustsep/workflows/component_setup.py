@@ -1,0 +1,67 @@
+"""From a config to a component fit that is ready on every rank, with every check made."""
+
+from dataclasses import dataclass
+
+from dustsep.components.grid import Plan
+from dustsep.components.problem import Problem
+from dustsep.components.sky_model import SkyModel, check_model
+from dustsep.components.survey import Survey, survey_sky
+from dustsep.results.run_folder import check_same_config
+from dustsep.sky.masks import Masks, build_masks, check_mask_files
+from dustsep.sky.prepared import PreparedDataset
+from dustsep.workflows.config import RunConfig
+from dustsep.workflows.context import Context
+from dustsep.workflows.preparation import check_exist, files_of, prepare, preview
+
+
+@dataclass(frozen=True)
+class ComponentSetup:
+    dataset: PreparedDataset
+    plan: Plan
+    problem: Problem
+    masks: Masks | None  # on rank 0 alone
+
+
+def set_up(config: RunConfig, context: Context) -> ComponentSetup:
+    """Cheap checks come first, so that a mistake costs no long work."""
+    components, world = config.model.components, context.world
+
+    def check_without_pixels() -> Plan:
+        plan = Plan(config.grid, components)
+        if config.folder and config.task == "fit":
+            check_same_config(config.folder, config.model_dump(mode="json"))
+        check_exist(files_of(config.dataset) | config.mask.files())
+        check_mask_files(config.mask, config.dataset.nside)
+        check_model(*preview(config), components)
+        return plan
+
+    plan = world.from_root(check_without_pixels)
+    dataset = prepare(config, context)
+    sky = world.from_root(lambda: SkyModel(dataset.main, components))
+    masks = None
+
+    def survey() -> Survey:
+        nonlocal masks
+        masks = build_masks(config.mask, dataset.main, context.team.threads)
+        surveyed = survey_sky(dataset.main, sky, masks, context.team)
+        problem = Problem(dataset.main, sky, surveyed, config.model.physical, context.team)
+        problem.check_constrained()
+        if world.size > 1:  # one rank fills the compile cache, and the others then read it
+            problem.fit({})
+        return surveyed
+
+    surveyed = world.from_root(survey)
+    problem = Problem(dataset.main, sky, surveyed, config.model.physical, context.team)
+    return ComponentSetup(dataset, plan, problem, masks)
+
+
+def describe_plan(plan: Plan) -> list[str]:
+    lines = [
+        f"Scan {scan.name}: "
+        + " × ".join(
+            f"{name} ({len(values)} from {values.min():g} to {values.max():g})"
+            for name, values in scan.axes.items()
+        )
+        for scan in plan.scans
+    ]
+    return [*lines, f"{len(plan.points):,} distinct point{'s' * (len(plan.points) > 1)}"]

@@ -1,0 +1,56 @@
+"""What every task works with: its ranks, its threads, and a way to speak to the user."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from rich import progress
+from rich.console import Console
+
+from dustsep.cluster.team import Team
+from dustsep.cluster.world import World
+
+_LOG_SECONDS = 30.0
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def user_console(*, quiet: bool = False, stderr: bool = False) -> Console:
+    """A console that prints names from a config as they are, never as markup."""
+    return Console(markup=False, highlight=False, emoji=False, quiet=quiet, stderr=stderr)
+
+
+@dataclass(frozen=True)
+class Context:
+    world: World
+    team: Team
+    console: Console  # silent on every rank but 0
+
+    def say(self, text: str) -> None:
+        self.console.print(text, soft_wrap=True)
+
+    @contextmanager
+    def progress(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
+        """A function to call with each amount done: a bar on a terminal, rare lines in a log."""
+        if self.console.is_terminal and not self.console.quiet:
+            columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
+            with progress.Progress(*columns, console=self.console, transient=True) as bar:
+                task = bar.add_task(label, total=total)
+                yield lambda amount: bar.advance(task, amount)
+            return
+        start = last = time.monotonic()
+        done = 0
+
+        def advance(amount: int) -> None:
+            nonlocal done, last
+            done, now = done + amount, time.monotonic()
+            if now - last > _LOG_SECONDS and done < total:
+                last, left = now, (now - start) * (total - done) / done
+                self.say(f"{label}: {done:,} of {total:,}, about {duration(left)} left")
+
+        yield advance

@@ -1,0 +1,102 @@
+"""`task=simulate`: a simulated sky as FITS files, with the dataset YAML that describes them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from dustsep.cluster.scheduler import share_out
+from dustsep.errors import UserError
+from dustsep.physics.bands import Band
+from dustsep.physics.emission import parameters_of
+from dustsep.results.run_folder import new_folder
+from dustsep.simulate import galaxy
+from dustsep.simulate.observation import Observation
+from dustsep.simulate.settings import Simulation
+from dustsep.sky.map_files import write_maps
+from dustsep.workflows.config import RunConfig
+from dustsep.workflows.context import Context
+
+_DATASET = Path("conf", "dataset", "simulated.yaml")
+
+
+def _claim(folder: Path | None) -> Path:
+    folder = folder or new_folder()
+    if folder.exists() and any(folder.iterdir()):
+        raise UserError(
+            f"{folder} is not empty, and simulated files could replace yours. Choose another `output`."
+        )
+    for part in ("maps", "bandpasses", _DATASET.parent):
+        (folder / part).mkdir(parents=True)
+    return folder
+
+
+def _write_layer(observation: Observation, folder: Path, key: str) -> dict[str, Any]:
+    """Write one band or map, and return its entry in the dataset."""
+    layer, name = observation.layer(key), key.partition(".")[2]
+    about, file = layer.about, f"maps/{key.replace('.', '_')}.fits"
+    if not isinstance(about, Band):
+        write_maps(folder / file, {name.upper(): (layer.values, str(about.unit))})
+        return {"file": file} | ({"fwhm_arcmin": about.blur_arcmin} if about.blur_arcmin else {})
+    variance = (np.asarray(layer.variance), f"({about.unit.name})^2")
+    write_maps(folder / file, {"I_STOKES": (layer.values, about.unit.name), "II_COV": variance})
+    entry = observation.settings.bands[name].model_dump(
+        include={"frequency_ghz", "gain", "monopole", "co_response"}
+    )
+    entry["map"] = {"file": file, "column": "I_STOKES"}
+    entry["noise"] = {"file": file, "column": "II_COV", "kind": "variance"}
+    if about.bandpass:
+        entry["bandpass"] = {"file": f"bandpasses/{name}.txt"}
+        samples = np.column_stack([about.bandpass.ghz, about.bandpass.transmission])
+        np.savetxt(folder / entry["bandpass"]["file"], samples, "%.10g", header="GHz transmission")
+    return {key: value for key, value in entry.items() if value != {}}
+
+
+def _write_truth(observation: Observation, folder: Path) -> None:
+    settings = observation.settings
+    names = [name for name, law in observation.components.items() if law.template is None]
+    maps = {name.upper(): (observation.sky[name], galaxy.UNITS[name]) for name in names}
+    if maps:
+        write_maps(folder / "truth.fits", maps)
+    truth = {
+        "parameters": parameters_of({str(k): v for k, v in settings.truth.components.items()}),
+        "gain": {name: band.true_gain for name, band in settings.bands.items()},
+        "monopole": {name: observation.true_monopole(name) for name in settings.bands},
+    }
+    (folder / "truth.json").write_text(json.dumps(truth, indent=1), encoding="utf-8")
+
+
+def simulate(config: RunConfig, context: Context) -> Path:
+    settings = config.dataset
+    if not isinstance(settings, Simulation):
+        raise UserError("task=simulate needs a simulated dataset, such as dataset=sim.")
+    folder = context.world.from_root(lambda: _claim(config.folder))
+    observation = Observation(settings, context.team.threads)
+    entries: dict[str, dict[str, Any]] = {}
+    with context.progress("Simulating", len(observation.keys)) as advance:
+
+        def collect(key: str, entry: dict[str, Any]) -> None:
+            entries[key] = entry
+            advance(1)
+
+        share_out(
+            context.world,
+            observation.keys,
+            lambda key: _write_layer(observation, folder, key),
+            collect,
+        )
+    if context.world.is_root:
+        _write_truth(observation, folder)
+        dataset: dict[str, Any] = {"root": str(folder.absolute()), "nside": settings.nside}
+        dataset |= {"kinematic_quadrupole": settings.kinematic_quadrupole, "bands": {}, "maps": {}}
+        for key in observation.keys:
+            section, _, name = key.partition(".")
+            dataset[section][name] = entries[key]
+        text = yaml.safe_dump(dataset, sort_keys=False, default_flow_style=None, allow_unicode=True)
+        (folder / _DATASET).write_text(text, encoding="utf-8")
+    context.say(
+        f"Wrote {folder}. To fit it: dustsep --config-dir {folder / 'conf'} dataset={_DATASET.stem}"
+    )
+    return folder
