@@ -18,15 +18,10 @@ def _key(location: Sequence[str | int], values: Any, is_missing: bool) -> list[s
     """The config key in one of pydantic's locations, which also name the branches of unions."""
     parts = []
     for depth, part in enumerate(location):
-        is_branch = isinstance(values, Mapping) and part in (values.get("kind"), values.get("sed"))
-        if (
-            isinstance(values, Mapping)
-            and part in values
-            and not (is_branch and depth < len(location) - 1)
-        ):
+        if isinstance(values, Mapping) and part in values:
             values = values[part]
-        elif isinstance(values, list) and isinstance(part, int) and part < len(values):
-            values = values[part]
+        elif isinstance(values, list) and part in range(len(values)):
+            values = values[int(part)]
         elif not (is_missing and depth == len(location) - 1):
             continue
         parts.append(str(part))

@@ -1,5 +1,6 @@
 """Sharing out independent jobs. Every rank computes; rank 0 also hands out work and collects."""
 
+import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -23,7 +24,7 @@ def share_out(
 ) -> None:
     """Run `work` once on each job, on whichever rank is free, and `collect` on rank 0.
 
-    Only rank 0's `jobs` are read. Results arrive in no fixed order. A `UserError` on another rank
+    Only rank 0's `jobs` are read. Results arrive in no fixed order. An exception on another rank
     is raised on rank 0; the caller must then abort the world.
     """
     if world.size == 1:
@@ -45,6 +46,8 @@ def _serve(comm: Any, work: Callable[[Any], Any]) -> None:
             result = work(order[0])
         except UserError as error:
             result = error
+        except Exception:
+            result = RuntimeError(f"on rank {comm.rank}:\n{traceback.format_exc()}")
         if sending:
             wait_until(sending.Test)
         sending = comm.isend((comm.rank, result), dest=0, tag=_RESULT)
@@ -84,7 +87,7 @@ class _Dispatcher:
         self.sends.append(self.comm.isend((job,), dest=rank, tag=_JOB))
 
     def _finish(self, job: Any, result: Any) -> None:
-        if isinstance(result, UserError):
+        if isinstance(result, Exception):
             raise result
         self.collect(job, result)
         self.unfinished -= 1

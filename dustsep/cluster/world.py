@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 from dustsep.errors import UserError
 
@@ -56,8 +56,7 @@ class World:
         shared, complaint = self.comm.bcast((value, complaint))
         if complaint is not None:
             raise AgreedError(complaint)
-        result: Any = value if self.is_root else shared
-        return result  # type: ignore[no-any-return]
+        return cast(Value, value if self.is_root else shared)
 
     def fair_threads(self) -> int:
         """The cores that this rank may use, divided among the ranks that may use them too."""

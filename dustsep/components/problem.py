@@ -9,6 +9,7 @@ from dustsep.cluster.team import SERIAL, Team
 from dustsep.components.calibration import TOLERANCE, Calibrator, Solved
 from dustsep.components.curvature import curvature
 from dustsep.components.design import GAIN, MONOPOLE, Pixels, read_only
+from dustsep.components.first_guess import FirstGuess
 from dustsep.components.sky_model import SkyModel
 from dustsep.components.statistics import DustStatistics
 from dustsep.components.survey import Survey
@@ -59,6 +60,7 @@ class Problem:
         self.stand_in = read_only(survey.stand_in)
         self.levels = ZeroLevels(sky, self.pixels, list(group.map_info))
         self.statistics = DustStatistics(sky, group, self.pixels, self.levels.comparisons())
+        self.first_guess = FirstGuess(sky, self.stand_in)
         self._has_stand_in = not self._unconstrained(self.stand_in)
 
     def calibrator(self, parameters: Mapping[str, float]) -> Calibrator:
@@ -102,6 +104,8 @@ class Problem:
     def calibrate(self, calibrator: Calibrator, tolerance: float = TOLERANCE) -> Solved:
         """Converge on the stand-in sky, and then by a few exact passes with its Hessian."""
         is_split, theta, jacobian = self.survey.is_split, calibrator.start, None
+        if self._has_stand_in:
+            theta = self.first_guess(calibrator)
         pixels, team = (self.stand_in, SERIAL) if self._has_stand_in else (self.pixels, self.team)
         rough = calibrator.solve(pixels, theta, team)
         if is_split:  # only one mask gives a χ² that can guard the early, long steps

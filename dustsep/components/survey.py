@@ -55,7 +55,8 @@ def _check_hi(values: Array) -> None:
 def _flags(group: ResolutionGroup, masks: Masks) -> Array:
     flags = np.zeros(len(group.blocks) * BLOCK, np.uint8)
     sky = flags[: group.pixel_count]
-    sets = {SOLVABLE: np.True_, REGION: masks.region, GAIN: masks.gain, MONOPOLE: masks.monopole}
+    sky[:] = SOLVABLE
+    sets = {REGION: masks.region, GAIN: masks.gain, MONOPOLE: masks.monopole}
     sets[POLAR] = masks.monopole & sphere.beyond_latitude(group.nside, POLAR_LATITUDE)
     if HI in group.map_info:
         _check_hi(group.map(HI))

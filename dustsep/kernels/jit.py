@@ -1,10 +1,12 @@
 """Numba decorators with the project's compile options and cache folder."""
 
+import fcntl
 import hashlib
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numba
 import platformdirs
@@ -26,15 +28,30 @@ _CACHE_FOLDER = _cache_folder()
 _OPTIONS: dict[str, Any] = {"fastmath": FAST_MATH, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
+def _save_one_at_a_time(cache: Any) -> None:
+    """Two processes that save at once can give two signatures one file, and so the wrong code."""
+    save = cache.save_overload
+
+    def locked_save(signature: Any, compiled: Any) -> None:
+        with suppress(OSError), open(os.path.join(cache.cache_path, "lock"), "a") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+            save(signature, compiled)
+
+    cache.save_overload = locked_save
+
+
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that Python calls: cached on disk, and free of the GIL."""
     config: Any = numba.config
+    compiled: Any = numba.njit(nogil=True, **_OPTIONS)(function)
     host_folder, config.CACHE_DIR = config.CACHE_DIR, _CACHE_FOLDER
-    try:
-        compiled: Callable[..., Any] = numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
-    finally:
-        config.CACHE_DIR = host_folder
-    return compiled
+    with suppress(OSError):  # where the folder cannot be made, each run compiles for itself
+        os.makedirs(_CACHE_FOLDER, exist_ok=True)
+        if os.access(_CACHE_FOLDER, os.W_OK):
+            compiled.enable_caching()
+            _save_one_at_a_time(compiled._cache)
+    config.CACHE_DIR = host_folder
+    return cast(Callable[..., Any], compiled)
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -59,7 +59,7 @@ def _hatch(axes: Any, x_edges: Array, y_edges: Array, unphysical: Array) -> None
         changes = np.flatnonzero(np.diff(unphysical[column], prepend=False, append=False))
         for low, high in y_edges[changes].reshape(-1, 2):
             cells.append(Rectangle((left, low), x_edges[column + 1] - left, high - low))
-    style = {"facecolor": (1, 1, 1, 0.35), "edgecolor": "0.2", "linewidth": 0, "hatch": "////"}
+    style: Any = {"facecolor": (1, 1, 1, 0.35), "edgecolor": "0.2", "linewidth": 0, "hatch": "////"}
     axes.add_collection(PatchCollection(cells, **style))
 
 

@@ -90,8 +90,8 @@ def map_figure(
 
 def component_pictures(tree: DataTree) -> list[Picture]:
     """Each component, the errors of the dust maps, and χ²."""
-    maps, components = tree["maps"], tree.attrs["config"]["model"]["components"]
-    dust = list(tree["best/dust_map"].values)
+    maps, components = tree["maps"].to_dataset(), tree.attrs["config"]["model"]["components"]
+    dust = list(tree["best"].to_dataset()["dust_map"].values)
     captions = {
         name: f"{name}: {'its template, scaled' if components[name]['template'] else 'best fit'}."
         for name in dust + [name for name in components if name not in dust]

@@ -31,7 +31,7 @@ def new_folder() -> Path:
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """A config's values by their dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         is_branch = isinstance(value, Mapping)
         flat |= flatten(value, f"{prefix}{key}.") if is_branch else {prefix + key: value}

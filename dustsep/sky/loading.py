@@ -131,7 +131,7 @@ def _open_band(dataset: FileDataset, name: str) -> Input:
             )
     with concerning(f"{key}.bandpass"):
         source = settings.bandpass
-        bandpass = source and read_bandpass(source, settings.frequency_ghz, dataset.root)
+        bandpass = read_bandpass(source, settings.frequency_ghz, dataset.root) if source else None
     band = Band(name, settings.frequency_ghz, unit, bandpass)
     with concerning(f"{key}.noise"):
         return Input(band, file, _variance_reader(settings.noise, file, dataset.root, band))
@@ -142,7 +142,9 @@ def _open_auxiliary(dataset: FileDataset, name: str) -> Input:
     with concerning(f"dataset.maps.{name}"):
         file = open_map(settings, dataset.root)
         _require_galactic(file)
-        noise = settings.noise and _variance_reader(settings.noise, file, dataset.root, None)
+        noise = (
+            _variance_reader(settings.noise, file, dataset.root, None) if settings.noise else None
+        )
     blur = settings.fwhm_arcmin or 0.0
     if file.nside < dataset.nside:
         # Its own pixels blur it once, and bilinear interpolation twice more.

@@ -19,12 +19,12 @@ _RESERVED = {"chi2", "pixel", "draw", "band", QUADRUPOLE}
 
 
 def _by_kind(default: str) -> Discriminator:
-    def kind(value: Any) -> Any:
-        return (
-            value.get("kind", default) if isinstance(value, dict) else getattr(value, "kind", None)
-        )
+    """Chooses among settings tagged `<kind>`. The brackets keep a tag from passing for a key."""
 
-    return Discriminator(kind)
+    def tag(value: Any) -> str:
+        return f"<{value.get('kind', default) if isinstance(value, dict) else getattr(value, 'kind', '')}>"
+
+    return Discriminator(tag)
 
 
 def _check_names(components: dict[str, Any]) -> dict[str, Any]:
@@ -41,7 +41,7 @@ class ComponentModel(Settings):
 
 
 Dataset = Annotated[
-    Annotated[FileDataset, Tag("files")] | Annotated[Simulation, Tag("sim")], _by_kind("files")
+    Annotated[FileDataset, Tag("<files>")] | Annotated[Simulation, Tag("<sim>")], _by_kind("files")
 ]
 
 

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -36,11 +36,11 @@ if TYPE_CHECKING:
     from dustsep.sky.loading import Files
 
 _SHAPING_PACKAGES = ("physics", "sky", "simulate", "sampling")
-_FIT_ONLY = {"bands": {"__all__": {"gain", "monopole", "co_response"}}, "root": True}
+_FIT_ONLY: Any = {"bands": {"__all__": {"gain", "monopole", "co_response"}}, "root": True}
 
 
 def check_exist(files: Mapping[str, Path]) -> None:
-    missing = {path: key for key, path in reversed(files.items()) if not path.is_file()}
+    missing = {path: key for key, path in reversed(list(files.items())) if not path.is_file()}
     if missing:
         path, key = list(missing.items())[-1]
         others = f" So are {len(missing) - 1} more." * (len(missing) > 1)

@@ -1,0 +1,107 @@
+"""The component fit, beside a whole-array NumPy pass."""
+
+import numpy as np
+from harness import Row, command, configured, fastest
+
+from dustsep.cluster.team import Team
+from dustsep.components.moments import unblock
+from dustsep.components.pixel_pass import pixel_pass
+from dustsep.workflows.component_setup import set_up
+
+
+def numpy_pass(problem, design):
+    """Normal equations by one matrix product, `linalg.solve`, and χ² from the residuals.
+
+    Its float64 inputs and large buffers are made, and the templates and monopoles removed,
+    outside the timing.
+    """
+    weight, response = unblock(problem.pixels.blocks, 1), design.response
+    templates = problem.pixels.maps[list(design.templates)]
+    data = unblock(problem.pixels.blocks, 0) - design.template_response @ templates
+    data -= design.monopole[:, None]
+    bands, free = response.shape
+    products = (response[:, :, None] * response[:, None, :]).reshape(bands, -1)
+
+    normal, work = np.empty((data.shape[1], free * free)), np.empty_like(data)
+
+    def run():
+        np.matmul(weight.T, products, out=normal)
+        projected = np.multiply(weight, data, out=work).T @ response
+        amplitude = np.linalg.solve(normal.reshape(-1, free, free), projected[..., None])[..., 0]
+        residual = np.subtract(data, np.matmul(response, amplitude.T, out=work), out=work)
+        return np.einsum("bp,bp,bp->", weight, residual, residual)
+
+    return run
+
+
+def pass_and_point(nside=256):
+    setup = set_up(*configured(f"dataset.nside={nside}"))
+    problem, plan = setup.problem, setup.plan
+    fit = problem.fit({})
+    design = problem.sky.at({}).design(fit.gain, fit.monopole)
+    baseline, everywhere = numpy_pass(problem, design), (1, 1, 1)
+    ours = pixel_pass(problem.pixels, design, Team(1), masks=everywhere).chi2
+    assert abs(ours / baseline() - 1) < 1e-9
+    points = [plan.parameters(point) for point in range(0, len(plan.points), 4)]
+
+    def fit_points(threads):
+        problem.team = Team(threads)
+        return [problem.fit(point) for point in points]
+
+    seconds = fastest(
+        7,
+        numpy=baseline,
+        one=lambda: pixel_pass(problem.pixels, design, Team(1)),
+        two=lambda: pixel_pass(problem.pixels, design, Team(2)),
+        read=lambda: problem.pixels.blocks.view(np.uint64).max(),
+        points=lambda: fit_points(1),
+        points_two=lambda: fit_points(2),
+    )
+    point = seconds["points"] / len(points)
+    passes = np.mean([fit.passes for fit in fit_points(1)])
+    per_pixel = {
+        name: f"{1e9 * each / problem.group.pixel_count:.0f} ns" for name, each in seconds.items()
+    }
+    return [
+        Row(
+            f"Pixel pass against NumPy, nside {nside}",
+            f"{seconds['numpy'] / seconds['one']:.1f}× "
+            f"({per_pixel['one']} against {per_pixel['numpy']} a pixel)",
+            "15×",
+        ),
+        Row(
+            "Pixel pass against reading its inputs",
+            f"{seconds['one'] / seconds['read']:.1f}× as long",
+        ),
+        Row(
+            "Converged point of `grid=coarse` against one NumPy pass",
+            f"{seconds['numpy'] / point:.1f}× ({passes:.1f} passes a point)",
+            "4×",
+        ),
+        Row("Two threads, pixel pass", f"{seconds['one'] / seconds['two']:.2f}×", "1.8×"),
+        Row(
+            "Two threads, whole points", f"{seconds['points'] / seconds['points_two']:.2f}×", "1.8×"
+        ),
+    ]
+
+
+def ranks():
+    """Whole commands, so start-up, the best point's maps and the store all count."""
+    job = ("dataset.nside=256", "grid=dense", "threads=1", "report=false")
+    command(*job, "grid=single")
+    seconds = fastest(1, warm=False, one=lambda: command(*job), two=lambda: command(*job, ranks=2))
+    return [
+        Row(
+            "Two ranks, the whole command for `grid=dense` at nside 256",
+            f"{seconds['one'] / seconds['two']:.2f}× ({seconds['two']:.0f} s)",
+            "1.8×",
+        )
+    ]
+
+
+def default_run():
+    seconds = fastest(2, run=command)
+    return [Row("The default run with its report, compiled", f"{seconds['run']:.1f} s", "seconds")]
+
+
+BENCHMARKS = [pass_and_point, ranks, default_run]

@@ -1,0 +1,58 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import dustsep
+from dustsep.app.cli import main
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def data():
+    if "DUSTSEP_TEST_DATA" not in os.environ:
+        pytest.skip("DUSTSEP_TEST_DATA does not name the folder of observed and challenge maps")
+    return Path(os.environ["DUSTSEP_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def cache(tmp_path_factory):
+    return f"cache_dir={tmp_path_factory.mktemp('cache')}"
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory, cache):
+    """`dustsep.run` on a small sky, into a new folder."""
+
+    def run(*overrides, config_dir=None):
+        folder = tmp_path_factory.mktemp("run")
+        is_default_sky = not any(text.startswith("dataset=") for text in overrides)
+        defaults = [cache, f"output={folder}", "report=false", "threads=1"]
+        defaults += ["dataset.nside=16"] * is_default_sky
+        return dustsep.run([*defaults, *overrides], config_dir=config_dir, quiet=True)
+
+    return run
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys, cache):
+    """The command line, run in an empty folder: its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "200")
+
+    def cli(*arguments):
+        status = main([cache, "threads=1", *map(str, arguments)])
+        return status, *capsys.readouterr()
+
+    return cli
+
+
+@pytest.fixture(scope="session")
+def simulated(tmp_path_factory, run):
+    """A folder that `task=simulate` wrote at nside 16. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("simulated")
+    run("task=simulate", f"output={folder}")
+    return folder
