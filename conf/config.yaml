@@ -3,8 +3,10 @@ defaults:
   - dataset: sim
   - mask: sky99
   - sampler: gibbs
+  - sampler@population_sampler: null
   - grid: coarse
   - model: hotcold  # last, so that a model can choose other defaults for the groups above
+  - experiment: null
 
 task: fit
 output: null  # a new folder under outputs/

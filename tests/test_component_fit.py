@@ -14,7 +14,7 @@ from dustsep.components.moments import unblock
 from dustsep.components.problem import Physicality, Problem
 from dustsep.components.sky_model import SkyModel
 from dustsep.components.survey import survey_sky
-from dustsep.simulate.observation import Observation
+from dustsep.simulate.skies import observation_of
 from dustsep.workflows.component_setup import set_up
 
 FREE = ("cmb", "cold", "hot", "co10", "co21", "co32")
@@ -91,7 +91,7 @@ def test_split_masks_solve_each_parameter_on_its_own_pixels(cache):
 
 def test_zero_levels_and_statistics_describe_the_stored_maps(run, cache):
     tree = run("dataset.nside=64", "grid=single", "model.components.cold.T=11.5")
-    sky = Observation(configured(cache)[0].dataset).sky
+    sky = observation_of(configured(cache)[0].dataset).sky
     maps, region = (
         {name: values.values.astype(float) for name, values in tree["maps"].items()},
         tree["masks/region"].values,
@@ -135,7 +135,7 @@ def test_known_monopoles_take_precedence_over_the_rules(run):
 def test_with_every_monopole_known_the_maps_have_their_true_levels(run, cache):
     bands = configured(cache)[0].dataset.bands
     tree = run("grid=single", *(f"dataset.bands.{name}.monopole=0" for name in bands))
-    sky = Observation(configured(cache, "dataset.nside=16")[0].dataset).sky
+    sky = observation_of(configured(cache, "dataset.nside=16")[0].dataset).sky
     assert tree["best/dof"] == 28 * tree["best/region_pixels"] - 4
     for name in FREE:
         assert np.std((tree["maps"][name] - sky[name]) / tree["maps"][f"{name}_rms"]) < 1.2
@@ -186,7 +186,7 @@ def test_errors_over_many_seeds_have_the_reported_widths(run, cache, mask):
             "grid=single",
             "sampler.draws=10",
         )
-        tree, truth = run(*overrides), Observation(configured(cache, *overrides)[0].dataset)
+        tree, truth = run(*overrides), observation_of(configured(cache, *overrides)[0].dataset)
         best, bands = tree["best"], truth.settings.bands
         for name in FREE:
             pulls[name].append(

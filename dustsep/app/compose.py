@@ -20,7 +20,7 @@ from dustsep.app.overrides import Change, partition
 from dustsep.app.validation import validate
 from dustsep.components.grid import MAX_POINTS, AroundModel
 from dustsep.errors import UserError
-from dustsep.workflows.config import ComponentModel
+from dustsep.workflows.config import Components
 
 _PRIMARY = "dustsep_primary"
 
@@ -97,7 +97,12 @@ def _plain(node: Any) -> Any:
 def _lay_scans_around_model(config: DictConfig) -> None:
     around = config.grid.pop("around_model", None)
     if around is not None:
-        components = validate(ComponentModel, _plain(config.model), "model").components
+        model = _plain(config.model)
+        if "components" not in model:
+            raise UserError(
+                "this model has no components to scan. Leave out `grid`, or use model=hotcold_mixture."
+            )
+        components = validate(Components, {"components": model["components"]}, "model").components
         scans = validate(AroundModel, _plain(around), "grid.around_model").scans(components)
         config.grid.scans = OmegaConf.merge(scans, config.grid.get("scans") or {})
 

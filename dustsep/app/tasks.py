@@ -14,7 +14,7 @@ from dustsep.app.validation import validate
 from dustsep.cluster.team import Team
 from dustsep.cluster.world import World
 from dustsep.errors import UserError, concerning
-from dustsep.workflows.config import RunConfig
+from dustsep.workflows.config import Components, RunConfig
 from dustsep.workflows.context import Context
 
 
@@ -102,8 +102,11 @@ def _do_task(run: RunConfig, context: Context) -> Path | None:
         from dustsep.workflows.simulation import simulate
 
         return simulate(run, context)
-    from dustsep.workflows.grid_search import grid_search
+    if isinstance(run.model, Components):
+        from dustsep.workflows.grid_search import grid_search as analysis
+    else:
+        from dustsep.workflows.mixture import mixture as analysis
 
-    folder = grid_search(run, context)
+    folder = analysis(run, context)
     context.world.from_root(lambda: _conclude(folder, context, with_report=run.report))
     return folder

@@ -41,7 +41,7 @@ def _explain(problem: Mapping[str, Any], key: str) -> str:
         return f"{key} is missing."
     message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     given = "" if isinstance(problem["input"], Mapping | list) else f" = {problem['input']!r}"
-    return f"{key}{given}: {message.rstrip('.')}."
+    return f"{key}{given}: {message.rstrip('.')}.".removeprefix(": ")
 
 
 def validate(kind: type[Validated], values: Any, prefix: str = "") -> Validated:

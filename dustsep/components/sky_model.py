@@ -7,46 +7,17 @@ import numpy as np
 from dustsep.components.design import MAX_FREE, MAX_TEMPLATES, LinearModel
 from dustsep.errors import UserError, concerning
 from dustsep.physics.bands import Band
-from dustsep.physics.emission import QUADRUPOLE, Cmb, Law, Line, with_parameters, with_quadrupole
+from dustsep.physics.emission import QUADRUPOLE, Law, Line, with_parameters, with_quadrupole
 from dustsep.physics.mixing import Instrument
-from dustsep.physics.units import parse_unit
 from dustsep.settings import Array
 from dustsep.sky.prepared import MapInfo, ResolutionGroup
 
-_SAMPLED_BLOCKS = 2048
 _NEGLIGIBLE_WING = 1e-8  # of a line's signal-to-noise in its best band
 _MAX_CONDITION = 1e5
 _REMEDY = (
     "Use more bands (such as single horns), give a component a `template` (such as a CO map), "
     "or drop one with '~model.components.<name>'."
 )
-
-
-def _typical_weights(group: ResolutionGroup) -> Array:
-    weights = np.empty(len(group.bands))
-    sample = group.blocks[:: (len(group.blocks) // _SAMPLED_BLOCKS) | 1]
-    for index in range(len(weights)):
-        seen = sample[:, index, 1] if sample[:, index, 1].any() else group.blocks[:, index, 1]
-        weights[index] = np.median(seen[seen > 0])
-    return weights
-
-
-def template_factor(law: Law, info: MapInfo) -> float:
-    """What brings a stored template to its component's amplitude unit."""
-    if isinstance(law, Cmb):
-        if info.unit is None:
-            raise UserError("its file states no unit. Give `unit`, such as K_CMB.")
-        unit = parse_unit(info.unit)
-        if unit.kind != "K_CMB":
-            raise UserError(f"a CMB template must be in K_CMB or a multiple, not {unit.name}.")
-        return unit.scale / parse_unit(law.unit).scale
-    try:
-        stated = None if info.has_factor or info.unit is None else parse_unit(info.unit).name
-    except UserError:
-        stated = info.unit if isinstance(law, Line) and "km" not in str(info.unit).lower() else None
-    if stated not in (None, law.unit):
-        raise UserError(f"it is in {stated}, and its component in {law.unit}. Give its `factor`.")
-    return 1.0
 
 
 def _check_bands(bands: Sequence[Band], components: Mapping[str, Law], free: list[str]) -> None:
@@ -93,7 +64,7 @@ def check_model(
                 f"dataset.maps. Add it there, or drop the component with '~model.components.{name}'."
             )
         with concerning(f"dataset.maps.{law.template}"):
-            template_factor(law, maps[law.template])
+            maps[law.template].template_factor(law)
     _check_bands(bands, components, free)
 
 
@@ -107,7 +78,7 @@ class SkyModel:
         self.free = [name for name, law in self.components.items() if law.template is None]
         self.templated = [name for name in self.components if name not in self.free]
         self.instrument = Instrument(group.bands)
-        self.band_weights = _typical_weights(group)
+        self.band_weights = group.typical_weights
         self.gain_bands = np.flatnonzero([band.gain is None for band in self.bands])
         self.has_free_monopole = np.array([band.monopole is None for band in self.bands])
         self.start_gain = np.array([band.gain or 1.0 for band in self.bands])
@@ -117,7 +88,7 @@ class SkyModel:
             (law, str(law.template)) for law in map(self.components.__getitem__, self.templated)
         ]
         self.template_factors = np.array(
-            [template_factor(law, group.map_info[t]) for law, t in templates]
+            [group.map_info[t].template_factor(law) for law, t in templates]
         )
         self.template_rows = tuple(list(group.map_info).index(name) for _, name in templates)
         if names := self.confused(self.at({})):

@@ -9,17 +9,14 @@ from dustsep.components.design import REGION, SOLVABLE, Pixels
 from dustsep.components.pixel_pass import SLAB, PassSums, Requests
 from dustsep.components.sky_model import SkyModel
 from dustsep.physics.emission import Dust
+from dustsep.results.store import pair_name
 from dustsep.settings import Array
 from dustsep.sky import sphere
-from dustsep.sky.prepared import ResolutionGroup
+from dustsep.sky.prepared import CMB_MAP, ResolutionGroup
 
 POSITIVITY_NSIDE = 16  # 3.7° pixels
 NEGATIVE_SIGMAS = 3.0
 _MIN_BLUR_PIXELS = 1.5  # a narrower beam is not resolved by the pixels
-
-
-def pair_name(first: str, second: str) -> str:
-    return f"{first}_x_{second}"
 
 
 def pearson(sums: Array) -> float:
@@ -81,7 +78,9 @@ class DustStatistics:
         self.group, free = group, len(sky.free)
         flags = pixels.flags[: group.pixel_count]
         self.dust = {n: i for i, n in enumerate(sky.free) if isinstance(sky.components[n], Dust)}
-        others = {law.template for law in sky.components.values() if not isinstance(law, Dust)}
+        others = {law.template for law in sky.components.values() if not isinstance(law, Dust)} | {
+            CMB_MAP
+        }
         self._comparisons = list(leading)
         self._offsets: dict[_Cells, int] = {}
         self._cell_requests: list[tuple[int, int, int, int]] = []

@@ -136,6 +136,51 @@ def total(_: Any, value: Any) -> Any:
     )
 
 
+def _each(value: int) -> Any:
+    return ir.Constant(_INTEGERS, [value] * WIDTH)
+
+
+@intrinsic
+def shift_exponent(_: Any, value: Any, rounded: Any) -> Any:
+    """value × 2ⁿ, where `rounded` is n + 1.5 × 2⁵², and so has n in its last bits."""
+
+    def emit(builder: Any, x: Any, n: Any) -> Any:
+        shift = builder.shl(builder.bitcast(n, _INTEGERS), _each(52))
+        return builder.bitcast(builder.add(builder.bitcast(x, _INTEGERS), shift), _FLOATS)
+
+    return _lanes(value, rounded), _emitting(emit)
+
+
+@intrinsic
+def mantissa(_: Any, value: Any) -> Any:
+    """m in [1, 2) of a positive value m × 2ⁿ."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        fraction = builder.and_(builder.bitcast(x, _INTEGERS), _each((1 << 52) - 1))
+        return builder.bitcast(builder.or_(fraction, _each(1023 << 52)), _FLOATS)
+
+    return _lanes(value), _emitting(emit)
+
+
+@intrinsic
+def exponent(_: Any, value: Any) -> Any:
+    """n of a positive value m × 2ⁿ."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        biased = builder.lshr(builder.bitcast(x, _INTEGERS), _each(52))
+        placed = builder.bitcast(builder.or_(biased, _each(1075 << 52)), _FLOATS)  # 2⁵² + biased
+        return builder.fsub(placed, ir.Constant(_FLOATS, [2.0**52 + 1023] * WIDTH))
+
+    return _lanes(value), _emitting(emit)
+
+
+@intrinsic
+def log(_: Any, value: Any) -> Any:
+    """The natural logarithm. It is slow, a lane at a time: keep it out of loops."""
+    name = f"llvm.log.v{WIDTH}f64"
+    return _lanes(value), _emitting(lambda builder, x: _call(builder, name, _FLOATS, x))
+
+
 def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     array = context.make_array(signature.args[0])(context, builder, arguments[0])
     first = builder.gep(array.data, [arguments[1]], inbounds=True)

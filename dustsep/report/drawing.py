@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
 
 DPI = 110
+COLOURS = ("#1b9e77", "#2c5bc7", "#d9541e", "#a23ab8", "#c9a100")  # of populations or components
 STYLE: Any = {
     "font.size": 9,
     "axes.titlesize": 10,
@@ -44,3 +46,13 @@ def plain_numbers(value: float, _: Any = None) -> str:
         else f"{value:g}"
     )
     return text.replace("-", "−")
+
+
+def log_axis(axes: Any, which: str, ticks: Any = None) -> None:
+    """Make the x or y axis logarithmic, with plain labels."""
+    axes.set(**{f"{which}scale": "log"})
+    axis = getattr(axes, f"{which}axis")
+    if ticks is not None:
+        axis.set_ticks(ticks)
+    axis.set_major_formatter(plain_numbers)
+    axis.set_minor_locator(NullLocator())

@@ -9,6 +9,7 @@ from xarray import DataTree
 
 from dustsep.report.drawing import STYLE, Picture
 from dustsep.report.findings import findings_of
+from dustsep.report.mixture_figures import mixture_sections
 from dustsep.report.scan_figures import scan_pictures
 from dustsep.report.sky_figures import component_pictures
 
@@ -16,8 +17,8 @@ REPORT_NAME = "report.html"
 
 
 def _sections(tree: DataTree) -> dict[str, list[Picture]]:
-    sections = {"Scans": scan_pictures(tree)}
-    if tree.attrs["status"] == "complete":
+    sections = mixture_sections(tree) | {"Scans": scan_pictures(tree)}
+    if tree.attrs["status"] == "complete" and "maps" in tree.children:
         sections["Maps at the best point"] = component_pictures(tree)
     return {title: pictures for title, pictures in sections.items() if pictures}
 

@@ -4,7 +4,6 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.colors import AsinhNorm, Normalize
 from matplotlib.figure import Figure
 from xarray import DataArray, DataTree
@@ -16,6 +15,7 @@ from dustsep.sky import sphere
 
 _WIDTH = 480
 _MAX_NSIDE = 128
+_PATCH_SHARE = 0.15
 
 
 @lru_cache(maxsize=4)
@@ -29,6 +29,25 @@ def _projection(nside: int) -> Array:
     pixels = np.full(x.shape, -1)
     pixels[inside] = sphere.grid(nside).ang2pix(np.column_stack([colatitude, longitude]))
     return pixels
+
+
+def _close_up(values: Array) -> Array | None:
+    """The same for a flat view of the pixels present, if they are one small patch."""
+    present, nside = np.isfinite(values), sphere.nside_of(values)
+    if not 0 < present.mean() < _PATCH_SHARE:
+        return None
+    directions = sphere.directions(nside)[present]
+    centre = directions.mean(axis=0) + 1e-9
+    centre /= np.linalg.norm(centre)
+    if (directions @ centre).min() < 0.5:
+        return None
+    west = np.cross(centre, [0, 0, 1]) / np.hypot(*centre[:2])
+    basis = np.array([west, np.cross(west, centre)])
+    flat = (directions / (directions @ centre)[:, None]) @ basis.T
+    step = 1.1 * max(np.ptp(flat, axis=0) / [_WIDTH, _WIDTH // 2]) + 1 / nside / _WIDTH
+    x, y = np.meshgrid(np.arange(_WIDTH) - _WIDTH / 2, np.arange(_WIDTH // 2) - _WIDTH / 4)
+    places = np.stack([x, y], axis=-1) * step + (flat.min(axis=0) + flat.max(axis=0)) / 2
+    return sphere.grid(nside).vec2pix(centre + places @ basis)
 
 
 def displayed(stored: DataArray) -> Array:
@@ -54,15 +73,16 @@ def _colour_scale(values: Array) -> tuple[Normalize, str]:
     return AsinhNorm(width, low, high), "inferno" if high > -low else "inferno_r"
 
 
-def draw_map(axes: Any, values: Array, norm: Normalize, colours: str) -> Any:
-    pixels = _projection(sphere.nside_of(values))
+def draw_map(axes: Any, values: Array, norm: Normalize, colours: Any) -> Any:
+    pixels = _close_up(values)
+    pixels = _projection(sphere.nside_of(values)) if pixels is None else pixels
     outline = np.where(pixels < 0, np.nan, 0.8)
     axes.imshow(
         outline, cmap="gray", vmin=0, vmax=1, interpolation="nearest"
     )  # shows through holes
     axes.set_axis_off()
     image = np.where(pixels < 0, np.nan, values[pixels])
-    return axes.imshow(image, colormaps[colours], norm, origin="lower", interpolation="nearest")
+    return axes.imshow(image, colours, norm, origin="lower", interpolation="nearest")
 
 
 def _ticks(norm: Normalize) -> list[float]:
@@ -75,14 +95,19 @@ def _ticks(norm: Normalize) -> list[float]:
 
 
 def map_figure(
-    title: str, values: Array, units: str, scale: tuple[Normalize, str] | None = None
+    title: str,
+    values: Array,
+    units: str,
+    scale: tuple[Normalize, Any] | None = None,
+    ticks: dict[float, str] | None = None,
 ) -> Figure:
     figure = Figure((_WIDTH / 110 / 0.98, 3.0))
     norm, colours = scale or _colour_scale(values)
     image = draw_map(figure.add_axes((0.01, 0.18, 0.98, 0.73)), values, norm, colours)
     figure.text(0.5, 0.94, title, ha="center", size=11)
     bar = figure.colorbar(image, figure.add_axes((0.2, 0.12, 0.6, 0.04)), orientation="horizontal")
-    bar.set_ticks(ticks := _ticks(norm), labels=[plain_numbers(tick) for tick in ticks])
+    ticks = ticks or {tick: plain_numbers(tick) for tick in _ticks(norm)}
+    bar.set_ticks(list(ticks), labels=list(ticks.values()))
     bar.minorticks_off()
     figure.text(0.815, 0.125, unit_label(units))
     return figure

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -27,6 +28,10 @@ class Variable(NamedTuple):
     units: str = "1"
     description: str = ""
 
+    @property
+    def attributes(self) -> dict[str, str]:
+        return {"units": self.units} | ({"long_name": self.description} if self.description else {})
+
 
 Node = Mapping[str, Variable]
 
@@ -34,6 +39,29 @@ Node = Mapping[str, Variable]
 def labels(dimension: str, names: Sequence[str]) -> dict[str, Variable]:
     """A coordinate of names."""
     return {dimension: Variable((dimension,), np.array(names, dtype=np.dtypes.StringDType()))}
+
+
+@dataclass(frozen=True)
+class Group:
+    """A node with its attributes, and the nodes below it."""
+
+    variables: Node
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    children: Mapping[str, "Group"] = field(default_factory=dict)
+
+    def as_tree(self) -> "xarray.DataTree":
+        """What reading it back from a store would give."""
+        import xarray
+
+        variables = {
+            name: (v.dims, np.asarray(v.values), v.attributes) for name, v in self.variables.items()
+        }
+        children = {name: child.as_tree() for name, child in self.children.items()}
+        return xarray.DataTree(xarray.Dataset(variables, attrs=self.attributes), children)
+
+
+def pair_name(first: str, second: str) -> str:
+    return f"{first}_x_{second}"
 
 
 def map_attributes(nside: int) -> dict[str, Any]:
@@ -65,7 +93,6 @@ class Store:
         dtype = np.asarray(like.values).dtype
         if dtype.kind == "U":  # fixed-width strings have no Zarr v3 form
             dtype = np.dtypes.StringDType()
-        described = {"long_name": like.description} if like.description else {}
         return self.root.create_array(
             path,
             shape=shape,
@@ -74,7 +101,7 @@ class Store:
             fill_value={"f": np.nan, "T": ""}.get(dtype.kind, dtype.type(0)),
             compressors=None if dtype.kind == "f" else "auto",  # noise does not compress
             dimension_names=like.dims,
-            attributes={"units": like.units, **described},
+            attributes=like.attributes,
             overwrite=True,
         )
 
@@ -86,6 +113,16 @@ class Store:
             array = self.create(f"{path}/{name}", variable, values.shape)
             if values.size:
                 array[...] = values
+
+    def write_group(self, path: str, group: Group) -> None:
+        """Replace a node and all below it, and then mark it as whole."""
+        self.write(path, group.variables, group.attributes)
+        for name, child in group.children.items():
+            self.write_group(f"{path}/{name}", child)
+        self.root[path].update_attributes({"done": True})
+
+    def is_done(self, path: str) -> bool:
+        return self.has(path) and "done" in self.root[path].attrs
 
     def consolidate(self) -> None:
         """Index the nodes. A stale index hides new ones, and with none xarray warns."""

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from dustsep.physics.bands import Band, Bandpass
-from dustsep.physics.emission import QUADRUPOLE, quadrupole_template, with_quadrupole
+from dustsep.physics.emission import quadrupole_template, with_quadrupole
 from dustsep.physics.mixing import Instrument
 from dustsep.physics.units import parse_unit
 from dustsep.sampling.streams import stream
@@ -18,7 +18,7 @@ from dustsep.sky.prepared import Layer, MapInfo
 _ECLIPTIC_POLE = np.array([-0.0965, 0.8623, 0.4972])  # Galactic
 _MONOPOLE_SPREAD = 15.0  # in units of a band's depth
 _PIECE = 1 << 16
-_MAPS = ("near", "halpha", "freefree", "hi", "cii")
+_MAP_DEPTHS = {"cmb": 1.9}  # the mixture paper's estimate for SMICA
 
 
 def horn_bandpass(name: str, low_ghz: float, high_ghz: float) -> Bandpass:
@@ -41,25 +41,37 @@ def relative_rms(directions: Array, name: str) -> Array:
 class Observation:
     """Any band or map of a simulated dataset, the same whichever rank makes it."""
 
+    map_names: tuple[str, ...] = ()
+
     def __init__(self, settings: Simulation, threads: int = 1) -> None:
         self.settings, self.threads = settings, threads
         self.keys = [f"bands.{name}" for name in settings.bands] + [
-            f"maps.{name}" for name in _MAPS
+            f"maps.{name}" for name in self.map_names
         ]
-        self.components = with_quadrupole(
-            {str(name): law for name, law in settings.truth.components.items()},
-            settings.kinematic_quadrupole,
-        )
 
     @cached_property
     def sky(self) -> dict[str, Array]:
         return galaxy.galaxy(self.settings.nside, self.settings.seed, self.threads)
+
+    def signal(self, instrument: Instrument, part: slice) -> Array:
+        """What an instrument of one band sees, less any kinematic quadrupole."""
+        raise NotImplementedError
+
+    def true_maps(self) -> dict[str, tuple[Array, str]]:
+        """What a fit should recover, with units."""
+        raise NotImplementedError
 
     def true_monopole(self, name: str) -> float:
         band = self.settings.bands[name]
         if band.monopole != "fit":
             return band.monopole
         return _MONOPOLE_SPREAD * band.depth * stream(self.settings.seed, "monopole", name).normal()
+
+    def rms(self, name: str, directions: Array) -> Array:
+        depth = self.settings.bands[name].depth
+        return (
+            depth * 60 / sphere.pixel_arcmin(self.settings.nside) * relative_rms(directions, name)
+        )
 
     def about(self, key: str) -> Band | MapInfo:
         """What `bands.<name>` or `maps.<name>` is."""
@@ -73,27 +85,36 @@ class Observation:
         return Band(name, band.frequency_ghz, unit, bandpass, line_responses=band.co_response)
 
     def _observe(self, band: Band) -> Layer:
-        name = band.name
-        settings, nside = self.settings.bands[name], self.settings.nside
-        response = settings.true_gain * Instrument([band]).mixing_matrix(self.components)[0]
-        rms = settings.depth * self.settings.noise_scale * 60 / sphere.pixel_arcmin(nside)
-        values, variance = np.empty((2, sphere.pixel_count(nside)), np.float32)
+        settings, name, instrument = self.settings, band.name, Instrument([band])
+        quadrupole = instrument.mixing_matrix(
+            with_quadrupole({}, settings.kinematic_quadrupole)
+        ).sum()
+        values, variance = np.empty((2, sphere.pixel_count(settings.nside)), np.float32)
         for part in sphere.chunks(len(values), _PIECE):
-            directions = sphere.directions(nside, part)
-            sigma = rms * relative_rms(directions, name)
-            noise = stream(self.settings.seed, "noise", name, part.start).standard_normal(
+            directions = sphere.directions(settings.nside, part)
+            sigma = settings.noise_scale * self.rms(name, directions)
+            noise = sigma * stream(settings.seed, "noise", name, part.start).standard_normal(
                 len(sigma)
             )
-            maps = [
-                quadrupole_template(directions) if each == QUADRUPOLE else self.sky[each][part]
-                for each in self.components
-            ]
-            signal = response @ np.reshape(maps, (-1, len(sigma))) + self.true_monopole(name)
-            values[part], variance[part] = signal + sigma * noise, sigma**2
+            sky = self.signal(instrument, part) + quadrupole * quadrupole_template(directions)
+            values[part] = settings.bands[name].true_gain * sky + self.true_monopole(name) + noise
+            variance[part] = sigma**2
         return Layer(band, values, variance)
 
     def layer(self, key: str) -> Layer:
-        about = self.about(key)
+        about, name = self.about(key), key.partition(".")[2]
         if isinstance(about, Band):
             return self._observe(about)
-        return Layer(about, self.sky[key.partition(".")[2]])
+        values = self.sky[name]
+        if name not in _MAP_DEPTHS:
+            return Layer(about, values)
+        rms = (
+            _MAP_DEPTHS[name]
+            * self.settings.noise_scale
+            * 60
+            / sphere.pixel_arcmin(self.settings.nside)
+        )
+        noise = stream(self.settings.seed, "map noise", name).standard_normal(
+            len(values), np.float32
+        )
+        return Layer(about, values + rms * noise, np.full(len(values), rms**2, np.float32))

@@ -1,13 +1,13 @@
 """What a simulated dataset is made of."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from dustsep.errors import UserError
 from dustsep.physics.emission import Component
 from dustsep.physics.units import parse_unit
-from dustsep.settings import Name, Nside, Positive, Settings
+from dustsep.settings import Count, Name, NonNegative, Nside, Positive, Settings
 from dustsep.sky.settings import MAX_BANDS, BandCalibration
 
 SkyComponent = Literal["cmb", "cold", "hot", "near", "halpha", "freefree", "co10", "co21", "co32"]
@@ -27,15 +27,64 @@ class SimulatedBand(BandCalibration):
     true_gain: Positive = 1.0
 
 
-class Truth(Settings):
-    components: dict[SkyComponent, Component]
-
-
 class Simulation(Settings):
-    kind: Literal["sim"] = "sim"
     nside: Annotated[Nside, Field(ge=4)]
     seed: int
     noise_scale: Positive = 1.0
-    kinematic_quadrupole: bool = True
+    kinematic_quadrupole: bool = False
     bands: Annotated[dict[Name, SimulatedBand], Field(min_length=1, max_length=MAX_BANDS)]
-    truth: Truth
+
+
+class GalaxyTruth(Settings):
+    components: dict[SkyComponent, Component]
+
+
+class GalaxySimulation(Simulation):
+    kind: Literal["sim"] = "sim"
+    truth: GalaxyTruth
+
+
+class Population(Settings):
+    """Scatters are at 1 MJy/sr of 857 GHz, and add the same emission to faint and bright pixels."""
+
+    T: Positive
+    beta: float
+    fraction: Positive
+    beta_scatter: NonNegative = 0.0
+    T_scatter: NonNegative = 0.0
+
+
+class PopulationTruth(Settings):
+    populations: Annotated[dict[Name, Population], Field(min_length=1)]
+    beta_variation: NonNegative = (
+        0.0  # rms of a smooth change in β, whose effect grows with brightness
+    )
+    cloud_deg: Positive = 12.0
+
+
+class PopulationSimulation(Simulation):
+    kind: Literal["sim_populations"] = "sim_populations"
+    truth: PopulationTruth
+
+
+class LineTruth(Settings):
+    slopes: tuple[float, ...]
+    counts: tuple[Count, ...]
+
+
+class LineSimulation(Simulation):
+    """Points on lines through the origin, with x flat on [0, 1], in some pixels of two bands.
+
+    Here a band's `depth` is its rms in a pixel.
+    """
+
+    kind: Literal["sim_lines"] = "sim_lines"
+    truth: LineTruth
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if len(self.bands) != 2 or len(self.truth.slopes) != len(self.truth.counts):
+            raise ValueError("it needs two bands, and a count for each slope")
+        if sum(self.truth.counts) > 12 * self.nside**2:
+            raise ValueError("there are more points than pixels; raise nside")
+        return self

@@ -1,6 +1,5 @@
 """The three sets of pixels that a fit uses."""
 
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -51,10 +50,11 @@ def _require_some(kept: Array, nside: int) -> None:
         raise UserError(f"the mask keeps no pixel at nside {nside}. In a file, 1 keeps a pixel.")
 
 
-def _brightness(group: ResolutionGroup, threads: int) -> Array:
-    """The highest frequency's sky at about 1°, on pixels no finer than that needs."""
+def _brightness(group: ResolutionGroup, ghz: float | None, threads: int) -> Array:
+    """One frequency's sky at about 1°, on pixels no finer than that needs."""
     nside = min(group.nside, _BRIGHTNESS_NSIDE)
-    top = max(band.frequency_ghz for band in group.bands)
+    frequencies = [band.frequency_ghz for band in group.bands]
+    top = min(frequencies, key=lambda each: abs(each - ghz)) if ghz else max(frequencies)
     horns = []
     for index, band in enumerate(group.bands):
         if band.frequency_ghz == top:
@@ -69,26 +69,43 @@ def _brightness(group: ResolutionGroup, threads: int) -> Array:
     return sky
 
 
-def build_masks(settings: Mask, group: ResolutionGroup, threads: int = 1) -> Masks:
+def _in_box(cut: Cut, nside: int) -> Array:
+    (west, east), (south, north) = cut.ra_deg or (0, 360), sorted(cut.dec_deg or (-90, 90))
+    inside = np.empty(sphere.pixel_count(nside), bool)
+    for part in sphere.chunks(len(inside)):
+        ra, dec = sphere.equatorial_deg(nside, part)
+        inside[part] = (
+            ((ra - west) % 360 <= ((east - west) % 360 or 360)) & (south <= dec) & (dec <= north)
+        )
+    return inside
+
+
+def cut_pixels(cut: Cut, group: ResolutionGroup, threads: int = 1) -> Array:
     """Cut on brightness, never on χ², which would favour the starting model."""
-    nside = group.nside
-    brightness = cache(lambda: _brightness(group, threads))
+    kept = np.ones(group.pixel_count, bool)
+    if cut.file is not None:
+        kept &= read_mask(cut, group.nside)
+    elif cut.sky_fraction < 1:
+        brightness = _brightness(group, cut.brightness_ghz, threads)
+        bright = brightness > np.nanquantile(brightness, cut.sky_fraction)
+        kept &= ~np.repeat(bright, len(kept) // len(bright))
+    if cut.min_latitude_deg is not None:
+        kept &= sphere.beyond_latitude(group.nside, cut.min_latitude_deg)
+    if cut.ra_deg or cut.dec_deg:
+        kept &= _in_box(cut, group.nside)
+    return kept
+
+
+def build_masks(settings: Mask, group: ResolutionGroup, threads: int = 1) -> Masks:
     unmasked = np.ones(group.pixel_count, bool)
     for index, source in enumerate(settings.sources):
         with concerning(f"mask.sources.{index}"):
-            unmasked &= read_mask(source, nside)
+            unmasked &= read_mask(source, group.nside)
 
     def pixels_of(key: str, cut: Cut) -> Array:
-        kept = unmasked.copy()
         with concerning(key):
-            if cut.file is not None:
-                kept &= read_mask(cut, nside)
-            if cut.min_latitude_deg is not None:
-                kept &= sphere.beyond_latitude(nside, cut.min_latitude_deg)
-            if cut.sky_fraction < 1:
-                bright = brightness() > np.nanquantile(brightness(), cut.sky_fraction)
-                kept &= ~np.repeat(bright, len(kept) // len(bright))
-            _require_some(kept, nside)
+            kept = unmasked & cut_pixels(cut, group, threads)
+            _require_some(kept, group.nside)
         return kept
 
     region = pixels_of("mask", settings)

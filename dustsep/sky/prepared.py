@@ -6,13 +6,16 @@ It is memory-mapped, so the ranks on a node share one copy and a sky larger than
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
+from dustsep.errors import UserError
 from dustsep.physics.bands import Band, Bandpass
+from dustsep.physics.emission import Cmb, Law, Line
 from dustsep.physics.units import parse_unit
 from dustsep.settings import Array
 from dustsep.sky import sphere
@@ -20,7 +23,9 @@ from dustsep.sky.settings import BandCalibration
 
 BLOCK = 64  # pixels whose bands lie together: 34 bands of them fit in the first-level cache
 MAIN = "main"  # the resolution group of the full-resolution bands
+CMB_MAP = "cmb"  # the name of a map of the CMB
 _PAGE = 4096
+_SAMPLED_BLOCKS = 2048
 _CHUNK = 1 << 16
 
 
@@ -31,6 +36,27 @@ class MapInfo:
     unit: str | None = None  # the file's
     has_factor: bool = False
     blur_arcmin: float = 0.0  # FWHM that a band's map lacks to be as smooth as this one
+
+    def template_factor(self, law: Law) -> float:
+        """What brings the stored map to its component's amplitude unit."""
+        if isinstance(law, Cmb):
+            if self.unit is None:
+                raise UserError("its file states no unit. Give `unit`, such as K_CMB.")
+            unit = parse_unit(self.unit)
+            if unit.kind != "K_CMB":
+                raise UserError(f"a CMB template must be in K_CMB or a multiple, not {unit.name}.")
+            return unit.scale / parse_unit(law.unit).scale
+        try:
+            stated = None if self.has_factor or self.unit is None else parse_unit(self.unit).name
+        except UserError:
+            stated = (
+                self.unit if isinstance(law, Line) and "km" not in str(self.unit).lower() else None
+            )
+        if stated not in (None, law.unit):
+            raise UserError(
+                f"it is in {stated}, and its component in {law.unit}. Give its `factor`."
+            )
+        return 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +83,18 @@ class ResolutionGroup:
     @property
     def pixel_count(self) -> int:
         return sphere.pixel_count(self.nside)
+
+    @cached_property
+    def typical_weights(self) -> Array:
+        """Each band's median weight, from a few blocks all over the sky."""
+        weights, sample = (
+            np.empty(len(self.bands)),
+            self.blocks[:: (len(self.blocks) // _SAMPLED_BLOCKS) | 1],
+        )
+        for index in range(len(weights)):
+            seen = sample[:, index, 1] if sample[:, index, 1].any() else self.blocks[:, index, 1]
+            weights[index] = np.median(seen[seen > 0])
+        return weights
 
     def band_map(self, index: int, part: slice = slice(None)) -> tuple[Array, Array]:
         """A band's data and variance over whole blocks of pixels, NaN where missing."""

@@ -130,10 +130,13 @@ class FileDataset(Settings):
 
 
 class Cut(Source):
-    """One set of pixels: those that pass every test given."""
+    """One set of pixels: those that pass every test given. A `file` replaces `sky_fraction`."""
 
     sky_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0  # the faintest part of the sky
+    brightness_ghz: Positive | None = None  # it is judged nearest to this; by default the highest
     min_latitude_deg: Annotated[float, Field(ge=0, lt=90)] | None = None
+    ra_deg: tuple[float, float] | None = None  # eastward from the first
+    dec_deg: tuple[float, float] | None = None
 
 
 class Mask(Cut):

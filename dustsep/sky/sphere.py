@@ -15,6 +15,20 @@ SIGMA_PER_FWHM = 1 / math.sqrt(8 * math.log(2))
 # A Gaussian of this FWHM, in pixel widths, has the second moment of a square pixel.
 PIXEL_FWHM = 1 / math.sqrt(12) / SIGMA_PER_FWHM
 
+_TO_ICRS = np.array(
+    [
+        [-0.0548755604, 0.4941094279, -0.8676661490],
+        [-0.8734370902, -0.4448296300, -0.1980763734],
+        [-0.4838350155, 0.7469822445, 0.4559837762],
+    ]
+)
+_COS_TILT, _SIN_TILT = math.cos(math.radians(23.4392911)), math.sin(math.radians(23.4392911))
+FROM_GALACTIC = {  # matrices that act on unit vectors
+    "equatorial": _TO_ICRS,
+    "ecliptic": np.array([[1, 0, 0], [0, _COS_TILT, _SIN_TILT], [0, -_SIN_TILT, _COS_TILT]])
+    @ _TO_ICRS,
+}
+
 
 def pixel_count(nside: int) -> int:
     return 12 * nside * nside
@@ -49,6 +63,12 @@ def latitude_deg(nside: int) -> Array:
     for part in chunks(len(latitude)):
         latitude[part] = np.degrees(np.arcsin(directions(nside, part)[:, 2]))
     return latitude
+
+
+def equatorial_deg(nside: int, part: slice) -> tuple[Array, Array]:
+    """Right ascension and declination of a range of pixels."""
+    x, y, z = FROM_GALACTIC["equatorial"] @ directions(nside, part).T
+    return np.degrees(np.arctan2(y, x)) % 360, np.degrees(np.arcsin(z))
 
 
 def beyond_latitude(nside: int, degrees: float) -> Array:
@@ -152,7 +172,21 @@ class Smoother:
 
 
 def smooth(values: Array, fwhm_arcmin: float, threads: int = 1) -> Array:
+    """A Gaussian mean over the pixels present, which may reach a little way into holes."""
+    nside = nside_of(values)
+    if fwhm_arcmin < pixel_arcmin(nside) / 2:
+        return values
+    if fwhm_arcmin < 2 * pixel_arcmin(nside):  # on these pixels the beam would ring
+        return degrade(smooth(np.repeat(values, 4), fwhm_arcmin, threads), nside)
     return Smoother(np.isfinite(values), fwhm_arcmin, threads)(values)
+
+
+def neighbour_pairs(kept: Array) -> Array:
+    """Each pair of kept pixels that share an edge, once, as their places among the kept."""
+    pixels, places = np.flatnonzero(kept), np.cumsum(kept) - 1
+    around = grid(nside_of(kept)).neighbors(pixels)[:, ::2]
+    rows, columns = np.nonzero((around > pixels[:, None]) & kept[around])
+    return np.array([rows, places[around[rows, columns]]])
 
 
 def interpolate(values: Array, nside: int) -> Array:

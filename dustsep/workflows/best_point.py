@@ -3,7 +3,7 @@
 import numpy as np
 
 from dustsep.components.choice import Choice
-from dustsep.components.gibbs import Posterior, sample_point
+from dustsep.components.gibbs import Gibbs, Posterior, sample_point
 from dustsep.components.maps import best_maps, drawn_maps, efficiency
 from dustsep.components.problem import PointFit, Problem
 from dustsep.physics.emission import QUADRUPOLE, parameter_units, with_parameters
@@ -72,6 +72,7 @@ def _store_maps(
     context: Context,
 ) -> Array:
     """Stream the maps into the store, and return each band's efficiency."""
+    assert isinstance(config.sampler, Gibbs)
     sky, group, draws = problem.sky, problem.group, config.sampler.map_draws
     laws, count = with_parameters(sky.components, parameters), group.pixel_count
     units = {name: law.unit for name, law in laws.items() if name != QUADRUPOLE}
@@ -142,6 +143,7 @@ def store_best_point(
 ) -> None:
     problem, parameters = setup.problem, setup.plan.parameters(choice.best)
     sky, survey = problem.sky, problem.survey
+    assert isinstance(config.sampler, Gibbs)
     posterior = sample_point(problem, parameters, config.sampler, config.seed)
     _store_draws(store, problem, posterior)
     assert setup.masks is not None

@@ -1,18 +1,24 @@
 """`task=check`: everything that a fit would check, and what it would cost."""
 
 import time
+from collections.abc import Callable
 
+import numpy as np
 from rich.table import Table
 
-from dustsep.components.problem import Problem
+from dustsep.sampling.hmc import Hmc
+from dustsep.sky.prepared import PreparedDataset, ResolutionGroup
 from dustsep.workflows.component_setup import describe_plan, set_up
-from dustsep.workflows.config import RunConfig
+from dustsep.workflows.config import Components, RunConfig
 from dustsep.workflows.context import Context, duration
+from dustsep.workflows.grid_search import GridSearch
+from dustsep.workflows.mixture import describe_fits, set_up_mixture
+from dustsep.workflows.mixture_pairs import PairAnalysis
 
 _BEST_POINT_COST = 25  # the best point's draws and maps, in grid points
 
 
-def _band_table(config: RunConfig, problem: Problem) -> Table:
+def _band_table(config: RunConfig, group: ResolutionGroup) -> Table:
     headings = (
         "band",
         "GHz",
@@ -24,7 +30,7 @@ def _band_table(config: RunConfig, problem: Problem) -> Table:
         "monopole",
     )
     table = Table(*headings, box=None)
-    for band, weight in zip(problem.sky.bands, problem.sky.band_weights, strict=True):
+    for band, weight in zip(group.bands, group.typical_weights, strict=True):
         settings = config.dataset.bands[band.name]
         convention = getattr(getattr(settings, "bandpass", None), "convention", "intensity")
         table.add_row(
@@ -40,24 +46,52 @@ def _band_table(config: RunConfig, problem: Problem) -> Table:
     return table
 
 
-def check(config: RunConfig, context: Context) -> None:
-    setup = set_up(config, context)
-    if not context.world.is_root:
-        return
-    problem = setup.problem
-    context.console.print(_band_table(config, problem))
-    for line in (*setup.dataset.notes, *describe_plan(setup.plan)):
-        context.say(line)
-    problem.fit({})  # compiles
+def _seconds(work: Callable[[], object]) -> float:
+    work()  # compiles
     start = time.perf_counter()
-    problem.fit(setup.plan.parameters(0))
-    points = len(setup.plan.points) / context.world.size + _BEST_POINT_COST
-    seconds = (time.perf_counter() - start) * points
-    context.say(
-        f"{problem.survey.region_pixels:,} pixels in the region at nside {problem.group.nside}"
+    work()
+    return time.perf_counter() - start
+
+
+def _mixture_seconds(analysis: PairAnalysis, fits: int) -> float:
+    job, sampler = analysis.job(analysis.fits[0]), analysis.sampler
+    gradients = (
+        sampler.chains * sampler.draws * 3
+        if isinstance(sampler, Hmc)
+        else sampler.live_points * 2000
     )
+    return fits * gradients * _seconds(lambda: job.posterior(np.zeros(job.coordinates.size)))
+
+
+def _check_components(
+    config: RunConfig, context: Context
+) -> tuple[PreparedDataset, list[str], float]:
+    setup = set_up(config, context)
+    search, problem = GridSearch(config, setup, context), setup.problem
+    points = len(setup.plan.points) / context.world.size
+    seconds = (points + _BEST_POINT_COST) * _seconds(lambda: problem.fit(setup.plan.parameters(0)))
+    if search.mixture:
+        analysis = search.mixture.analysis({}, problem.fit({}))
+        seconds += points * _mixture_seconds(analysis, len(analysis.model.pairs))
+    region = f"{problem.survey.region_pixels:,} pixels in the region at nside {problem.group.nside}"
+    return setup.dataset, [*describe_plan(setup.plan), region], seconds
+
+
+def _check_mixture(config: RunConfig, context: Context) -> tuple[PreparedDataset, list[str], float]:
+    dataset, analysis = set_up_mixture(config, context)
+    region = f"{analysis.region.sum():,} pixels in the region at nside {dataset.main.nside}"
+    seconds = _mixture_seconds(analysis, len(analysis.fits)) / context.world.size
+    return dataset, [describe_fits(analysis), region], seconds
+
+
+def check(config: RunConfig, context: Context) -> None:
+    analyse = _check_components if isinstance(config.model, Components) else _check_mixture
+    dataset, lines, seconds = analyse(config, context)
+    context.console.print(_band_table(config, dataset.main))
+    for line in (*dataset.notes, *lines):
+        context.say(line)
     context.say(
-        f"Memory: {setup.dataset.path.stat().st_size / 1e9:.3g} GB mapped, shared by a node's ranks"
+        f"Memory: {dataset.path.stat().st_size / 1e9:.3g} GB mapped, shared by a node's ranks"
     )
     context.say(
         f"Time: about {duration(seconds)} on {context.world.size} × {context.team.threads} threads"

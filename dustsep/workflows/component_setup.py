@@ -6,12 +6,13 @@ from dustsep.components.grid import Plan
 from dustsep.components.problem import Problem
 from dustsep.components.sky_model import SkyModel, check_model
 from dustsep.components.survey import Survey, survey_sky
-from dustsep.results.run_folder import check_same_config
-from dustsep.sky.masks import Masks, build_masks, check_mask_files
+from dustsep.populations.pairs import check_pairs
+from dustsep.populations.settings import Mixture
+from dustsep.sky.masks import Masks, build_masks
 from dustsep.sky.prepared import PreparedDataset
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context
-from dustsep.workflows.preparation import check_exist, files_of, prepare, preview
+from dustsep.workflows.preparation import prepare, preview
 
 
 @dataclass(frozen=True)
@@ -24,15 +25,14 @@ class ComponentSetup:
 
 def set_up(config: RunConfig, context: Context) -> ComponentSetup:
     """Cheap checks come first, so that a mistake costs no long work."""
-    components, world = config.model.components, context.world
+    components, world = config.component_model.components, context.world
 
     def check_without_pixels() -> Plan:
         plan = Plan(config.grid, components)
-        if config.folder and config.task == "fit":
-            check_same_config(config.folder, config.model_dump(mode="json"))
-        check_exist(files_of(config.dataset) | config.mask.files())
-        check_mask_files(config.mask, config.dataset.nside)
-        check_model(*preview(config), components)
+        bands, maps = preview(config)
+        check_model(bands, maps, components)
+        if isinstance(config.model, Mixture):
+            check_pairs(config.model, bands, maps)
         return plan
 
     plan = world.from_root(check_without_pixels)
@@ -44,14 +44,16 @@ def set_up(config: RunConfig, context: Context) -> ComponentSetup:
         nonlocal masks
         masks = build_masks(config.mask, dataset.main, context.team.threads)
         surveyed = survey_sky(dataset.main, sky, masks, context.team)
-        problem = Problem(dataset.main, sky, surveyed, config.model.physical, context.team)
+        problem = Problem(
+            dataset.main, sky, surveyed, config.component_model.physical, context.team
+        )
         problem.check_constrained()
         if world.size > 1:  # one rank fills the compile cache, and the others then read it
             problem.fit({})
         return surveyed
 
     surveyed = world.from_root(survey)
-    problem = Problem(dataset.main, sky, surveyed, config.model.physical, context.team)
+    problem = Problem(dataset.main, sky, surveyed, config.component_model.physical, context.team)
     return ComponentSetup(dataset, plan, problem, masks)
 
 

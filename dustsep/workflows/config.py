@@ -1,28 +1,32 @@
 """A whole run's settings."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import platformdirs
-from pydantic import AfterValidator, Discriminator, Field, Tag
+from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
 from dustsep.components.gibbs import Gibbs
 from dustsep.components.grid import Grid
 from dustsep.components.problem import Physicality
-from dustsep.physics.emission import QUADRUPOLE, Component
+from dustsep.physics.emission import QUADRUPOLE, Component, Dust
+from dustsep.populations.settings import Mixture
+from dustsep.sampling.hmc import Hmc
+from dustsep.sampling.nested import Dynesty
 from dustsep.settings import Count, Name, Settings
-from dustsep.simulate.settings import Simulation
-from dustsep.sky.settings import FileDataset, Mask
+from dustsep.simulate.settings import GalaxySimulation, LineSimulation, PopulationSimulation
+from dustsep.sky.settings import FileDataset, Mask, resolve_path
 
 # These name variables and dimensions of the result, beside the components.
-_RESERVED = {"chi2", "pixel", "draw", "band", QUADRUPOLE}
+_RESERVED = {"chi2", "pixel", "draw", "band", "hot_share", QUADRUPOLE}
 
 
 def _by_kind(default: str) -> Discriminator:
-    """Chooses among settings tagged `<kind>`. The brackets keep a tag from passing for a key."""
+    """Chooses among settings by their `kind`. The brackets keep a tag from passing for a key."""
 
     def tag(value: Any) -> str:
-        return f"<{value.get('kind', default) if isinstance(value, dict) else getattr(value, 'kind', '')}>"
+        kind = value.get("kind", default) if isinstance(value, dict) else getattr(value, "kind", "")
+        return f"<{kind}>"
 
     return Discriminator(tag)
 
@@ -34,14 +38,51 @@ def _check_names(components: dict[str, Any]) -> dict[str, Any]:
     return components
 
 
-class ComponentModel(Settings):
-    kind: Literal["components"] = "components"
+class Components(Settings):
     components: Annotated[dict[Name, Component], Field(min_length=1), AfterValidator(_check_names)]
     physical: Physicality = Physicality()
 
 
+class ComponentModel(Components):
+    kind: Literal["components"] = "components"
+
+
+class MixtureModel(Mixture):
+    kind: Literal["mixture"] = "mixture"
+    subtract_cmb: bool = True
+
+
+class HotColdMixture(Components, Mixture):
+    kind: Literal["hotcold_mixture"] = "hotcold_mixture"
+    hot_component: Name = "hot"
+
+    @model_validator(mode="after")
+    def _has_hot_dust(self) -> Self:
+        if not isinstance(self.components.get(self.hot_component), Dust):
+            raise ValueError(
+                f"hot_component is {self.hot_component}, which is not a dust component"
+            )
+        return self
+
+
 Dataset = Annotated[
-    Annotated[FileDataset, Tag("<files>")] | Annotated[Simulation, Tag("<sim>")], _by_kind("files")
+    Annotated[FileDataset, Tag("<files>")]
+    | Annotated[GalaxySimulation, Tag("<sim>")]
+    | Annotated[PopulationSimulation, Tag("<sim_populations>")]
+    | Annotated[LineSimulation, Tag("<sim_lines>")],
+    _by_kind("files"),
+]
+Model = Annotated[
+    Annotated[ComponentModel, Tag("<components>")]
+    | Annotated[MixtureModel, Tag("<mixture>")]
+    | Annotated[HotColdMixture, Tag("<hotcold_mixture>")],
+    _by_kind("components"),
+]
+Sampler = Annotated[
+    Annotated[Gibbs, Tag("<gibbs>")]
+    | Annotated[Hmc, Tag("<hmc>")]
+    | Annotated[Dynesty, Tag("<dynesty>")],
+    _by_kind("gibbs"),
 ]
 
 
@@ -54,9 +95,49 @@ class RunConfig(Settings):
     cache_dir: str | None
     dataset: Dataset
     mask: Mask
-    model: ComponentModel
-    sampler: Gibbs
+    model: Model
+    sampler: Sampler
+    population_sampler: Sampler | None = None
     grid: Grid
+
+    @model_validator(mode="after")
+    def _suits_the_model(self) -> Self:
+        has_components, has_both = (
+            isinstance(self.model, Components),
+            isinstance(self.model, HotColdMixture),
+        )
+        if isinstance(self.sampler, Hmc | Dynesty) == has_components:
+            suitable = "gibbs" if has_components else "hmc or dynesty"
+            raise ValueError(
+                f"this model cannot use sampler={self.sampler.kind}. Choose {suitable}"
+            )
+        if has_both and not isinstance(self.population_sampler, Hmc | Dynesty):
+            raise ValueError("this model needs sampler@population_sampler=hmc or dynesty")
+        if self.population_sampler and not has_both:
+            raise ValueError(
+                "only model=hotcold_mixture has a population_sampler. Choose with sampler="
+            )
+        if not has_components and (self.grid != Grid() or self.mask.gain or self.mask.monopole):
+            raise ValueError(
+                "a mixture scans no grid and has one mask. For both, use model=hotcold_mixture"
+            )
+        return self
+
+    @property
+    def component_model(self) -> Components:
+        assert isinstance(self.model, Components)
+        return self.model
+
+    @property
+    def mixture_sampler(self) -> Hmc | Dynesty:
+        sampler = self.population_sampler or self.sampler
+        assert isinstance(sampler, Hmc | Dynesty)
+        return sampler
+
+    def mask_files(self) -> dict[str, Path]:
+        cut = self.model.high_pass if isinstance(self.model, Mixture) else None
+        extra = {"model.high_pass.file": resolve_path(cut.file)} if cut and cut.file else {}
+        return self.mask.files() | extra
 
     @property
     def folder(self) -> Path | None:

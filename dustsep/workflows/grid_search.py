@@ -9,25 +9,24 @@ from dustsep.cluster.scheduler import share_out
 from dustsep.components.choice import Choice, choose
 from dustsep.components.maps import coarse_maps
 from dustsep.components.problem import PointFit
-from dustsep.components.statistics import pair_name
 from dustsep.physics.emission import parameter_units
-from dustsep.results.run_folder import new_folder, writing
 from dustsep.results.scans import ScanTable
-from dustsep.results.store import MAP_CHUNK, Store, Variable, map_attributes
+from dustsep.results.store import MAP_CHUNK, Store, Variable, map_attributes, pair_name
 from dustsep.settings import Array
 from dustsep.sky import sphere
 from dustsep.workflows.best_point import point_labels, point_variables, store_best_point
 from dustsep.workflows.component_setup import ComponentSetup, describe_plan, set_up
-from dustsep.workflows.config import RunConfig
+from dustsep.workflows.config import HotColdMixture, RunConfig
 from dustsep.workflows.context import Context
-from dustsep.workflows.preparation import checksums
+from dustsep.workflows.hotcold_mixture import MixtureStage
+from dustsep.workflows.run_store import run_store
 
 # Points travel in batches of about this many pixels, or a message would cost more than a fit.
 _BATCH_PIXELS = 1 << 19
 _POINT_OVERHEAD_PIXELS = 1 << 14
 _BATCHES_PER_RANK = 8
 
-Fitted = tuple[PointFit, Array | None]  # and its kept maps
+Fitted = tuple[dict[str, Any], Array | None]  # a point's values, and its kept maps
 
 
 class GridSearch:
@@ -39,26 +38,38 @@ class GridSearch:
             context,
         )
         self.keep_nside = min(config.grid.keep.nside, self.problem.group.nside)
+        self.mixture = None
+        if isinstance(config.model, HotColdMixture):
+            region = context.world.from_root(lambda: setup.masks and setup.masks.region)
+            assert region is not None
+            self.mixture = MixtureStage(config, self.problem, region, context)
         self.keeps_maps = np.zeros(len(self.plan.points), bool)
         for name, kept in self.plan.kept.items():
             self.keeps_maps[self.plan.layout[name][kept]] = True
 
+    def _variables(self, parameters: dict[str, float], fit: PointFit) -> dict[str, Variable]:
+        return point_variables(fit) | (
+            self.mixture.variables(parameters, fit) if self.mixture else {}
+        )
+
     def _fit(self, point: int) -> Fitted:
         parameters = self.plan.parameters(point)
         fit = self.problem.fit(parameters)
+        values = {name: each.values for name, each in self._variables(parameters, fit).items()}
         if not (self.keeps_maps[point] and np.isfinite(fit.chi2)):
-            return fit, None
+            return values, None
         design = self.problem.sky.at(parameters).design(fit.gain, fit.monopole)
         maps = np.concatenate(list(coarse_maps(self.problem, design, self.keep_nside)), axis=1)
-        return fit, maps.astype(np.float32)
+        return values, maps.astype(np.float32)
 
     def _fit_batch(self, batch: list[int]) -> list[Fitted]:
         return [self._fit(point) for point in batch]
 
     def _open_table(self, store: Store) -> ScanTable:
         sky, units = self.problem.sky, parameter_units(self.problem.sky.components)
-        fields = point_variables(self.problem.unfitted())
-        table = ScanTable(store, len(self.plan.points), fields, point_labels(self.problem))
+        fields = self._variables({}, self.problem.unfitted())
+        shared = point_labels(self.problem) | (self.mixture.labels() if self.mixture else {})
+        table = ScanTable(store, len(self.plan.points), fields, shared)
         pixels = sphere.pixel_count(self.keep_nside)
         for scan in self.plan.scans:
             axes = {
@@ -81,7 +92,7 @@ class GridSearch:
                     store.array(f"kept/{scan}/{name}")[tuple(place)] = values
 
     def serve(self) -> None:
-        """Bring no points: rank 0 then releases the others, which fit what they are sent."""
+        """Any rank but 0: fit the points that it is sent."""
         share_out(self.context.world, [], self._fit_batch, lambda *_: None)
 
     def scan(self, store: Store) -> dict[str, Array]:
@@ -91,14 +102,17 @@ class GridSearch:
         if len(pending) < len(self.plan.points):
             self.context.say(f"Resuming with {len(pending):,} points left")
         size = _BATCH_PIXELS // (self.problem.group.pixel_count + _POINT_OVERHEAD_PIXELS)
-        size = max(1, min(size, len(pending) // (world.size * _BATCHES_PER_RANK)))
+        size = (
+            1
+            if self.mixture
+            else max(1, min(size, len(pending) // (world.size * _BATCHES_PER_RANK)))
+        )
         batches = [pending[start : start + size] for start in range(0, len(pending), size)]
 
         def collect(batch: list[int], results: list[Fitted]) -> None:
-            for point, (fit, maps) in zip(batch, results, strict=True):
+            for point, (values, maps) in zip(batch, results, strict=True):
                 if maps is not None:
                     self._store_kept(store, point, maps)
-                values: dict[str, Any] = {k: v.values for k, v in point_variables(fit).items()}
                 table.record(point, values)
             advance(len(batch))
 
@@ -125,18 +139,18 @@ def grid_search(config: RunConfig, context: Context) -> Path:
     for line in describe_plan(setup.plan):
         context.say(line)
     search = GridSearch(config, setup, context)
-    folder = world.from_root(lambda: config.folder or new_folder())
-    if not world.is_root:
-        search.serve()
-        return folder
-    inputs = setup.dataset.checksums | checksums(config.mask.files())
-    with writing(
-        folder, config.model_dump(mode="json"), inputs, list(setup.dataset.notes)
-    ) as store:
-        if store is None:
-            context.say(f"{folder} already holds this run, complete.")
-            search.serve()
+    with run_store(config, setup.dataset, context) as run:
+        if run.is_complete:
+            return run.folder
+        best = None
+        if run.store:
+            columns = search.scan(run.store)
+            choice = search.choose(columns)
+            store_best_point(run.store, config, setup, choice, columns, context)
+            best = setup.plan.parameters(choice.best)
         else:
-            columns = search.scan(store)
-            store_best_point(store, config, setup, search.choose(columns), columns, context)
-    return folder
+            search.serve()
+        if search.mixture:
+            parameters = world.from_root(lambda: best or {})
+            search.mixture.store_best(run.store, parameters, setup.problem.fit(parameters))
+    return run.folder

@@ -15,10 +15,13 @@ from dustsep.cluster.scheduler import share_out
 from dustsep.errors import UserError
 from dustsep.physics.bands import Band
 from dustsep.physics.emission import QUADRUPOLE, quadrupole_template
+from dustsep.results.run_folder import check_same_config
 from dustsep.settings import Array
 from dustsep.simulate.observation import Observation
 from dustsep.simulate.settings import Simulation
+from dustsep.simulate.skies import observation_of
 from dustsep.sky import sphere
+from dustsep.sky.masks import check_mask_files
 from dustsep.sky.prepared import (
     MAIN,
     Layer,
@@ -86,14 +89,18 @@ def _quadrupole(nside: int) -> Layer:
 
 def _source(dataset: FileDataset | Simulation, threads: int = 1) -> "Files | Observation":
     if isinstance(dataset, Simulation):
-        return Observation(dataset, threads)
+        return observation_of(dataset, threads)
     from dustsep.sky.loading import Files  # astropy is slow to import
 
     return Files(dataset)
 
 
 def preview(config: RunConfig) -> tuple[Sequence[Band], Mapping[str, MapInfo]]:
-    """The dataset's bands and maps. Every header is checked, and no pixel is read."""
+    """The dataset's bands and maps, after every check that needs none of their pixels."""
+    if config.folder and config.task == "fit":
+        check_same_config(config.folder, config.model_dump(mode="json"))
+    check_exist(files_of(config.dataset) | config.mask_files())
+    check_mask_files(config.mask, config.dataset.nside)
     settings = config.dataset.bands
     if (path := cache_path(config)).exists():
         group = open_prepared(path, settings).main

@@ -10,11 +10,10 @@ import yaml
 from dustsep.cluster.scheduler import share_out
 from dustsep.errors import UserError
 from dustsep.physics.bands import Band
-from dustsep.physics.emission import parameters_of
 from dustsep.results.run_folder import new_folder
-from dustsep.simulate import galaxy
 from dustsep.simulate.observation import Observation
 from dustsep.simulate.settings import Simulation
+from dustsep.simulate.skies import observation_of
 from dustsep.sky.map_files import write_maps
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context
@@ -38,8 +37,18 @@ def _write_layer(observation: Observation, folder: Path, key: str) -> dict[str, 
     layer, name = observation.layer(key), key.partition(".")[2]
     about, file = layer.about, f"maps/{key.replace('.', '_')}.fits"
     if not isinstance(about, Band):
-        write_maps(folder / file, {name.upper(): (layer.values, str(about.unit))})
-        return {"file": file} | ({"fwhm_arcmin": about.blur_arcmin} if about.blur_arcmin else {})
+        columns, described = (
+            {name.upper(): (layer.values, str(about.unit))},
+            {"file": file, "column": name.upper()},
+        )
+        if layer.variance is not None:
+            columns["VARIANCE"] = (layer.variance, f"({about.unit})^2")
+        write_maps(folder / file, columns)
+        extras = {
+            "fwhm_arcmin": about.blur_arcmin,
+            "noise": len(columns) > 1 and {"file": file, "column": "VARIANCE", "kind": "variance"},
+        }
+        return described | {key: value for key, value in extras.items() if value}
     variance = (np.asarray(layer.variance), f"({about.unit.name})^2")
     write_maps(folder / file, {"I_STOKES": (layer.values, about.unit.name), "II_COV": variance})
     entry = observation.settings.bands[name].model_dump(
@@ -56,12 +65,9 @@ def _write_layer(observation: Observation, folder: Path, key: str) -> dict[str, 
 
 def _write_truth(observation: Observation, folder: Path) -> None:
     settings = observation.settings
-    names = [name for name, law in observation.components.items() if law.template is None]
-    maps = {name.upper(): (observation.sky[name], galaxy.UNITS[name]) for name in names}
-    if maps:
-        write_maps(folder / "truth.fits", maps)
-    truth = {
-        "parameters": parameters_of({str(k): v for k, v in settings.truth.components.items()}),
+    if maps := observation.true_maps():
+        write_maps(folder / "truth.fits", {name.upper(): column for name, column in maps.items()})
+    truth = settings.model_dump(include={"truth"})["truth"] | {
         "gain": {name: band.true_gain for name, band in settings.bands.items()},
         "monopole": {name: observation.true_monopole(name) for name in settings.bands},
     }
@@ -73,7 +79,7 @@ def simulate(config: RunConfig, context: Context) -> Path:
     if not isinstance(settings, Simulation):
         raise UserError("task=simulate needs a simulated dataset, such as dataset=sim.")
     folder = context.world.from_root(lambda: _claim(config.folder))
-    observation = Observation(settings, context.team.threads)
+    observation = observation_of(settings, context.team.threads)
     entries: dict[str, dict[str, Any]] = {}
     with context.progress("Simulating", len(observation.keys)) as advance:
 

@@ -1,0 +1,6 @@
+# @package _global_
+# The mixture paper's §7.4 and Figure 6e: equal fractions, beside fitted ones.
+defaults:
+  - override /model: mixture
+
+model: {pairs: [[ghz857, ghz353]], compare: [{fit_fractions: false}]}

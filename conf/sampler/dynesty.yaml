@@ -1,0 +1,3 @@
+kind: dynesty
+live_points: 300
+method: rwalk

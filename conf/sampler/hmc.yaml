@@ -1,0 +1,4 @@
+kind: hmc
+chains: 4
+draws: 1000
+warmup: 100

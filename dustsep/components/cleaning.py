@@ -1,0 +1,70 @@
+"""Bands with everything but dust taken off by a fitted model, and the noise that this leaves."""
+
+from functools import cached_property
+
+import numpy as np
+
+from dustsep.components.design import Design
+from dustsep.components.maps import coarse_maps, emission
+from dustsep.components.moments import unblock
+from dustsep.components.problem import Problem
+from dustsep.physics.emission import Dust, Law, modified_blackbody
+from dustsep.settings import Array
+from dustsep.sky import sphere
+from dustsep.sky.prepared import BLOCK
+
+_PIECE = 1 << 14
+_SHARE_GHZ = 545.0
+
+
+class CleanedSky:
+    """The dust at one point of a grid."""
+
+    def __init__(self, problem: Problem, laws: dict[str, Law], design: Design) -> None:
+        self.problem, self.laws, self.design = problem, laws, design
+
+    @cached_property
+    def amplitude(self) -> Array:
+        return np.concatenate(
+            list(coarse_maps(self.problem, self.design, self.problem.group.nside)), axis=1
+        )
+
+    def __call__(self, factors: Array) -> tuple[Array, Array]:
+        """Σ factor × (band less all but dust) / gain, and its variance.
+
+        What is taken off was fitted to the same noise. With u the factors, f = Aᵀu, and v the part
+        of f that is not dust, the variance is uᵀW⁻¹u + vᵀN⁻¹(v - 2f).
+        """
+        problem, design = self.problem, self.design
+        response, members = design.response[:, np.argsort(design.free)], np.flatnonzero(factors)
+        scaled = (factors / design.gain)[members]
+        whole = scaled @ response[members]
+        removed = whole * [not isinstance(self.laws[name], Dust) for name in problem.sky.free]
+        products = (response[:, :, None] * response[:, None, :]).reshape(len(response), -1)
+        values, variance = np.full((2, problem.group.pixel_count), np.nan)
+        for part in sphere.chunks(len(values), _PIECE):
+            blocks = problem.pixels.blocks[part.start // BLOCK : -(-part.stop // BLOCK)]
+            data, weight = (unblock(blocks, row)[:, : part.stop - part.start] for row in (0, 1))
+            good = (problem.pixels.flags[part] > 0) & (weight[members] > 0).all(axis=0)
+            other = emission(problem, design, self.amplitude[:, part], part)[1]
+            normal = (weight.T[good] @ products).reshape(good.sum(), len(whole), len(whole))
+            values[part][good] = (scaled @ (data - other)[members])[good]
+            variance[part][good] = scaled**2 @ (1 / weight[members][:, good])
+            variance[part][good] += np.linalg.solve(normal, removed) @ (removed - 2 * whole)
+        return values, variance
+
+    def share(self, component: str) -> Array:
+        """One component's part in all the dust at 545 GHz."""
+        sky, group, dust = self.problem.sky, self.problem.group, {}
+        maps = dict(zip(sky.free, self.amplitude, strict=True))
+        for name, row, factor in zip(
+            sky.templated, sky.template_rows, sky.template_factors, strict=True
+        ):
+            maps[name] = group.maps[row, : group.pixel_count] * (factor * self.laws[name].scale)
+        for name, law in self.laws.items():
+            if isinstance(law, Dust):
+                dust[name] = maps[name] * modified_blackbody(
+                    _SHARE_GHZ, law.T, law.beta, law.reference_ghz
+                )
+        whole = np.sum(list(dust.values()), axis=0)
+        return dust[component] / np.where(whole > 0, whole, np.nan)

@@ -1,0 +1,1 @@
+"""Dust populations as a mixture of lines: likelihood, fit, evidence, membership and spectra."""

@@ -1,0 +1,136 @@
+"""The maps on a mixture's axes: a band, a frequency's horns co-added, or a tracer."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from dustsep.errors import UserError, concerning
+from dustsep.physics.bands import Band
+from dustsep.physics.emission import QUADRUPOLE, Cmb, Law, with_quadrupole
+from dustsep.physics.mixing import Instrument
+from dustsep.physics.units import MJY_PER_SR
+from dustsep.populations.settings import Mixture
+from dustsep.settings import Array
+from dustsep.sky import sphere
+from dustsep.sky.prepared import CMB_MAP, MapInfo, ResolutionGroup
+
+_PASSED_FROM, _STOPPED_TO = 33, 8  # the multipoles of the mixture paper's Eq. 9
+
+# Takes the factor of each band in a sum, and gives that sum's dust and its variance.
+Cleaner = Callable[[Array], tuple[Array, Array]]
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """A whole-sky map, NaN where missing."""
+
+    values: Array
+    variance: Array
+    unit: str
+
+
+def members_of(name: str, bands: Sequence[Band], maps: Mapping[str, MapInfo]) -> list[int]:
+    """The bands that a name stands for; none if it is a map."""
+    names = [band.name for band in bands]
+    if name in names or name in maps:
+        return [names.index(name)] if name in names else []
+    match = re.fullmatch(r"ghz(\d+)", name)
+    if match and (
+        horns := [i for i, b in enumerate(bands) if round(b.frequency_ghz) == int(match[1])]
+    ):
+        return horns
+    known = [*frequency_names(bands), *maps, *names[:6]] + ["..."] * (len(names) > 6)
+    raise UserError(
+        f"the dataset has no {name}. Name a frequency, a map or a band: {', '.join(known)}."
+    )
+
+
+def frequency_names(bands: Sequence[Band]) -> list[str]:
+    return [f"ghz{ghz}" for ghz in sorted({round(band.frequency_ghz) for band in bands})]
+
+
+def check_pairs(model: Mixture, bands: Sequence[Band], maps: Mapping[str, MapInfo]) -> None:
+    with concerning("model.pairs"):
+        for x, y in model.pairs:
+            if set(members_of(x, bands, maps)) & set(members_of(y, bands, maps)):
+                raise UserError(f"{x} and {y} share a band, so their noise is not independent.")
+
+
+def check_cmb(maps: Mapping[str, MapInfo]) -> None:
+    if CMB_MAP not in maps:
+        raise UserError(
+            "model.subtract_cmb needs a map `cmb` under dataset.maps. Add one, or set "
+            "model.subtract_cmb=false if the bands are free of the CMB already."
+        )
+    with concerning("dataset.maps.cmb"):
+        maps[CMB_MAP].template_factor(Cmb())
+
+
+def template_cleaner(group: ResolutionGroup, *, subtract_cmb: bool) -> Cleaner:
+    """Undo known gains and monopoles, and take off the CMB map, whose noise adds."""
+    laws: dict[str, Law] = {CMB_MAP: Cmb()} if subtract_cmb else {}
+    laws = with_quadrupole(laws, QUADRUPOLE in group.map_info)
+    responses = Instrument(group.bands).mixing_matrix(laws)
+
+    def clean(factors: Array) -> tuple[Array, Array]:
+        values, variance = np.zeros((2, group.pixel_count))
+        for index in np.flatnonzero(factors):
+            band, (data, noise) = group.bands[index], group.band_map(index)
+            values += factors[index] / (band.gain or 1) * (data - (band.monopole or 0))
+            variance += (factors[index] / (band.gain or 1)) ** 2 * noise
+        for (name, law), response in zip(laws.items(), factors @ responses, strict=True):
+            scale = np.float64(response * group.map_info[name].template_factor(law))
+            values -= scale * group.map(name)
+            variance += scale**2 * group.map_variances.get(name, 0)
+        return values, variance
+
+    return clean
+
+
+def high_pass(axis: Axis, kept: Array, threads: int = 1) -> Axis:
+    """Eq. 9's filter on the kept pixels. Their monopole and dipole are fitted and removed first."""
+    nside = sphere.nside_of(kept)
+    kept = kept & np.isfinite(axis.values)
+    shapes = np.column_stack([np.ones(kept.sum()), sphere.directions(nside)[kept]])
+    values = np.zeros(len(kept))
+    values[kept] = axis.values[kept] - shapes @ np.linalg.lstsq(shapes, axis.values[kept])[0]
+    ell = np.arange(min(_PASSED_FROM, 3 * nside - 1) + 1)
+    window = (1 - np.cos(2 * np.pi * np.maximum(ell - _STOPPED_TO, 0) / 50)) / 2
+    large = sphere.analyse(values, ell[-1], threads) * (1 - window)[sphere.multipoles(ell[-1])]
+    values -= sphere.synthesise(large, ell[-1], nside, threads)
+    noise_left = 1 - (2 * ell + 1) @ (1 - window**2) / len(kept)
+    return replace(axis, values=np.where(kept, values, np.nan), variance=axis.variance * noise_left)
+
+
+class Axes:
+    """Bands come in MJy/sr and cleaned; maps come as they are after their factor."""
+
+    def __init__(
+        self, group: ResolutionGroup, clean: Cleaner, filtered_on: Array | None = None
+    ) -> None:
+        self.group, self.clean, self.filtered_on = group, clean, filtered_on
+
+    @cached_property
+    def _to_mjy(self) -> Array:
+        return np.array([band.conversion(band.unit, MJY_PER_SR) for band in self.group.bands])
+
+    def factors(self, name: str) -> Array:
+        """Each band's factor in the axis. Horns keep one weight over the whole sky: weights that
+        varied would print the horns' differences in monopole and colour on it."""
+        members = members_of(name, self.group.bands, self.group.map_info)
+        weights = np.zeros(len(self.group.bands))
+        weights[members] = (self.group.typical_weights / self._to_mjy**2)[members]
+        return weights * self._to_mjy / (weights.sum() or 1)
+
+    def __getitem__(self, name: str) -> Axis:
+        if (factors := self.factors(name)).any():
+            axis = Axis(*self.clean(factors), MJY_PER_SR.name)
+        else:
+            values, info = self.group.map(name).astype(float), self.group.map_info[name]
+            variance = self.group.map_variances.get(name, np.zeros(len(values))).astype(float)
+            unit = "1e20 cm-2" if name == "hi" else "1" if info.has_factor else info.unit or "1"
+            axis = Axis(values, variance, unit)
+        return axis if self.filtered_on is None else high_pass(axis, self.filtered_on)

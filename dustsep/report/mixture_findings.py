@@ -1,0 +1,249 @@
+"""The findings of a mixture fit: the mixture paper's Tables 2 and 3, and what they allow one to claim."""
+
+from itertools import combinations
+
+import numpy as np
+from xarray import Dataset, DataTree
+
+from dustsep.report.text import Findings, TextTable, with_error
+
+DECISIVE = 5.0  # in ln Z, beyond three times the error
+_OUTLIER_VARIANCE, _OUTLIER_FRACTION = 25.0, 0.1
+
+
+def _finished(tree: DataTree, path: str) -> dict[str, DataTree]:
+    try:
+        children = tree[path].children
+    except KeyError:
+        return {}
+    return {name: node for name, node in children.items() if "done" in node.attrs}
+
+
+def pairs_in(tree: DataTree) -> dict[str, DataTree]:
+    """The main model's node for each pair, in the order of the config."""
+    nodes = _finished(tree, "mixture")
+    names = ["_x_".join(pair) for pair in tree.attrs["config"]["model"].get("pairs", ())]
+    return {name: nodes[name] for name in names if name in nodes}
+
+
+def models_of(tree: DataTree, pair: str) -> dict[str, DataTree]:
+    """In the order of the paper's Table 3: with scatter, without, and then the rest."""
+    nodes = _finished(tree, f"mixture_models/{pair}")
+    return {
+        name: nodes[name]
+        for name in sorted(nodes, key=lambda name: name.split("_")[::-1][:-1] + [""] + [name])
+    }
+
+
+def pair_label(name: str) -> str:
+    return name.replace("_x_", " × ")
+
+
+def _summary(draws: np.ndarray) -> str:
+    return (
+        with_error(float(draws.mean()), float(draws.std()))
+        if np.ptp(draws)
+        else f"{draws.flat[0]:.3g}"
+    )
+
+
+def _parameter_rows(name: str, node: DataTree) -> list[list[str]]:
+    own, draws, rows = node.to_dataset(), node["posterior"].to_dataset().load(), []
+    for population in own["population"].values:
+        one = draws.sel(population=population)
+        slope = one["slope"].values
+        ends = [float(own[f"slope_along_{axis}"][population]) for axis in "xy"]
+        is_wide = max(abs(end - slope.mean()) for end in ends) > slope.std()
+        rows.append(
+            [
+                pair_label(name) * (population == 0).item(),
+                str(population),
+                _summary(slope),
+                f"{min(ends):.4g} to {max(ends):.4g}" * bool(is_wide),
+                _summary(one["offset"].values),
+                _summary(np.sqrt(one["variance"].values)),
+                _summary(one["fraction"].values),
+            ]
+        )
+    return rows
+
+
+def _slopes_differ(draws: Dataset) -> bool:
+    slopes = draws["slope"].values.reshape(-1, draws.sizes["population"]).T
+    return any(abs((a - b).mean()) > 3 * (a - b).std() for a, b in combinations(slopes, 2))
+
+
+def claim(node: DataTree, models: dict[str, DataTree]) -> tuple[bool, str]:
+    """Whether the pair shows several populations, and why or why not."""
+    count = node.sizes["population"]
+    singles = {name: each for name, each in models.items() if each.sizes["population"] == 1}
+    if count == 1:
+        return False, "one population was fitted"
+    if not any(each.attrs["scatter"] == "proportional" for each in singles.values()):
+        return False, "no claim: the one-population rival was not fitted"
+    name, rival = max(singles.items(), key=lambda item: float(item[1]["ln_evidence"]))
+    gap = float(node["ln_evidence"]) - float(rival["ln_evidence"])
+    error = np.hypot(float(node["ln_evidence_error"]), float(rival["ln_evidence_error"]))
+    against = f"Δln Z = {gap:+,.1f} against {name}"
+    if gap < DECISIVE + 3 * error:
+        return False, f"no evidence for {count} populations: {against}"
+    if not node["converged"] or node["empty"].any():
+        return (
+            False,
+            f"no claim: {'a population is empty' if node['empty'].any() else 'not converged'}; {against}",
+        )
+    if not _slopes_differ(node["posterior"].to_dataset()):
+        return False, f"one slope, with scatter that is not Gaussian: {against}"
+    return True, f"{count} populations: {against}"
+
+
+def _faults(node: DataTree) -> list[str]:
+    own, faults = node.to_dataset(), list(node.attrs["at_bounds"])
+    if not own["converged"]:
+        faults.append(
+            f"not converged (R̂ = {float(own['r_hat']):.3f}, {float(own['effective_draws']):.0f} "
+            f"effective draws, {int(own['divergences'])} divergences); raise the sampler's draws"
+        )
+    faults += [f"population {index} is empty" for index in np.flatnonzero(own["empty"].values)]
+    if own["rival_maxima"]:
+        slopes = ", ".join(f"{slope:.4g}" for slope in own["maximum_slope"].values[1])
+        faults.append(
+            f"a rival maximum, with slopes {slopes}, lies {-float(own['maximum_log_mass'][1]):.1f} lower in ln Z"
+        )
+    if np.isfinite(own["flat_excess"]):
+        faults.append(
+            f"with one line flat, ln L is {float(own['flat_excess']):,.0f} higher; that maximum is left "
+            "out of the draws and the evidence, as its scatter is measured in another direction"
+        )
+    variance, fraction = own["ml_variance"].values, own["ml_fraction"].values
+    is_broad = (variance > _OUTLIER_VARIANCE * variance[fraction.argmax()]) & (
+        fraction < _OUTLIER_FRACTION
+    )
+    for index in np.flatnonzero(is_broad & ~own["empty"].values):
+        faults.append(
+            f"population {index} is broad and small, as outliers are; try model.outliers=true"
+        )
+    return faults
+
+
+def _evidence_tables(tree: DataTree, pairs: list[str]) -> tuple[TextTable, TextTable]:
+    models = {pair: models_of(tree, pair) for pair in pairs}
+    names = list(dict.fromkeys(name for each in models.values() for name in each))
+    brief, full = [], []
+    for pair, nodes in models.items():
+        values = {name: float(node["ln_evidence"]) for name, node in nodes.items()}
+        marks = {name: "" if node["converged"] else " ?" for name, node in nodes.items()}
+        top = max(values.values())
+        brief.append(
+            [pair_label(pair)]
+            + [f"{values[n] - top:,.1f}{marks[n]}" if n in values else "" for n in names]
+        )
+        for name, node in nodes.items():
+            error, faults = float(node["ln_evidence_error"]), "; ".join(_faults(node))
+            full.append(
+                [
+                    pair_label(pair),
+                    name,
+                    with_error(values[name], error),
+                    f"{values[name] / np.log(10):,.2f}",
+                    faults,
+                ]
+            )
+    unsure = " (?: not converged)" * any("?" in cell for row in brief for cell in row)
+    return (
+        TextTable(f"Evidence, as ln Z less the pair's highest{unsure}", ["pair", *names], brief),
+        TextTable("Evidence", ["pair", "model", "ln Z", "log₁₀ Z", "notes"], full),
+    )
+
+
+def _add_sky_tests(name: str, own: Dataset, findings: Findings, rows: list[list[str]]) -> None:
+    if missing := int(own["missing_points"]):
+        findings.statements.append(
+            f"{pair_label(name)}: {missing:,} pixels of the region are missing, and left out."
+        )
+    for tracer in own["map"].values if "map" in own else ():
+        last = own.sel(map=tracer).isel(population=-1)
+        values = (
+            float(last[key])
+            for key in ("correlation", "correlation_rotated_rms", "correlation_p_value")
+        )
+        rows.append([pair_label(name), tracer, *(f"{value:.2f}" for value in values)])
+
+
+def _coherence_text(own: Dataset) -> str:
+    if "coherence" not in own or np.isnan(own["coherence"]):
+        return ""
+    shuffled = with_error(float(own["coherence_shuffled"]), float(own["coherence_shuffled_rms"]))
+    return f"{float(own['coherence']):.3f} (shuffled: {shuffled})"
+
+
+def _add_spectra(name: str, spectra: Dataset, findings: Findings) -> None:
+    columns = (
+        spectra[key].values for key in ("population", "confident_pixels", "best_T", "best_beta")
+    )
+    rows = [
+        [
+            str(index),
+            f"{pixels:,}",
+            *((f"{T:.1f}", f"{beta:.2f}") if np.isfinite(T) else ("too few pixels", "")),
+        ]
+        for index, pixels, T, beta in zip(*columns, strict=True)
+    ]
+    headings = ["population", "confident pixels", "T (K)", "β"]
+    findings.tables.append(
+        TextTable(f"Spectra, with the labels of {pair_label(name)}", headings, rows)
+    )
+    for i, j in combinations(range(len(rows)), 2):
+        if np.isfinite(separation := float(spectra["separation"][i, j])):
+            findings.statements.append(
+                f"In (T, β), populations {i} and {j} touch at {separation:.1f}σ of their own spread."
+            )
+    for key in ("T", "beta"):
+        if np.isin(spectra[f"best_{key}"], spectra[key][[0, -1]]).any():
+            findings.cautions.append(
+                f"A population's {key} is at an end of model.spectra.{key}_range."
+            )
+
+
+def add_mixture_findings(tree: DataTree, findings: Findings) -> None:
+    pairs = pairs_in(tree)
+    if not pairs:
+        return
+    verdicts, parameters, correlations = [], [], list[list[str]]()
+    for name, node in pairs.items():
+        own = node.to_dataset()
+        verdicts.append(
+            [pair_label(name), claim(node, models_of(tree, name))[1], _coherence_text(own)]
+        )
+        parameters += _parameter_rows(name, node)
+        findings.cautions += [f"{pair_label(name)}: {fault}." for fault in _faults(node)]
+        _add_sky_tests(name, own, findings, correlations)
+    brief, full = _evidence_tables(tree, list(pairs))
+    headings = ["pair", "pop.", "slope", "scatter in x or y", "offset", "√V", "fraction"]
+    findings.tables += [
+        TextTable("Populations", ["pair", "finding", "coherence of neighbours"], verdicts),
+        TextTable("Lines", headings, parameters),
+        brief,
+    ]
+    findings.details.append(full)
+    if correlations:
+        headings = ["pair", "map", "Pearson's r", "rms when rotated", "p"]
+        findings.details.append(
+            TextTable("The steepest population against other maps", headings, correlations)
+        )
+    for name, node in pairs.items():
+        if "spectra" in node.children:
+            _add_spectra(name, node["spectra"].to_dataset(), findings)
+    for pair, tracer, value, _, chance in correlations:
+        if tracer == "hot_share":
+            findings.statements.append(
+                f"{pair}: the steepest population and the hot share correlate at {value} (p = {chance} against rotated maps)."
+            )
+    if any(row[1] == "hot_share" for row in correlations):
+        findings.cautions.append(HOT_SHARE_CAUTION)
+
+
+HOT_SHARE_CAUTION = (
+    "Labels and the hot share come from the same bands, so they correlate by construction. A pair "
+    "with an outside map, such as hi × ghz857, is the fairer test."
+)

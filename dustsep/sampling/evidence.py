@@ -1,0 +1,103 @@
+"""The integral of a density, by importance sampling from Student's t distributions."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dustsep.sampling.density import Gaussian
+from dustsep.settings import Array
+
+# Each part of a proposal is mostly close to its Gaussian, with a share of heavy tails:
+# (share, degrees of freedom, scale).
+_TAILS = ((0.85, 30.0, 1.0), (0.15, 3.0, 1.3))
+_BATCH = 500
+_MAX_DRAWS = 24_000
+
+
+class Evidence(NamedTuple):
+    log_value: float
+    error: float
+
+
+def log_sum_exp(values: Array, axis: int = 0) -> Array:
+    return np.logaddexp.reduce(values, axis=axis)
+
+
+class Proposal:
+    """A mixture, summed over the `symmetries`: orders of the coordinates that leave the density alone."""
+
+    def __init__(self, parts: Sequence[Gaussian], shares: Array, symmetries: Array) -> None:
+        self.parts, self.shares, self.symmetries = list(parts), shares / shares.sum(), symmetries
+
+    def draw(self, count: int, random: np.random.Generator) -> Array:
+        """Draws near one copy of each part; by symmetry, the other copies would add nothing."""
+        shares, freedoms, scales = np.transpose(_TAILS)
+        tail = random.choice(len(_TAILS), count, p=shares)
+        stretch = scales[tail] * np.sqrt(freedoms[tail] / random.chisquare(freedoms[tail]))
+        points = random.standard_normal((count, len(self.parts[0].centre))) * stretch[:, None]
+        owners = random.choice(len(self.parts), count, p=self.shares)
+        for index, part in enumerate(self.parts):
+            points[owners == index] = part.centre + points[owners == index] @ part.root.T
+        return points
+
+    def log_density(self, points: Array) -> Array:
+        size, total = points.shape[1], np.full(len(points), -np.inf)
+        for part, part_share in zip(self.parts, self.shares, strict=True):
+            peak = math.log(part_share / len(self.symmetries)) - part.log_volume
+            for order in self.symmetries:
+                distance = (part.whiten(points[:, order]) ** 2).sum(axis=1)
+                for share, freedom, scale in _TAILS:
+                    norm = math.lgamma((freedom + size) / 2) - math.lgamma(freedom / 2)
+                    norm += math.log(share) - size / 2 * math.log(freedom / 2 * scale**2)
+                    shape = -(freedom + size) / 2 * np.log1p(distance / (freedom * scale**2))
+                    total = np.logaddexp(total, peak + norm + shape)
+        return total
+
+    def widened(self, points: Array, log_weights: Array) -> "Proposal":
+        """With more parts where the weights show that it fell short."""
+        parts, main = [], self.parts[int(np.argmax(self.shares))]
+        for index in np.argsort(-log_weights)[:8]:
+            parts.append(Gaussian(points[index], 0.7 * main.root))
+        shares = np.concatenate([self.shares, np.full(len(parts), 0.4 / len(parts))])
+        return Proposal(self.parts + parts, shares, self.symmetries)
+
+
+def importance_evidence(
+    log_density: Callable[[Array], float],
+    proposal: Proposal,
+    random: np.random.Generator,
+    *,
+    posterior: tuple[Array, Array] | None = None,
+    target_error: float = 0.02,
+) -> Evidence:
+    """Draw until the log evidence is known to `target_error`, or the budget is spent.
+
+    The weights' own scatter misses mass that the proposal never reaches. Draws from the
+    `posterior`, with their log densities, reach it; the error is the larger of the two estimates.
+    """
+    checks = posterior[1] - proposal.log_density(posterior[0]) if posterior else None
+    if posterior and checks is not None and np.ptp(checks) > 0 and _is_poor(checks):
+        # Half of the draws improve the proposal, and the other half stay fit to check it.
+        half = len(checks) // 2
+        proposal = proposal.widened(posterior[0][:half], checks[:half])
+        checks = posterior[1][half:] - proposal.log_density(posterior[0][half:])
+    log_weights = np.empty(0)
+    while True:
+        points = proposal.draw(max(_BATCH, len(log_weights) // 2), random)
+        values = np.nan_to_num(
+            [log_density(point) for point in points], nan=-np.inf, neginf=-np.inf
+        )
+        log_weights = np.concatenate([log_weights, values - proposal.log_density(points)])
+        log_value = float(log_sum_exp(log_weights)) - math.log(len(log_weights))
+        variance = float(np.var(np.exp(log_weights - log_value)))
+        if checks is not None:
+            variance = max(variance, float(np.exp(np.minimum(checks - log_value, 50)).mean()) - 1)
+        error = math.sqrt(math.log1p(variance / len(log_weights)))
+        if error < target_error or len(log_weights) >= _MAX_DRAWS:
+            return Evidence(log_value, error)
+
+
+def _is_poor(log_weights: Array) -> bool:
+    return bool(log_weights.max() - np.median(log_weights) > 5)

@@ -1,0 +1,120 @@
+"""Hamiltonian Monte Carlo for any model, over a function that gives a log density and its gradient.
+
+The Hamiltonian is split about a Gaussian that approximates the posterior (Shahbaba et al. 2014,
+"Split Hamiltonian Monte Carlo"). Motion under the Gaussian is an exact rotation, and only the rest
+is integrated by kicks. A quarter turn gives an independent draw, so a posterior that is nearly
+Gaussian costs one gradient a draw; the step shrinks as far as any other needs.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from dustsep.sampling.density import Density, Gaussian
+from dustsep.settings import Array, Settings
+
+_TURN_RANGE = (0.4 * math.pi, 0.65 * math.pi)  # jittered, so that no length resonates
+_LONGEST_STEP = _TURN_RANGE[1]
+_SHORTEST_STEP = _LONGEST_STEP / 48
+_DIVERGENT_ERROR = 1000.0
+_DISPERSION = 2.0  # of a chain's start, in σ
+
+
+class Hmc(Settings):
+    kind: Literal["hmc"] = "hmc"
+    chains: Annotated[int, Field(ge=2, le=1000)] = 4
+    draws: Annotated[int, Field(ge=20, le=1_000_000)] = 1000
+    warmup: Annotated[int, Field(ge=20, le=1_000_000)] = 100
+    target_acceptance: Annotated[float, Field(gt=0.3, lt=1)] = 0.85
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    positions: Array  # (draw, coordinate)
+    log_densities: Array
+    divergences: int
+    acceptance: float
+    gradients: int  # evaluated, warm-up included
+
+
+class _Walker:
+    """The state is kept in whitened coordinates z, with the force left over from the Gaussian."""
+
+    def __init__(self, density: Density, shape: Gaussian, random: np.random.Generator) -> None:
+        self.density, self.random, self.gradients = density, random, 0
+        self.step, self.shape = _LONGEST_STEP, shape
+        for dispersion in (_DISPERSION, 1.0, 0.0):
+            self._move(dispersion * random.standard_normal(len(shape.centre)))
+            if np.isfinite(self.value):
+                break
+
+    def _evaluate(self, z: Array) -> tuple[float, Array]:
+        self.gradients += 1
+        value, gradient = self.density(self.shape.centre + self.shape.root @ z)
+        return value, gradient @ self.shape.root + z
+
+    def _move(self, z: Array) -> None:
+        self.z, (self.value, self.force) = z, self._evaluate(z)
+
+    def reshape(self, shape: Gaussian) -> None:
+        position = self.shape.centre + self.shape.root @ self.z
+        self.shape = shape
+        self._move(shape.whiten(position))
+
+    def _transition(self, momentum: Array, turn: float, threshold: float) -> float:
+        """One trajectory and its Metropolis test. Returns the error in energy."""
+        steps = math.ceil(turn / self.step)
+        step = turn / steps
+        cosine, sine = math.cos(step), math.sin(step)
+        z, energy = self.z, momentum @ momentum / 2 - self.value
+        momentum = momentum + step / 2 * self.force
+        for remaining in range(steps - 1, -1, -1):
+            z, momentum = cosine * z + sine * momentum, cosine * momentum - sine * z
+            value, force = self._evaluate(z)
+            if not value > self.value - 100 * _DIVERGENT_ERROR:
+                return math.inf
+            momentum += (step if remaining else step / 2) * force
+        error = float(momentum @ momentum / 2 - value - energy)
+        if error < threshold:
+            self.z, self.value, self.force = z, value, force
+        return error if error < math.inf else math.inf
+
+    def walk(self, count: int, target: float | None = None) -> Chain:
+        """`count` draws. With a `target` acceptance the step adapts, and they are only warm-up."""
+        momenta = self.random.standard_normal((count, len(self.z)))
+        turns = self.random.uniform(*_TURN_RANGE, count).tolist()
+        thresholds = self.random.standard_exponential(count).tolist()
+        white, values, errors = np.empty_like(momenta), np.empty(count), np.empty(count)
+        for draw in range(count):
+            errors[draw] = error = self._transition(momenta[draw], turns[draw], thresholds[draw])
+            white[draw], values[draw] = self.z, self.value
+            if target:
+                miss = math.exp(-max(error, 0)) - target - (error > _DIVERGENT_ERROR)
+                step = self.step * math.exp(2 * miss / math.sqrt(draw + 4))
+                self.step = min(max(step, _SHORTEST_STEP), _LONGEST_STEP)
+        return Chain(
+            self.shape.centre + white @ self.shape.root.T,
+            values,
+            int((errors > _DIVERGENT_ERROR).sum()),
+            float(np.exp(-np.maximum(errors, 0)).mean()),
+            self.gradients,
+        )
+
+
+def run_chain(
+    density: Density, shape: Gaussian, settings: Hmc, random: np.random.Generator
+) -> Chain:
+    """Warm up from a dispersed start, and draw. `shape` is usually the curvature at a maximum."""
+    walker, target = _Walker(density, shape, random), settings.target_acceptance
+    with np.errstate(over="ignore", invalid="ignore"):
+        walker.walk(settings.warmup, target)
+        if walker.step < _LONGEST_STEP / 3:
+            # The posterior is far from the Gaussian, so draws will describe it better.
+            for length in (2, 3):
+                count = max(length * settings.warmup, 10 * len(shape.centre))
+                walker.reshape(Gaussian.of_draws(walker.walk(count, target).positions))
+            walker.walk(settings.warmup, target)
+        return walker.walk(settings.draws)

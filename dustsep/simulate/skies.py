@@ -1,0 +1,152 @@
+"""The simulated skies: the hot/cold model, patches of dust populations, and bare lines."""
+
+from functools import cached_property
+
+import numpy as np
+
+from dustsep.physics.emission import Cmb, Dust, Law
+from dustsep.physics.mixing import Instrument
+from dustsep.sampling.streams import stream
+from dustsep.settings import Array
+from dustsep.simulate import galaxy
+from dustsep.simulate.fields import gaussian_field, power_law
+from dustsep.simulate.observation import Observation
+from dustsep.simulate.settings import (
+    GalaxySimulation,
+    LineSimulation,
+    PopulationSimulation,
+    Simulation,
+)
+from dustsep.sky import sphere
+
+_REFERENCE_GHZ = 857.0
+_MICROKELVIN_PER_MJY = 44.32  # Rayleigh-Jeans, at the reference
+_MJY_PER_HI = 0.5  # at the reference, for 1e20 cm⁻²
+_STEP = 1e-4
+
+
+class GalaxyObservation(Observation):
+    settings: GalaxySimulation
+    map_names = ("near", "halpha", "freefree", "hi", "cii", "cmb")
+
+    @property
+    def _components(self) -> dict[str, Law]:
+        return {str(name): law for name, law in self.settings.truth.components.items()}
+
+    def signal(self, instrument: Instrument, part: slice) -> Array:
+        maps = np.reshape(
+            [self.sky[name][part] for name in self._components], (-1, part.stop - part.start)
+        )
+        return instrument.mixing_matrix(self._components)[0] @ maps
+
+    def true_maps(self) -> dict[str, tuple[Array, str]]:
+        names = [name for name, law in self._components.items() if law.template is None]
+        return {name: (self.sky[name], galaxy.UNITS[name]) for name in names}
+
+
+class PopulationObservation(Observation):
+    """Dust that follows H I, and belongs in each pixel to one of some populations."""
+
+    settings: PopulationSimulation
+    map_names = ("cmb", "hi")
+
+    @cached_property
+    def fields(self) -> dict[str, Array]:
+        settings, truth = self.settings, self.settings.truth
+
+        def field(name: str, power: Array) -> Array:
+            values = gaussian_field(
+                power, settings.nside, stream(settings.seed, "sky", name), self.threads
+            )
+            return values / values.std()
+
+        smooth = power_law(settings.nside, -4.5, 180 / truth.cloud_deg)
+        clouds, shares = (
+            field("populations", smooth),
+            [each.fraction for each in truth.populations.values()],
+        )
+        # The fractions hold where the mixture paper looks: on the faintest 40% of the sky.
+        faint = clouds[self.sky["hi"] < np.quantile(self.sky["hi"], 0.4)]
+        labels = np.digitize(clouds, np.quantile(faint, np.cumsum(shares)[:-1] / sum(shares)))
+        brightness = (
+            _MJY_PER_HI
+            * self.sky["hi"]
+            * np.exp(0.1 * field("gas", power_law(settings.nside, -2.4, 10)))
+        )
+        white = stream(settings.seed, "sky", "scatter").standard_normal(
+            (2, len(labels)), np.float32
+        )
+        variation = truth.beta_variation * field("variation", smooth)
+        return {
+            "label": labels.astype(np.uint8),
+            "brightness": brightness,
+            "variation": variation,
+            "white": white,
+        }
+
+    def signal(self, instrument: Instrument, part: slice) -> Array:
+        fields = {name: values[..., part] for name, values in self.fields.items()}
+        values = instrument.mixing_matrix({"cmb": Cmb()})[0, 0] * self.sky["cmb"][part].astype(
+            float
+        )
+        for label, population in enumerate(self.settings.truth.populations.values()):
+            laws = {
+                str(step): Dust(
+                    T=population.T + step[0],
+                    beta=population.beta + step[1],
+                    reference_ghz=_REFERENCE_GHZ,
+                )
+                for step in ((0, 0), (_STEP, 0), (0, _STEP))
+            }
+            own, *moved = _MICROKELVIN_PER_MJY * instrument.mixing_matrix(laws)[0]
+            by_temperature, by_beta = (np.array(moved) - own) / _STEP
+            dust = fields["brightness"] * (own + by_beta * fields["variation"])
+            dust += [
+                by_temperature * population.T_scatter,
+                by_beta * population.beta_scatter,
+            ] @ fields["white"]
+            values += np.where(fields["label"] == label, dust, 0)
+        return values
+
+    def true_maps(self) -> dict[str, tuple[Array, str]]:
+        return {
+            "label": (self.fields["label"], "1"),
+            "brightness": (self.fields["brightness"], "MJy/sr"),
+        }
+
+
+class LineObservation(Observation):
+    settings: LineSimulation
+
+    @cached_property
+    def labels(self) -> Array:
+        counts, labels = (
+            self.settings.truth.counts,
+            np.full(sphere.pixel_count(self.settings.nside), np.nan),
+        )
+        labels[: sum(counts)] = np.repeat(np.arange(len(counts)), counts)
+        return stream(self.settings.seed, "labels").permutation(labels)
+
+    def rms(self, name: str, directions: Array) -> Array:
+        return np.full(len(directions), self.settings.bands[name].depth)
+
+    def signal(self, instrument: Instrument, part: slice) -> Array:
+        slopes = np.array(self.settings.truth.slopes)
+        if instrument.bands[0].name == next(iter(self.settings.bands)):
+            slopes = np.ones_like(slopes)
+        x = stream(self.settings.seed, "x", part.start).random(part.stop - part.start)
+        return (
+            x * np.interp(self.labels[part], np.arange(len(slopes)), slopes) + 0 * self.labels[part]
+        )
+
+    def true_maps(self) -> dict[str, tuple[Array, str]]:
+        return {"label": (self.labels, "1")}
+
+
+def observation_of(settings: Simulation, threads: int = 1) -> Observation:
+    kinds: dict[type[Simulation], type[Observation]] = {
+        GalaxySimulation: GalaxyObservation,
+        PopulationSimulation: PopulationObservation,
+        LineSimulation: LineObservation,
+    }
+    return kinds[type(settings)](settings, threads)

@@ -1,0 +1,106 @@
+"""`model=hotcold_mixture`: the mixture, on bands that each grid point's component fit has cleaned."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from dustsep.components.cleaning import CleanedSky
+from dustsep.components.problem import PointFit, Problem
+from dustsep.physics.emission import with_parameters
+from dustsep.populations.membership import correlation
+from dustsep.populations.pairs import Axes
+from dustsep.results.store import Store, Variable, labels, pair_name
+from dustsep.settings import Array
+from dustsep.workflows.config import HotColdMixture, RunConfig
+from dustsep.workflows.context import Context
+from dustsep.workflows.mixture import filter_mask, fit_pairs
+from dustsep.workflows.mixture_pairs import Fit, PairAnalysis
+
+HOT_SHARE = "hot_share"
+
+
+class MixtureStage:
+    """What follows the component fit at a point."""
+
+    def __init__(
+        self, config: RunConfig, problem: Problem, region: Array, context: Context
+    ) -> None:
+        assert isinstance(config.model, HotColdMixture)
+        self.config, self.model, self.problem, self.region = config, config.model, problem, region
+        self.context, self.filtered_on = context, filter_mask(self.model, problem.group, context)
+
+    def analysis(self, parameters: Mapping[str, float], fit: PointFit) -> PairAnalysis:
+        sky, config = self.problem.sky, self.config
+        design = sky.at(parameters).design(fit.gain, fit.monopole)
+        cleaned = CleanedSky(self.problem, with_parameters(sky.components, parameters), design)
+        axes = Axes(self.problem.group, cleaned, self.filtered_on)
+        share = {HOT_SHARE: cleaned.share(self.model.hot_component)}
+        return PairAnalysis(
+            axes,
+            self.region,
+            self.model,
+            config.mixture_sampler,
+            config.seed,
+            self.context.team,
+            share,
+        )
+
+    def labels(self) -> dict[str, Variable]:
+        populations = Variable(("population",), np.arange(self.model.populations))
+        return labels("mixture_pair", [pair_name(*pair) for pair in self.model.pairs]) | {
+            "population": populations
+        }
+
+    def variables(self, parameters: Mapping[str, float], fit: PointFit) -> dict[str, Variable]:
+        """What the scans gain at this point; NaN if it has no component fit."""
+        pairs = self.model.pairs
+        evidence, converged = np.full((2, len(pairs)), np.nan), np.zeros(len(pairs), bool)
+        slope, slope_rms, fraction, with_hot = np.full(
+            (4, len(pairs), self.model.populations), np.nan
+        )
+        analysis = self.analysis(parameters, fit) if np.isfinite(fit.chi2) else None
+        for index, pair in enumerate(pairs if analysis else ()):
+            assert analysis
+            result = analysis.job(Fit(pair, self.model.label)).run()
+            share = analysis.extra_maps[HOT_SHARE][analysis.points(pair).used]
+            evidence[:, index] = result.evidence
+            converged[index] = result.diagnostics is None or result.diagnostics.converged
+            slope[index], slope_rms[index] = (
+                result.draws["slope"].mean((0, 1)),
+                result.draws["slope"].std((0, 1)),
+            )
+            fraction[index] = result.draws["fraction"].mean((0, 1))
+            with_hot[index] = [
+                correlation(row, share) for row in result.probability[: self.model.populations]
+            ]
+        by_pair, by_population, own = (
+            ("mixture_pair",),
+            ("mixture_pair", "population"),
+            "the pair's",
+        )
+        return {
+            "ln_evidence": Variable(by_pair, evidence[0]),
+            "ln_evidence_error": Variable(by_pair, evidence[1]),
+            "mixture_converged": Variable(by_pair, converged),
+            "slope": Variable(by_population, slope, own),
+            "slope_rms": Variable(by_population, slope_rms, own),
+            "fraction": Variable(by_population, fraction),
+            "hot_share_correlation": Variable(
+                by_population, with_hot, "1", "Pearson's, of the probability"
+            ),
+        }
+
+    def store_best(
+        self, store: Store | None, parameters: Mapping[str, float], fit: PointFit
+    ) -> None:
+        """Every model of every pair at the best point. All ranks call this."""
+        analysis = self.analysis(parameters, fit)
+        if store:
+            share = Variable(
+                ("pixel",),
+                analysis.extra_maps[HOT_SHARE].astype(np.float32),
+                "1",
+                "of the dust at 545 GHz",
+            )
+            store.create(f"maps/{HOT_SHARE}", share, share.values.shape)[...] = share.values
+        fit_pairs(analysis, store, self.context)

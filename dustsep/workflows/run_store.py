@@ -1,0 +1,43 @@
+"""Opening a run's store on rank 0, and telling the other ranks what was found there."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from dustsep.results.run_folder import new_folder, writing
+from dustsep.results.store import Store
+from dustsep.sky.prepared import PreparedDataset
+from dustsep.workflows.config import RunConfig
+from dustsep.workflows.context import Context
+from dustsep.workflows.preparation import checksums
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    is_complete: bool  # already, so that there is nothing to do
+    store: Store | None  # on rank 0 alone
+
+
+@contextmanager
+def run_store(
+    config: RunConfig, dataset: PreparedDataset, context: Context, notes: Sequence[str] = ()
+) -> Iterator[Run]:
+    """The result is marked complete when the block ends, or failed if it raises."""
+    store = None
+
+    def begin() -> tuple[Path, bool]:
+        nonlocal store
+        folder, inputs = (
+            config.folder or new_folder(),
+            dataset.checksums | checksums(config.mask_files()),
+        )
+        record = writing(folder, config.model_dump(mode="json"), inputs, [*dataset.notes, *notes])
+        store = stack.enter_context(record)
+        if store is None:
+            context.say(f"{folder} already holds this run, complete.")
+        return folder, store is None
+
+    with ExitStack() as stack:
+        yield Run(*context.world.from_root(begin), store)
