@@ -1,7 +1,8 @@
-"""The component fit written in the obvious way: one pixel, or one dense matrix, at a time."""
+"""The fits written in the obvious way: one pixel, or one dense matrix, at a time."""
 
 import numpy as np
 from scipy.optimize import least_squares
+from scipy.stats import norm
 
 
 def pixel_fits(data, weight, response, known):
@@ -35,3 +36,29 @@ def best_calibration(data, weight, response, templates, gain_bands):
     start = np.concatenate([np.zeros(bands), np.ones(len(gain_bands))])
     result = least_squares(whitened, start, jac="3-point", method="lm", x_scale="jac", ftol=1e-14)
     return 2 * result.cost, result.x[bands:]
+
+
+def line_densities(points, slope, offset, variance, *, paper=False):
+    """(line, point) densities of t, by the mixture paper's own trigonometry."""
+    angle = np.arctan(slope)[:, None]
+    phi = np.arctan(-points.variance_y / points.variance_x / np.tan(angle))
+    distance = -np.sin(angle) * points.x + np.cos(angle) * (points.y - offset[:, None])
+    along = np.cos(np.abs(phi) + angle - np.pi / 2)
+    noise = (
+        np.sin(angle) ** 2 * points.variance_x + np.cos(angle) ** 2 * points.variance_y
+    ) / along**2
+    if paper:
+        noise = np.cos(phi) ** 2 * points.variance_x + np.sin(phi) ** 2 * points.variance_y
+    return norm.pdf(distance / along, scale=np.sqrt(noise + variance))
+
+
+def lines(seed, counts, slopes, *, offsets=0.0, scatters=0.0, sigma=(0.01, 0.005), uneven=0.0):
+    """x, y, their noise and the true labels, with x flat on [0, 1] and scatter along y."""
+    random, labels = np.random.default_rng(seed), np.repeat(np.arange(len(counts)), counts)
+    slope, offset, scatter = (
+        np.broadcast_to(each, len(counts))[labels] for each in (slopes, offsets, scatters)
+    )
+    x = random.random(len(labels))
+    sigma_x, sigma_y = (each * random.lognormal(0, uneven, len(x)) for each in sigma)
+    y = random.normal(slope * x + offset, scatter)
+    return random.normal(x, sigma_x), random.normal(y, sigma_y), sigma_x, sigma_y, labels

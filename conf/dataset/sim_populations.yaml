@@ -13,7 +13,7 @@ bands:  # depth is the rms over one square degree
   iras100: {frequency_ghz: 2998, edges_ghz: [2500, 3600], unit: MJy/sr, depth: 0.048}
 truth:
   populations:
-    main: {T: 20.0, beta: 1.62, fraction: 0.78, beta_scatter: 0.065, T_scatter: 0.3}
-    clouds: {T: 19.5, beta: 1.45, fraction: 0.22, beta_scatter: 0.105, T_scatter: 0.3}
+    main: {T: 22.0, beta: 1.50, fraction: 0.78, beta_scatter: 0.065, T_scatter: 0.3}
+    clouds: {T: 21.5, beta: 1.32, fraction: 0.22, beta_scatter: 0.105, T_scatter: 0.3}
   beta_variation: 0.0
   cloud_deg: 12

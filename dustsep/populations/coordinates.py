@@ -13,12 +13,12 @@ import numpy as np
 
 from dustsep.kernels.jit import inline, kernel
 from dustsep.populations.likelihood import (
+    BRIGHT,
     COLUMNS,
     FRACTION,
+    LINK,
     OFFSET,
-    PIVOT,
     SLOPE,
-    SPREAD,
     VARIANCE,
     Sample,
     log_likelihood,
@@ -28,10 +28,11 @@ from dustsep.populations.settings import Lines
 from dustsep.settings import Array
 
 NAMES = ("slope", "offset", "variance", "spread", "pivot", "fraction")
+_TYPICAL_POINTS = 63
 
 
 class Layout(NamedTuple):
-    """Bounds are of the angle for SLOPE, of σ(slope)/slope for SPREAD, of outliers for FRACTION."""
+    """Bounds are of the angle for SLOPE, of a correlation for LINK, of outliers for FRACTION."""
 
     lines: int
     columns: Array  # of the table: those that have a coordinate in each line
@@ -59,7 +60,7 @@ def _fill_table(z: Array, layout: Layout, table: Array) -> None:
             else:
                 table[line, column] = low + (layout.high[column] - low) * _logistic(value)
         table[line, SLOPE] = math.tan(table[line, SLOPE])
-        table[line, SPREAD] = (table[line, SPREAD] * table[line, SLOPE]) ** 2
+        table[line, LINK] *= math.sqrt(table[line, VARIANCE] * table[line, BRIGHT])
         weights += table[line, FRACTION]
     for line in range(layout.lines):
         table[line, FRACTION] *= (1.0 - outliers) / weights
@@ -91,7 +92,7 @@ def chain_rule(
     has_fractions = layout.columns[-1] == FRACTION
     common = z[width - 1 : lines * width : width].mean()
     for line in range(lines):
-        slope, by_spread = table[line, SLOPE], 2 * sums[line, SPREAD] * table[line, SPREAD]
+        slope = table[line, SLOPE]
         for place, column in enumerate(layout.columns):
             index = line * width + place
             if column == FRACTION:
@@ -104,11 +105,11 @@ def chain_rule(
             unit, derivative = _logistic(z[index]), sums[line, column]
             span = layout.high[column] - layout.low[column]
             if column == SLOPE:
-                derivative = (derivative + (by_spread / slope if by_spread else 0.0)) * (
-                    1 + slope**2
-                )
-            elif column == SPREAD:
-                derivative = by_spread / (span * unit)
+                derivative *= 1 + slope**2
+            elif column == LINK:
+                derivative *= math.sqrt(table[line, VARIANCE] * table[line, BRIGHT])
+            elif column in (VARIANCE, BRIGHT) and table[line, LINK]:
+                derivative += sums[line, LINK] * table[line, LINK] / (2 * table[line, column])
             elif column == OFFSET:
                 pull = (table[line, OFFSET] - layout.offset_prior[0]) / layout.offset_prior[1]
                 log_prior += layout.offset_prior[2] - pull**2 / 2
@@ -143,17 +144,19 @@ class Coordinates:
             SLOPE: True,
             OFFSET: model.offset,
             VARIANCE: model.scatter != "none",
-            SPREAD: model.scatter == "proportional",
-            PIVOT: model.scatter == "proportional",
+            BRIGHT: model.scatter == "proportional",
+            LINK: model.scatter == "proportional",
             FRACTION: model.fit_fractions and model.populations > 1,
         }
         self.columns = [column for column, fitted in is_fitted.items() if fitted]
         bounds = np.zeros((COLUMNS, 2))
         bounds[SLOPE] = np.clip(priors.slope_angle, -math.pi / 2, math.pi / 2)
         bounds[OFFSET] = priors.offset_mean + np.array([-1, 1]) * priors.offset_limit
-        bounds[VARIANCE, 1] = priors.variance_limit * points.total_variance
-        bounds[SPREAD, 1], bounds[FRACTION, 1] = priors.spread_limit, priors.outlier_limit
-        bounds[PIVOT] = points.x.min() - 3 * points.x.std(), points.x.max()
+        bounds[[VARIANCE, BRIGHT], 1] = priors.variance_limit * points.total_variance
+        bounds[LINK], bounds[FRACTION, 1] = (-1, 1), priors.outlier_limit
+        faint, bright = np.quantile(points.x, [0.1, 0.9])
+        self.faint_x, self.x_span = float(faint), float(bright - faint or points.x.std())
+        self._typical = points.thinned(_TYPICAL_POINTS)
         self._offset_mass = math.erf(priors.offset_limit / priors.offset_sigma / math.sqrt(2))
         norm = (
             2
@@ -194,19 +197,24 @@ class Coordinates:
         """The parameters as users know them, over (..., population), the unfitted ones too."""
         tables = self.tables(positions)
         values = {name: tables[..., :-1, column] for column, name in enumerate(NAMES)}
-        values["spread"] = np.sqrt(values["spread"])
-        if SPREAD not in self.columns:
-            del values["spread"], values["pivot"]
+        faint, bright, link = (values.pop(name) for name in ("variance", "spread", "pivot"))
+        values["variance"] = faint
+        if BRIGHT in self.columns:  # the same quadratic, as V + stretch × spread² × (x - pivot)²
+            bend = np.maximum(faint + bright - 2 * link, 1e-14 * faint)
+            stretch = np.median(self._typical.stretch(values["slope"][..., None]), axis=-1)
+            values["variance"] = np.maximum(faint * bright - link**2, 0) / bend
+            values["spread"] = np.sqrt(bend / stretch) / self.x_span
+            values["pivot"] = self.faint_x + self.x_span * (faint - link) / bend
         return values | (
             {"outlier_fraction": tables[..., -1, FRACTION]} if self.model.outliers else {}
         )
 
     def position(self, rows: Array, outliers: float = 0.01) -> Array:
-        """z of lines given as rows of a table, whose SPREAD is σ(slope)/slope. It clips to the prior."""
+        """z of lines given as rows of a table, whose LINK is a correlation. It clips to the prior."""
         low, high = self.layout.low, self.layout.high
         rows = np.array(rows, float)
         rows[:, SLOPE] = np.arctan(rows[:, SLOPE])
-        floors = np.where(np.arange(COLUMNS) == VARIANCE, 1e-30, 1e-9)
+        floors = np.where(np.isin(np.arange(COLUMNS), (VARIANCE, BRIGHT)), 1e-30, 1e-9)
         z = _logit(np.clip((rows - low) / (high - low), floors, 1 - 1e-4))
         z[:, FRACTION] = np.log(rows[:, FRACTION]) - np.log(rows[:, FRACTION]).mean()
         last = [_logit(np.clip(outliers / high[FRACTION], 1e-9, 0.9))] * self.model.outliers

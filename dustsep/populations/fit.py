@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from dustsep.populations.coordinates import NAMES, Coordinates
-from dustsep.populations.likelihood import FRACTION, PIVOT, SPREAD, VARIANCE
+from dustsep.populations.likelihood import BRIGHT, FRACTION, LINK, VARIANCE
 from dustsep.populations.posterior import LinePosterior
 from dustsep.populations.search import Search, nearest_labelling, search, slopes_by_direction
 from dustsep.sampling.density import Gaussian
 from dustsep.sampling.diagnostics import Diagnostics, diagnose
 from dustsep.sampling.evidence import Evidence, Proposal, importance_evidence
 from dustsep.sampling.hmc import Chain, Hmc, run_chain
-from dustsep.sampling.nested import Dynesty, nested_sample
+from dustsep.sampling.nested import Dynesty, Guide, nested_sample
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 
@@ -31,6 +31,7 @@ class MixtureFit:
     fitted: list[str]  # the names among them that are not held
     evidence: Evidence
     diagnostics: Diagnostics | None  # None for nested sampling
+    converged: bool
     gradients: int
     likeliest: dict[str, Array]
     ln_likelihood: float
@@ -52,19 +53,19 @@ def _at_bounds(coordinates: Coordinates, positions: Array) -> list[str]:
     found = []
     units = 1 / (1 + np.exp(-np.clip(positions, -300, 300)))
     labels = [
-        (f"{NAMES[column]} of population {line}", column)
+        (f"{NAMES[VARIANCE if column == BRIGHT else column]} of population {line}", column)
         for line in range(coordinates.model.populations)
         for column in coordinates.columns
     ] + [("the outlier fraction", -1)] * coordinates.model.outliers
     for (label, column), mean, width in zip(
         labels, units.mean(axis=0), units.std(axis=0), strict=True
     ):
-        if column == FRACTION or width > 0.15:  # the prior's own width is 0.29
+        if column in (FRACTION, LINK) or width > 0.15:  # the prior's own width is 0.29
             continue
         # No scatter, or no outliers, is a finding and not the prior's doing.
-        if mean < _PILED_SIGMAS * width and column not in (VARIANCE, SPREAD, -1):
+        if mean < _PILED_SIGMAS * width and column not in (VARIANCE, BRIGHT, -1):
             found.append(f"{label} is at its lower prior bound")
-        if 1 - mean < _PILED_SIGMAS * width and column != PIVOT:
+        if 1 - mean < _PILED_SIGMAS * width:
             found.append(f"{label} is at its upper prior bound")
     return found
 
@@ -90,23 +91,45 @@ class MixtureJob:
             self.posterior, found.maxima[0].shape, self.sampler, self._stream("chain", index)
         )
 
-    def evidence(self, found: Search, posterior: tuple[Array, Array] | None = None) -> Evidence:
-        """Importance sampling about each maximum that matters, and every labelling of it."""
+    def _proposal(self, found: Search, draws: Array | None = None) -> Proposal:
+        """About each maximum that matters, in every labelling."""
         masses = np.array([each.log_mass for each in found.maxima]) - found.maxima[0].log_mass
-        parts = [
-            each.shape
-            for each, mass in zip(found.maxima, masses, strict=True)
-            if mass > -RIVAL_LOG_MASS
-        ]
-        shares = np.maximum(np.exp(masses[: len(parts)]), 0.03)
-        if posterior:
-            parts, shares = (
-                [*parts, Gaussian.of_draws(posterior[0])],
-                np.append(shares, 2 * shares.sum()),
-            )
-        proposal = Proposal(parts, shares, self.coordinates.relabellings)
+        shares = np.maximum(np.exp(masses[masses > -RIVAL_LOG_MASS]), 0.03)
+        parts = [each.shape for each in found.maxima[: len(shares)]]
+        if draws is not None:
+            parts, shares = [*parts, Gaussian.of_draws(draws)], np.append(shares, 2 * shares.sum())
+        return Proposal(parts, shares, self.coordinates.relabellings)
+
+    def evidence(self, found: Search, posterior: tuple[Array, Array] | None = None) -> Evidence:
+        """By importance sampling. `posterior` holds draws and their log densities."""
+        proposal, random = (
+            self._proposal(found, posterior and posterior[0]),
+            self._stream("evidence"),
+        )
         return importance_evidence(
-            lambda z: self.posterior(z)[0], proposal, self._stream("evidence"), posterior=posterior
+            lambda z: self.posterior(z)[0], proposal, random, posterior=posterior
+        )
+
+    def nested(self, found: Search) -> tuple[Array, Evidence]:
+        assert isinstance(self.sampler, Dynesty)
+        coordinates, guide, random = (
+            self.coordinates,
+            Guide(self._proposal(found)),
+            self._stream("nested"),
+        )
+
+        def over_guide(z: Array) -> float:
+            return self.posterior(z)[0] - guide.log_density(z)
+
+        def likelihood(z: Array) -> float:
+            return self.posterior.likelihood(z)[0]
+
+        if self.sampler.guided:
+            return nested_sample(
+                over_guide, guide.from_cube, guide.dimensions, self.sampler, random
+            )
+        return nested_sample(
+            likelihood, coordinates.from_cube, coordinates.parameter_count, self.sampler, random
         )
 
     def _aligned(self, found: Search, positions: Array) -> Array:
@@ -124,24 +147,25 @@ class MixtureJob:
         )
         return self.coordinates.reordering(np.argsort(slopes.mean(axis=0)))
 
-    def _sample(self, found: Search, chains: Sequence[Chain]) -> tuple[Array, Evidence]:
-        coordinates = self.coordinates
-        if isinstance(self.sampler, Dynesty):
-            draws, evidence = nested_sample(
-                lambda z: self.posterior.likelihood(z)[0],
-                coordinates.from_cube,
-                coordinates.parameter_count,
-                self.sampler,
-                self._stream("nested"),
+    def _sample(self, found: Search, chains: Sequence[Chain]) -> tuple[Array, Evidence, bool]:
+        """The draws, the evidence, and whether a nested run agrees with importance sampling."""
+        if not chains:
+            (draws, evidence), check = self.nested(found), self.evidence(found)
+            agrees = abs(evidence.log_value - check.log_value) < 4 * np.hypot(
+                evidence.error, check.error
             )
-            return self._aligned(found, draws[None]), evidence
+            return self._aligned(found, draws[None]), evidence, bool(agrees)
         positions = self._aligned(found, np.array([chain.positions for chain in chains]))
         densities = np.concatenate([chain.log_densities for chain in chains])
-        return positions, self.evidence(found, (positions.reshape(-1, coordinates.size), densities))
+        return (
+            positions,
+            self.evidence(found, (positions.reshape(-1, self.coordinates.size), densities)),
+            True,
+        )
 
     def finish(self, found: Search, chains: Sequence[Chain]) -> MixtureFit:
         coordinates, model = self.coordinates, self.posterior.model
-        positions, evidence = self._sample(found, chains)
+        positions, evidence, agrees = self._sample(found, chains)
         order = self._by_slope(positions)
         positions = positions[..., order]
         flat, draws = positions.reshape(-1, coordinates.size), coordinates.values(positions)
@@ -151,7 +175,9 @@ class MixtureJob:
         quantities = np.concatenate(
             [draws[name].reshape(*positions.shape[:2], -1) for name in fitted], axis=2
         )
-        divergences = sum(chain.divergences for chain in chains)
+        diagnostics = (
+            diagnose(quantities, sum(chain.divergences for chain in chains)) if chains else None
+        )
         peaks = np.array([each.position for each in (found.likeliest, *found.maxima)])
         peaks = nearest_labelling(coordinates, Gaussian.of_draws(flat), peaks)[0]
         masses = np.array([each.log_mass - found.maxima[0].log_mass for each in found.maxima])
@@ -163,7 +189,8 @@ class MixtureJob:
             draws=draws,
             fitted=fitted,
             evidence=evidence,
-            diagnostics=diagnose(quantities, divergences) if chains else None,
+            diagnostics=diagnostics,
+            converged=diagnostics.converged if diagnostics else agrees,
             gradients=sum(chain.gradients for chain in chains),
             likeliest=coordinates.values(peaks[0]),
             ln_likelihood=found.likeliest.log_density,

@@ -1,9 +1,9 @@
 """The hot loop: the log likelihood of a mixture of lines, and its gradient.
 
-For slope m, with r = y - b - m x and noise variances a and c in x and y, a point's distance from
-the line is t² = r² E / H², where H = γ + m²α and E = γ² + m²α². (α, γ) = (a, c) measures it in the
-mixture paper's direction; (0, 1) is along y and (1, 0) along x. The variance of t is G / H², with
-G = E (c + m²a + W u²) + V H², where W is the variance of the slope and u = x - pivot.
+For slope m, with r = y - b - m x and noise variances a and c in x and y, let h = c + m²a and
+e = c² + m²a². A point's distance from the line is t² = r² e / h², and the variance of t is
+e / h + V, written w / h. With proportional scatter, V is a quadratic in x: where u runs from 0 at a
+faint x to 1 at a bright one, it is VARIANCE (1 - u)² + 2 LINK u (1 - u) + BRIGHT u².
 """
 
 import math
@@ -32,23 +32,25 @@ from dustsep.kernels.lanes import (
 from dustsep.settings import Array
 
 # The columns of a table with a row for each line. A last row holds the outliers' FRACTION.
-SLOPE, OFFSET, VARIANCE, SPREAD, PIVOT, FRACTION = range(6)
+SLOPE, OFFSET, VARIANCE, BRIGHT, LINK, FRACTION = range(6)
 COLUMNS = 6
-ALONG_NOISE, ALONG_X, ALONG_Y = range(3)
 
 # A point's values, in the order in which `Sample.values` holds them.
 _X, _Y, _VARIANCE_X, _VARIANCE_Y, _COUNTS, _OUTLIER = range(6)
 _ROWS = 6
-# For each line, a scratch holds the point's derivatives in the first five columns, then these.
-_CHI2, _HEIGHT = 5, 6
-_TERMS = 7
+# For each line and group, a scratch holds three derivatives of ln L in their columns, then these.
+_CHI2, _HEIGHT = 3, 4
+_TERMS = 5
+# Each step runs over this many groups before the next, so that their slow divisions overlap.
+_RUN = 8
 _LN2, _LN_ROOT_TWO_PI = math.log(2), math.log(2 * math.pi) / 2
 
 
 class Sample(NamedTuple):
     values: Array  # (group of points, row, lane)
-    direction: int
     has_spread: bool
+    faint_x: float
+    per_x: float  # du/dx
     has_outliers: bool
     uses_paper_noise: bool
 
@@ -74,69 +76,107 @@ def _value(sample: Sample, group: int, row: int) -> Lanes:
 
 
 @inline
-def _line_terms(sample: Sample, group: int, table: Array, line: int, terms: Scratch) -> Lanes:
-    """Fill the line's part of `terms`, and return t² over its variance."""
-    x, a, c = (
-        _value(sample, group, _X),
-        _value(sample, group, _VARIANCE_X),
-        _value(sample, group, _VARIANCE_Y),
-    )
-    m, first = table[line, SLOPE], line * _TERMS
-    alpha, gamma = a, c
-    if sample.direction != ALONG_NOISE:
-        alpha = repeat(1.0 if sample.direction == ALONG_X else 0.0)
-        gamma = 1.0 - alpha
-    r = _value(sample, group, _Y) - table[line, OFFSET] - m * x
-    h, alpha_squared = gamma + m * m * alpha, alpha * alpha
-    e, h_squared = gamma * gamma + m * m * alpha_squared, h * h
-    along_y, along_t = c + m * m * a, repeat(table[line, VARIANCE])
-    noise_slope = e * a  # the noise's part in ∂G/∂(m²)
-    if sample.uses_paper_noise:
-        inverse = 1.0 / e
-        projected = (m * m * alpha_squared * a + c * c * c) * inverse
-        along_y, along_t = repeat(0.0), along_t + projected
-        noise_slope = h_squared * alpha_squared * (a - projected) * inverse
-    u = x - table[line, PIVOT]
-    if sample.has_spread:
-        along_y += table[line, SPREAD] * u * u
-    g = e * along_y + along_t * h_squared
-    # One root and one division give 1/G, 1/H and the Gaussian's height.
-    inverse = 1.0 / (g * h_squared)
-    over_g = inverse * h_squared
-    pull = e * r * over_g
-    chi2 = pull * r
-    excess = (chi2 - 1.0) * over_g  # twice ∂ln L/∂G
-    g_slope = alpha_squared * along_y + noise_slope + 2.0 * along_t * h * alpha
-    by_square = 2.0 * alpha * inverse * g * h + excess * g_slope - r * r * alpha_squared * over_g
-    terms[first + SLOPE] = pull * x + m * by_square
-    terms[first + OFFSET], terms[first + VARIANCE] = pull, 0.5 * excess * h_squared
-    if sample.has_spread:
-        terms[first + SPREAD] = 0.5 * excess * e * u * u
-        terms[first + PIVOT] = -table[line, SPREAD] * excess * e * u
-    terms[first + _CHI2] = chi2
-    terms[first + _HEIGHT] = table[line, FRACTION] * h_squared * sqrt(inverse)
-    return chi2
+def _place(line: int, index: int) -> int:
+    return (line * _RUN + index) * _TERMS
 
 
 @inline
-def _mix(sample: Sample, group: int, table: Array, terms: Scratch) -> tuple[Lanes, Lanes]:
-    """Make each height the line's share of a sum, and return (sum, χ²): L ∝ sum × exp(-χ²/2)."""
-    lines = len(table) - 1
-    nearest = repeat(0.0 if sample.has_outliers else np.inf)
-    for line in range(lines):
-        chi2 = _line_terms(sample, group, table, line, terms)
-        nearest = where(chi2 < nearest, chi2, nearest)
-    if lines == 1 and not sample.has_outliers:
-        return terms[_HEIGHT], nearest
-    heights = repeat(0.0)
-    if sample.has_outliers:
-        heights = terms[lines * _TERMS + _HEIGHT] = table[lines, FRACTION] * _value(
-            sample, group, _OUTLIER
+def _brightness(sample: Sample, group: int) -> Lanes:
+    return (_value(sample, group, _X) - sample.faint_x) * sample.per_x
+
+
+@inline
+def _line_terms(
+    sample: Sample, first: int, count: int, table: Array, line: int, terms: Scratch
+) -> None:
+    m, offset, fraction = table[line, SLOPE], table[line, OFFSET], table[line, FRACTION]
+    faint, bright, link = table[line, VARIANCE], table[line, BRIGHT], table[line, LINK]
+    for index in range(count):
+        group, at = first + index, _place(line, index)
+        x, a, c = (
+            _value(sample, group, _X),
+            _value(sample, group, _VARIANCE_X),
+            _value(sample, group, _VARIANCE_Y),
         )
+        r, a_squared = _value(sample, group, _Y) - offset - m * x, a * a
+        h, e, variance = c + m * m * a, c * c + m * m * a_squared, repeat(faint)
+        if sample.has_spread:
+            u = _brightness(sample, group)
+            variance += u * (2 * (link - faint) + u * (faint + bright - 2 * link))
+        w, w_slope = e + variance * h, a_squared + variance * a  # the slope is in m²
+        if sample.uses_paper_noise:
+            noise = (m * m * a_squared * a + c * c * c) / e
+            w, w_slope = (
+                (noise + variance) * h,
+                (noise + variance) * a + h * a_squared * (a - noise) / e,
+            )
+        inverse = 1.0 / (h * w)
+        pull = e * r * inverse
+        chi2, over_w = pull * r, h * inverse
+        excess, aw = chi2 * over_w - over_w, a * w
+        by_square = (aw + aw * chi2 - r * r * a_squared) * inverse + excess * w_slope
+        terms[at + SLOPE], terms[at + OFFSET] = pull * x + m * by_square, pull
+        terms[at + VARIANCE] = excess * h  # twice the derivative
+        terms[at + _CHI2], terms[at + _HEIGHT] = chi2, fraction * h * sqrt(inverse)
+
+
+@inline
+def _mix(
+    sample: Sample, group: int, index: int, table: Array, terms: Scratch
+) -> tuple[Lanes, Lanes]:
+    """Make each height the line's part of a sum, and return (sum, χ²): L ∝ sum × exp(-χ²/2)."""
+    lines, one, two = len(table) - 1, _place(0, index), _place(1, index)
+    if lines == 1 and not sample.has_outliers:
+        return terms[one + _HEIGHT], terms[one + _CHI2]
+    if lines == 2 and not sample.has_outliers:  # the nearer line's exponential is 1
+        is_first = terms[one + _CHI2] < terms[two + _CHI2]
+        farther = exp(where(is_first, 0.5, -0.5) * (terms[one + _CHI2] - terms[two + _CHI2]))
+        terms[one + _HEIGHT] *= where(is_first, 1.0, farther)
+        terms[two + _HEIGHT] *= where(is_first, farther, 1.0)
+        return terms[one + _HEIGHT] + terms[two + _HEIGHT], where(
+            is_first, terms[one + _CHI2], terms[two + _CHI2]
+        )
+    nearest, heights = repeat(np.inf), repeat(0.0)
+    if sample.has_outliers:
+        nearest, heights = repeat(0.0), table[lines, FRACTION] * _value(sample, group, _OUTLIER)
+        terms[_place(lines, index) + _HEIGHT] = heights
     for line in range(lines):
-        terms[line * _TERMS + _HEIGHT] *= exp(0.5 * (nearest - terms[line * _TERMS + _CHI2]))
-        heights += terms[line * _TERMS + _HEIGHT]
+        chi2 = terms[_place(line, index) + _CHI2]
+        nearest = where(chi2 < nearest, chi2, nearest)
+    for line in range(lines):
+        at = _place(line, index)
+        terms[at + _HEIGHT] *= exp(0.5 * (nearest - terms[at + _CHI2]))
+        heights += terms[at + _HEIGHT]
     return heights, nearest
+
+
+@inline
+def _add_gradient(
+    sample: Sample,
+    first: int,
+    count: int,
+    line: int,
+    terms: Scratch,
+    scales: Scratch,
+    sums: Scratch,
+) -> None:
+    members = slope = offset = variance = by_u = by_u_squared = repeat(0.0)
+    for index in range(count):
+        at = _place(line, index)
+        share = terms[at + _HEIGHT] * scales[index]
+        members, variance = members + share, variance + share * terms[at + VARIANCE]
+        slope, offset = slope + share * terms[at + SLOPE], offset + share * terms[at + OFFSET]
+        if sample.has_spread:
+            u = _brightness(sample, first + index)
+            moment = share * terms[at + VARIANCE] * u
+            by_u, by_u_squared = by_u + moment, by_u_squared + moment * u
+    row = line * COLUMNS
+    sums[row + FRACTION] += members
+    sums[row + SLOPE] += slope
+    sums[row + OFFSET] += offset
+    sums[row + VARIANCE] += 0.5 * (variance + by_u_squared) - by_u
+    sums[row + BRIGHT] += 0.5 * by_u_squared
+    sums[row + LINK] += by_u - by_u_squared
 
 
 @kernel
@@ -146,32 +186,27 @@ def log_likelihood(sample: Sample, table: Array, first: int, last: int, out: Arr
     ln L itself goes in `out[-1, 0]`, where the outliers have no slope.
     """
     lines = len(table) - 1
-    terms, sums = scratch(len(table) * _TERMS), zeros(len(table) * COLUMNS)
+    terms, scales, sums = zeros(_place(lines + 1, 0)), scratch(_RUN), zeros(table.size)
     product, powers, rest = repeat(1.0), repeat(0.0), repeat(0.0)
-    for group in range(first, last):
-        heights, nearest = _mix(sample, group, table, terms)
-        counts = _value(sample, group, _COUNTS)
-        # Multiplying, with the exponents kept apart, saves a logarithm for each point.
-        product *= where(counts > 0.0, heights, 1.0)
-        powers, product = powers + exponent(product), mantissa(product)
-        scale = counts / heights
-        rest += (
-            counts * (0.5 * nearest + _LN_ROOT_TWO_PI) + 0.0 * scale
-        )  # NaN, if the sum was 0 or NaN
+    for start in range(first, last, _RUN):
+        count = min(_RUN, last - start)
         for line in range(lines):
-            share = terms[line * _TERMS + _HEIGHT] * scale
-            sums[line * COLUMNS + FRACTION] += share
-            for column in range(SPREAD):
-                sums[line * COLUMNS + column] += share * terms[line * _TERMS + column]
-            if sample.has_spread:
-                for column in range(SPREAD, FRACTION):
-                    sums[line * COLUMNS + column] += share * terms[line * _TERMS + column]
-        if sample.has_outliers:
-            sums[lines * COLUMNS + FRACTION] += terms[lines * _TERMS + _HEIGHT] * scale
+            _line_terms(sample, start, count, table, line, terms)
+        for index in range(count):
+            heights, nearest = _mix(sample, start + index, index, table, terms)
+            counts = _value(sample, start + index, _COUNTS)
+            # Multiplying, with the exponents kept apart, saves a logarithm for each point.
+            product *= where(counts > 0.0, heights, 1.0)
+            powers, product = powers + exponent(product), mantissa(product)
+            scales[index] = counts / heights
+            rest += counts * (0.5 * nearest + _LN_ROOT_TWO_PI)
+        for line in range(lines + sample.has_outliers):
+            _add_gradient(sample, start, count, line, terms, scales, sums)
     for line in range(len(table)):
         for column in range(COLUMNS):
             out[line, column] = total(sums[line * COLUMNS + column])
-    out[lines, 0] = total(log(product) + powers * _LN2 - rest)
+    is_sound = np.isfinite(out[0, FRACTION])  # the mantissa hides a sum that was 0 or NaN
+    out[lines, 0] = total(log(product) + powers * _LN2 - rest) if is_sound else -np.inf
 
 
 @kernel
@@ -179,16 +214,19 @@ def mean_shares(
     sample: Sample, tables: Array, first: int, last: int, shares: Array, chi2: Array
 ) -> None:
     """Over some tables, average each point's responsibilities and its t² over its variance."""
-    rows, count = tables.shape[1] - (not sample.has_outliers), shares.shape[1]
-    terms = zeros(tables.shape[1] * _TERMS)
-    for group in range(first, last):
-        for draw in range(len(tables)):
-            scale = (1.0 / len(tables)) / _mix(sample, group, tables[draw], terms)[0]
-            for row in range(rows):
-                place = row * count + group * WIDTH
-                store(shares, place, load(shares, place) + terms[row * _TERMS + _HEIGHT] * scale)
-                store(
-                    chi2,
-                    place,
-                    load(chi2, place) + terms[row * _TERMS + _CHI2] * (1.0 / len(tables)),
-                )
+    lines, each = tables.shape[1] - 1, 1.0 / len(tables)
+    terms = zeros(_place(lines + 1, 0))
+    for start in range(first, last, _RUN):
+        count = min(_RUN, last - start)
+        for table in tables:
+            for line in range(lines):
+                _line_terms(sample, start, count, table, line, terms)
+            for index in range(count):
+                scale = each / _mix(sample, start + index, index, table, terms)[0]
+                for line in range(len(shares)):
+                    place, at = (
+                        line * shares.shape[1] + (start + index) * WIDTH,
+                        _place(line, index),
+                    )
+                    store(shares, place, load(shares, place) + terms[at + _HEIGHT] * scale)
+                    store(chi2, place, load(chi2, place) + terms[at + _CHI2] * each)

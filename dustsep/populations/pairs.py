@@ -77,7 +77,7 @@ def template_cleaner(group: ResolutionGroup, *, subtract_cmb: bool) -> Cleaner:
 
     def clean(factors: Array) -> tuple[Array, Array]:
         values, variance = np.zeros((2, group.pixel_count))
-        for index in np.flatnonzero(factors):
+        for index in np.flatnonzero(factors).tolist():
             band, (data, noise) = group.bands[index], group.band_map(index)
             values += factors[index] / (band.gain or 1) * (data - (band.monopole or 0))
             variance += (factors[index] / (band.gain or 1)) ** 2 * noise

@@ -26,7 +26,7 @@ class Points:
         """Leave out what is missing. A noise may be one number for all."""
         named = {"x": x, "y": y, "sigma_x": sigma_x, "sigma_y": sigma_y}
         try:
-            arrays = {
+            arrays: dict[str, Array] = {
                 key: np.ma.filled(np.ma.asarray(v, float), np.nan) for key, v in named.items()
             }
         except (TypeError, ValueError):
@@ -65,10 +65,16 @@ class Points:
         x, y, variance_x, variance_y = (values[chosen] for values in arrays)
         return Points(x, y, variance_x, variance_y, np.ones(count, bool))
 
-    def stretch(self, slope: float) -> Array:
+    def stretch(self, slope: float | Array) -> Array:
         """t² / r²: the squared distance along the noise's direction, over that along y."""
         across = slope**2 * self.variance_x
         return (across * self.variance_x + self.variance_y**2) / (across + self.variance_y) ** 2
+
+    def with_noise_along(self, axis: str, slope: float) -> "Points":
+        """The noise about a line of this slope, moved into "x" or "y". The scatter follows it."""
+        whole, none = self.variance_y + slope**2 * self.variance_x, np.zeros(len(self))
+        in_x, in_y = (whole / slope**2, none) if axis == "x" else (none, whole)
+        return Points(self.x, self.y, in_x, in_y, self.used)
 
     def rough_line(self, *, offset: bool) -> tuple[float, float, float]:
         """Slope, offset and the scatter in y, which outliers hardly move."""

@@ -6,7 +6,7 @@ from dustsep.cluster.team import SERIAL, Team
 from dustsep.errors import UserError
 from dustsep.kernels.lanes import WIDTH
 from dustsep.populations.coordinates import Coordinates, chain_rule, log_density
-from dustsep.populations.likelihood import ALONG_NOISE, Sample, log_likelihood, mean_shares, packed
+from dustsep.populations.likelihood import Sample, log_likelihood, mean_shares, packed
 from dustsep.populations.points import Points
 from dustsep.populations.settings import Lines
 from dustsep.settings import Array
@@ -24,7 +24,6 @@ class LinePosterior:
         team: Team = SERIAL,
         *,
         whole: "LinePosterior | None" = None,
-        direction: int = ALONG_NOISE,
     ) -> None:
         """With `whole`, this is a variation on it that keeps its priors and its rough line."""
         self.points, self.model, self.team = points, model, team
@@ -42,27 +41,22 @@ class LinePosterior:
                 points.y,
                 points.variance_x,
                 points.variance_y,
-                self._outlier_density(direction),
+                self._outlier_density(),
             ),
-            direction,
             model.scatter == "proportional",
+            self.coordinates.faint_x,
+            1 / self.coordinates.x_span,
             model.outliers,
-            model.noise_projection == "paper" and direction == ALONG_NOISE,
+            model.noise_projection == "paper",
         )
 
-    def stretch(self, slope: float, direction: int) -> Array:
-        """t² / r² at each point, with t measured in this direction."""
-        if direction == ALONG_NOISE:
-            return self.points.stretch(slope)
-        return np.full(len(self.points), (slope**-2, 1.0)[direction - 1])
-
-    def _outlier_density(self, direction: int) -> Array:
+    def _outlier_density(self) -> Array:
         """A Cauchy distribution in t about the rough line: fixed, so that it can take no real line."""
         if not self.model.outliers:
             return np.zeros(len(self.points))
         slope, offset, scatter = self.line
         distance = (self.points.y - offset - slope * self.points.x) / (_OUTLIER_WIDTH * scatter)
-        width = _OUTLIER_WIDTH * scatter * np.sqrt(self.stretch(slope, direction))
+        width = _OUTLIER_WIDTH * scatter * np.sqrt(self.points.stretch(slope))
         return 1 / (np.pi * width * (1 + distance**2))
 
     def _evaluate(self, z: Array, prior: float) -> tuple[float, Array]:

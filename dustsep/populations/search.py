@@ -8,14 +8,11 @@ import numpy as np
 from dustsep.errors import UserError
 from dustsep.populations.coordinates import Coordinates
 from dustsep.populations.likelihood import (
-    ALONG_NOISE,
-    ALONG_X,
-    ALONG_Y,
+    BRIGHT,
     FRACTION,
+    LINK,
     OFFSET,
-    PIVOT,
     SLOPE,
-    SPREAD,
     VARIANCE,
 )
 from dustsep.populations.posterior import LinePosterior
@@ -57,25 +54,17 @@ def _starts(posterior: LinePosterior, random: np.random.Generator) -> Iterator[A
     slope = slope or scatter / points.x.std()
     variance = scatter**2 * float(np.median(points.stretch(slope)))
     faint, middle, bright = np.quantile(points.x, [0.02, 0.5, 0.9])
-    base = np.tile([slope, offset, variance, 0.0, faint, 1.0], (lines, 1))
-    base[:, SPREAD] = np.clip(scatter / abs(slope) / points.x.std() / 3, 1e-4, 0.3)
+    base = np.tile([slope, offset, variance, variance, 0.7, 1.0], (lines, 1))
     if lines > 1:  # the last line all but empty, and as the prior would have it
-        rows = base.copy()
-        rows[:, SLOPE] *= 1 + 0.3 * base[:, SPREAD] * np.arange(lines)
-        rows[-1] = [
-            1.0,
-            posterior.model.priors.offset_mean,
-            points.total_variance,
-            0.3,
-            middle,
-            1 / len(points),
-        ]
+        rows, wide, level = base.copy(), points.total_variance, posterior.model.priors.offset_mean
+        rows[:, SLOPE] += 0.1 * scatter / points.x.std() * np.arange(lines)
+        rows[-1] = [1.0, level, wide, wide, 0.0, 1 / len(points)]
         yield posterior.coordinates.position(rows)
-        rows[-1] = [0.0, points.y.mean(), points.y.var(), 0.3, middle, 0.05]  # and flat
+        rows[-1] = [0.0, points.y.mean(), points.y.var(), points.y.var(), 0.7, 0.05]  # and flat
         yield posterior.coordinates.position(rows)
     for attempt in range(3 + _STARTS_PER_EXTRA_LINE * (lines - 1)):
         rows = base.copy()
-        rows[:, PIVOT] = (faint, middle, faint - points.x.std())[attempt % 3]
+        rows[:, LINK] = (0.7, 0.0, 0.95)[attempt % 3]
         rows[:, FRACTION] = np.sort(random.dirichlet(np.ones(lines)))[::-1] + 0.01
         reach = scatter * np.exp(random.uniform(0, 2)) * (lines > 1 or attempt > 0)
         turn = reach * random.normal(size=lines) / max(bright - faint, points.x.std())
@@ -85,6 +74,7 @@ def _starts(posterior: LinePosterior, random: np.random.Generator) -> Iterator[A
             rows[:, OFFSET] -= turn * (faint, middle)[attempt % 2]
             rows[1:, OFFSET] += reach * random.normal(size=lines - 1) * (attempt % 4 == 3)
         rows[1:, VARIANCE] *= np.exp(random.uniform(-1, (1, 7)[attempt % 3 == 0], lines - 1))
+        rows[:, BRIGHT] = rows[:, VARIANCE] * 2
         yield posterior.coordinates.position(rows)
 
 
@@ -166,18 +156,17 @@ def search(posterior: LinePosterior, random: np.random.Generator) -> Search:
 def slopes_by_direction(posterior: LinePosterior, position: Array) -> Array:
     """The slopes refitted with the scatter along x, and along y, over (direction, line)."""
     coordinates, slopes = posterior.coordinates, []
-    for direction in (ALONG_X, ALONG_Y):
-        turned = LinePosterior(
-            posterior.points, posterior.model, posterior.team, whole=posterior, direction=direction
-        )
-        start = position.copy()
-        if VARIANCE in coordinates.columns:  # the same scatter, measured in the new direction
-            for line, slope in zip(
-                coordinates.by_line(start), coordinates.values(position)["slope"], strict=True
-            ):
-                ratio = posterior.stretch(slope, direction) / posterior.stretch(slope, ALONG_NOISE)
-                place = coordinates.columns.index(VARIANCE)
-                line[place] = min(line[place] + np.log(np.median(ratio[:_THINNED])), 5)
+    values, points = coordinates.values(position), posterior.points
+    main = float(values["slope"][values["fraction"].argmax()])
+    places = [i for i, column in enumerate(coordinates.columns) if column in (VARIANCE, BRIGHT)]
+    for axis in "xy":
+        moved, start = points.with_noise_along(axis, main), position.copy()
+        turned = LinePosterior(moved, posterior.model, posterior.team, whole=posterior)
+        for line, slope in zip(coordinates.by_line(start), values["slope"], strict=True):
+            ratio = moved.thinned(_THINNED).stretch(slope) / points.thinned(_THINNED).stretch(slope)
+            line[places] = np.minimum(
+                line[places] + np.log(np.median(ratio)), 5
+            )  # the same scatter
         found = climb(turned, start, _widths(posterior), tolerance=0.01)
         slopes.append(coordinates.values(found.position)["slope"])
     return np.array(slopes)

@@ -20,7 +20,6 @@ class Priors(Settings):
     offset_sigma: Positive = 1.0
     offset_limit: Positive = 2.0  # from the mean
     variance_limit: Positive = 2.0
-    spread_limit: Positive = 1.0  # of the slope, as a share of the slope
     outlier_limit: Annotated[float, Field(gt=0, lt=1)] = 0.2
 
     @model_validator(mode="after")

@@ -55,7 +55,8 @@ def log_kde(sample: Array, at: Array) -> Array:
     )
     # Nodes crowd where the sample is, and thin out over the rest of the range asked for.
     centre, ends = np.median(sample), np.array([at.min(), at.max()])
-    nodes = centre + width * np.sinh(np.linspace(*np.arcsinh((ends - centre) / width), _KDE_NODES))
+    low, high = np.arcsinh((ends - centre) / width)
+    nodes = centre + width * np.sinh(np.linspace(low, high, _KDE_NODES))
     exponents = -0.5 * ((nodes[:, None] - sample) / width) ** 2
     peak = exponents.max(axis=1)
     values = peak + np.log(

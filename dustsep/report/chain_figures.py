@@ -39,11 +39,12 @@ def corner_figure(draws: Mapping[str, Array]) -> Figure:
     names, count, tile = list(draws), len(draws), _BINS + 2
     flat = [values.ravel() for values in draws.values()]
     limits = [
-        np.percentile(values, [0.2, 99.8]) + [0, 1e-300 + 1e-12 * abs(values[0])] for values in flat
+        np.percentile(values, [0.2, 99.8]) + np.array([0, 1e-300 + 1e-12 * abs(values[0])])
+        for values in flat
     ]
-    size = 0.75 * count + 1.7
+    size = 0.75 * count + 1.35
     figure = Figure((size, size))
-    axes = figure.add_axes((1.55 / size, 1.55 / size, 1 - 1.65 / size, 1 - 1.65 / size))
+    axes = figure.add_axes((1.2 / size, 1.2 / size, 1 - 1.3 / size, 1 - 1.3 / size))
     image, ticks, labels = np.full((count * tile,) * 2, np.nan), [], []
     for column, (values, (low, high)) in enumerate(zip(flat, limits, strict=True)):
         left = column * tile + 1
@@ -63,11 +64,17 @@ def corner_figure(draws: Mapping[str, Array]) -> Figure:
         ticks.append((np.array(places) - low) / (high - low) * _BINS + 1)
         labels.append(texts)
         axes.text(
-            left + _BINS / 2, -1.25 / 0.75 * tile, names[column], ha="center", va="top", size=8
+            left + _BINS / 2, -1.0 / 0.75 * tile, names[column], ha="center", va="top", size=8
         )
-        axes.text(
-            -2 / 0.75 * tile, base + _BINS / 2, names[column] * (column > 0), va="center", size=8
-        )
+        if column:
+            axes.text(
+                -1.05 / 0.75 * tile,
+                base + _BINS / 2,
+                names[column],
+                va="center",
+                size=8,
+                rotation=90,
+            )
     axes.imshow(
         image, cmap="Blues", vmin=-0.05, origin="lower", extent=(0, count * tile, 0, count * tile)
     )

@@ -29,10 +29,7 @@ def pairs_in(tree: DataTree) -> dict[str, DataTree]:
 def models_of(tree: DataTree, pair: str) -> dict[str, DataTree]:
     """In the order of the paper's Table 3: with scatter, without, and then the rest."""
     nodes = _finished(tree, f"mixture_models/{pair}")
-    return {
-        name: nodes[name]
-        for name in sorted(nodes, key=lambda name: name.split("_")[::-1][:-1] + [""] + [name])
-    }
+    return {name: nodes[name] for name in sorted(nodes, key=lambda name: name.partition("_")[::-1])}
 
 
 def pair_label(name: str) -> str:
@@ -73,6 +70,13 @@ def _slopes_differ(draws: Dataset) -> bool:
     return any(abs((a - b).mean()) > 3 * (a - b).std() for a, b in combinations(slopes, 2))
 
 
+def _outlier_like(own: Dataset) -> np.ndarray:
+    """The populations that are small, and far broader than the main one."""
+    variance, fraction = own["ml_variance"].values, own["ml_fraction"].values
+    is_broad = variance > _OUTLIER_VARIANCE * variance[fraction.argmax()]
+    return np.flatnonzero(is_broad & (fraction < _OUTLIER_FRACTION) & ~own["empty"].values)
+
+
 def claim(node: DataTree, models: dict[str, DataTree]) -> tuple[bool, str]:
     """Whether the pair shows several populations, and why or why not."""
     count = node.sizes["population"]
@@ -87,11 +91,14 @@ def claim(node: DataTree, models: dict[str, DataTree]) -> tuple[bool, str]:
     against = f"Δln Z = {gap:+,.1f} against {name}"
     if gap < DECISIVE + 3 * error:
         return False, f"no evidence for {count} populations: {against}"
-    if not node["converged"] or node["empty"].any():
-        return (
-            False,
-            f"no claim: {'a population is empty' if node['empty'].any() else 'not converged'}; {against}",
-        )
+    doubts = {
+        "a population is empty": node["empty"].any(),
+        "the fit has not converged": not node["converged"],
+        "a prior bound is reached": node.attrs["at_bounds"],
+        "a population may be outliers": len(_outlier_like(node.to_dataset())),
+    }
+    if doubt := next((text for text, applies in doubts.items() if applies), None):
+        return False, f"no claim, as {doubt}: {against}"
     if not _slopes_differ(node["posterior"].to_dataset()):
         return False, f"one slope, with scatter that is not Gaussian: {against}"
     return True, f"{count} populations: {against}"
@@ -99,7 +106,9 @@ def claim(node: DataTree, models: dict[str, DataTree]) -> tuple[bool, str]:
 
 def _faults(node: DataTree) -> list[str]:
     own, faults = node.to_dataset(), list(node.attrs["at_bounds"])
-    if not own["converged"]:
+    if not own["converged"] and "r_hat" not in own:
+        faults.append("nested sampling disagrees with importance sampling, so it has not converged")
+    elif not own["converged"]:
         faults.append(
             f"not converged (R̂ = {float(own['r_hat']):.3f}, {float(own['effective_draws']):.0f} "
             f"effective draws, {int(own['divergences'])} divergences); raise the sampler's draws"
@@ -108,18 +117,15 @@ def _faults(node: DataTree) -> list[str]:
     if own["rival_maxima"]:
         slopes = ", ".join(f"{slope:.4g}" for slope in own["maximum_slope"].values[1])
         faults.append(
-            f"a rival maximum, with slopes {slopes}, lies {-float(own['maximum_log_mass'][1]):.1f} lower in ln Z"
+            f"a rival maximum, with slopes {slopes}, "
+            f"lies {-float(own['maximum_log_mass'][1]):.1f} lower in ln Z"
         )
     if np.isfinite(own["flat_excess"]):
         faults.append(
             f"with one line flat, ln L is {float(own['flat_excess']):,.0f} higher; that maximum is left "
             "out of the draws and the evidence, as its scatter is measured in another direction"
         )
-    variance, fraction = own["ml_variance"].values, own["ml_fraction"].values
-    is_broad = (variance > _OUTLIER_VARIANCE * variance[fraction.argmax()]) & (
-        fraction < _OUTLIER_FRACTION
-    )
-    for index in np.flatnonzero(is_broad & ~own["empty"].values):
+    for index in _outlier_like(own):
         faults.append(
             f"population {index} is broad and small, as outliers are; try model.outliers=true"
         )
@@ -237,7 +243,8 @@ def add_mixture_findings(tree: DataTree, findings: Findings) -> None:
     for pair, tracer, value, _, chance in correlations:
         if tracer == "hot_share":
             findings.statements.append(
-                f"{pair}: the steepest population and the hot share correlate at {value} (p = {chance} against rotated maps)."
+                f"{pair}: the steepest population and the hot share correlate at {value} "
+                f"(p = {chance} against rotated maps)."
             )
     if any(row[1] == "hot_share" for row in correlations):
         findings.cautions.append(HOT_SHARE_CAUTION)

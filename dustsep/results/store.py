@@ -29,7 +29,7 @@ class Variable(NamedTuple):
     description: str = ""
 
     @property
-    def attributes(self) -> dict[str, str]:
+    def attributes(self) -> dict[str, Any]:
         return {"units": self.units} | ({"long_name": self.description} if self.description else {})
 
 

@@ -1,7 +1,7 @@
 """Hamiltonian Monte Carlo for any model, over a function that gives a log density and its gradient.
 
-The Hamiltonian is split about a Gaussian that approximates the posterior (Shahbaba et al. 2014,
-"Split Hamiltonian Monte Carlo"). Motion under the Gaussian is an exact rotation, and only the rest
+The Hamiltonian is split about a Gaussian that approximates the posterior ("split HMC").
+Motion under the Gaussian is an exact rotation, and only the rest
 is integrated by kicks. A quarter turn gives an independent draw, so a posterior that is nearly
 Gaussian costs one gradient a draw; the step shrinks as far as any other needs.
 """
@@ -18,7 +18,7 @@ from dustsep.settings import Array, Settings
 
 _TURN_RANGE = (0.4 * math.pi, 0.65 * math.pi)  # jittered, so that no length resonates
 _LONGEST_STEP = _TURN_RANGE[1]
-_SHORTEST_STEP = _LONGEST_STEP / 48
+_MAX_STEPS = 48
 _DIVERGENT_ERROR = 1000.0
 _DISPERSION = 2.0  # of a chain's start, in σ
 
@@ -46,10 +46,15 @@ class _Walker:
     def __init__(self, density: Density, shape: Gaussian, random: np.random.Generator) -> None:
         self.density, self.random, self.gradients = density, random, 0
         self.step, self.shape = _LONGEST_STEP, shape
-        for dispersion in (_DISPERSION, 1.0, 0.0):
-            self._move(dispersion * random.standard_normal(len(shape.centre)))
-            if np.isfinite(self.value):
+        offset, peak = (
+            _DISPERSION * random.standard_normal(len(shape.centre)),
+            density(shape.centre)[0],
+        )
+        for _ in range(20):  # a start far up a wall that the Gaussian knows nothing of would stick
+            self._move(offset)
+            if peak - self.value < 5 * _DISPERSION**2 * len(offset):
                 break
+            offset = offset / 2
 
     def _evaluate(self, z: Array) -> tuple[float, Array]:
         self.gradients += 1
@@ -67,7 +72,7 @@ class _Walker:
     def _transition(self, momentum: Array, turn: float, threshold: float) -> float:
         """One trajectory and its Metropolis test. Returns the error in energy."""
         steps = math.ceil(turn / self.step)
-        step = turn / steps
+        step, steps = turn / steps, min(steps, _MAX_STEPS)
         cosine, sine = math.cos(step), math.sin(step)
         z, energy = self.z, momentum @ momentum / 2 - self.value
         momentum = momentum + step / 2 * self.force
@@ -94,7 +99,7 @@ class _Walker:
             if target:
                 miss = math.exp(-max(error, 0)) - target - (error > _DIVERGENT_ERROR)
                 step = self.step * math.exp(2 * miss / math.sqrt(draw + 4))
-                self.step = min(max(step, _SHORTEST_STEP), _LONGEST_STEP)
+                self.step = min(step, _LONGEST_STEP)
         return Chain(
             self.shape.centre + white @ self.shape.root.T,
             values,

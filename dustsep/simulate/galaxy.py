@@ -65,7 +65,10 @@ def galaxy(nside: int, seed: int, threads: int = 1) -> dict[str, Array]:
     nearby = np.exp(0.7 * field("near")) * (1 + 1.5 * ridges("loops", 0.12))
     sky["near"] = (10 + 130 * np.exp(-np.abs(latitude) / 14)) * nearby
     ionised = (0.5 + 9 * np.exp(-height / 9)) * np.exp(0.9 * field("ionised", -3.0, 8.0))
-    sky["halpha"] = -3 * 60 * np.tanh(ionised / 60)  # it saturates where dust hides it
+    limit = 0.25 * (
+        sky["cold"] + sky["hot"] + sky["near"]
+    )  # it cannot hide more dust than there is
+    sky["halpha"] = -limit * np.tanh(3 * ionised / limit)
     sky["freefree"] = 2 * ionised * starlight**2
     cmb = gaussian_field(cmb_power(nside), nside, stream(seed, "sky", "cmb"), threads)
     sky["cmb"] = cmb - np.float32(cmb[polar].mean(dtype=float))

@@ -21,7 +21,7 @@ from dustsep.sky import sphere
 
 _REFERENCE_GHZ = 857.0
 _MICROKELVIN_PER_MJY = 44.32  # Rayleigh-Jeans, at the reference
-_MJY_PER_HI = 0.5  # at the reference, for 1e20 cm⁻²
+_MJY_PER_HI = 0.9  # at the reference, for 1e20 cm⁻²
 _STEP = 1e-4
 
 

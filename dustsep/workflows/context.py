@@ -12,6 +12,7 @@ from dustsep.cluster.team import Team
 from dustsep.cluster.world import World
 
 _LOG_SECONDS = 30.0
+_LOG_WIDTH = 200
 
 
 def duration(seconds: float) -> str:
@@ -20,9 +21,12 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
-def user_console(*, quiet: bool = False, stderr: bool = False) -> Console:
+def user_console(*, quiet: bool = False) -> Console:
     """A console that prints names from a config as they are, never as markup."""
-    return Console(markup=False, highlight=False, emoji=False, quiet=quiet, stderr=stderr)
+    console = Console(markup=False, highlight=False, emoji=False, quiet=quiet)
+    if not console.is_terminal:
+        console.width = _LOG_WIDTH
+    return console
 
 
 @dataclass(frozen=True)

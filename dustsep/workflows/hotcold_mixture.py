@@ -64,7 +64,7 @@ class MixtureStage:
             result = analysis.job(Fit(pair, self.model.label)).run()
             share = analysis.extra_maps[HOT_SHARE][analysis.points(pair).used]
             evidence[:, index] = result.evidence
-            converged[index] = result.diagnostics is None or result.diagnostics.converged
+            converged[index] = result.converged
             slope[index], slope_rms[index] = (
                 result.draws["slope"].mean((0, 1)),
                 result.draws["slope"].std((0, 1)),

@@ -47,7 +47,7 @@ def _parameters(
 def _convergence(fit: MixtureFit) -> dict[str, Variable]:
     checks = fit.diagnostics
     if checks is None:
-        return {"converged": Variable((), True)}
+        return {"converged": Variable((), fit.converged, "1", "it agrees with importance sampling")}
     return {
         "converged": Variable((), checks.converged),
         "r_hat": Variable((), checks.r_hat.max(), "1", "the worst of any parameter"),
