@@ -34,9 +34,9 @@ def fastest(rounds: int, warm: bool = True, **calls: Callable[[], object]) -> di
     return times
 
 
-def configured(*overrides: str, threads: int = 1):
+def configured(*overrides: str, threads: int = 1, config_dirs=()):
     """A validated config, and a silent context to use it in."""
-    ((config, _),) = plan_runs(overrides, [])
+    ((config, _),) = plan_runs(overrides, config_dirs)
     return config, Context(World(), Team(threads), user_console(quiet=True))
 
 

@@ -6,7 +6,7 @@ import sys
 import scipy.linalg  # noqa: F401  # loads its BLAS, which must be there to be limited
 from threadpoolctl import threadpool_limits
 
-MODULES = ["components", "populations"]
+MODULES = ["components", "populations", "preparation"]
 
 
 def main(chosen: list[str]) -> None:
@@ -14,7 +14,7 @@ def main(chosen: list[str]) -> None:
     for name in MODULES:
         for benchmark in importlib.import_module(name).BENCHMARKS:
             if not chosen or name in chosen or benchmark.__name__ in chosen:
-                with threadpool_limits(1):
+                with threadpool_limits(1, "blas"):
                     for row in benchmark():
                         print(f"| {row.what} | {row.measured} | {row.target} |", flush=True)
 

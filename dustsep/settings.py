@@ -4,7 +4,7 @@ import re
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 MAX_NSIDE = 8192
 
@@ -30,8 +30,14 @@ def _check_name(name: str) -> str:
     return name
 
 
-Nside = Annotated[int, AfterValidator(_check_nside)]
+def _refuse_truth(value: Any) -> Any:
+    if isinstance(value, bool):  # which YAML makes of yes, no, on and off
+        raise ValueError("must be a number")
+    return value
+
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(_refuse_truth)]
+Nside = Annotated[Count, AfterValidator(_check_nside)]
 Name = Annotated[str, AfterValidator(_check_name)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Count = Annotated[int, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_refuse_truth)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_refuse_truth)]

@@ -2,10 +2,14 @@ import os
 from pathlib import Path
 
 import pytest
+import yaml
+from helpers import configured
 from hypothesis import settings
 
 import dustsep
 from dustsep.app.cli import main
+from dustsep.workflows.inspection import preview
+from dustsep.workflows.preparation import prepare
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
@@ -56,3 +60,19 @@ def simulated(tmp_path_factory, run):
     folder = tmp_path_factory.mktemp("simulated")
     run("task=simulate", f"output={folder}")
     return folder
+
+
+@pytest.fixture
+def prepared(tmp_path):
+    """Prepares a dataset given as a dict, whose files are in `tmp_path`."""
+
+    def prepared(dataset, *overrides):
+        (tmp_path / "conf/dataset").mkdir(parents=True, exist_ok=True)
+        text = yaml.safe_dump({"root": str(tmp_path), **dataset}, sort_keys=False)
+        (tmp_path / "conf/dataset/mine.yaml").write_text(text)
+        overrides = ("dataset=mine", f"cache_dir={tmp_path}/cache", *overrides)
+        config, context = configured(*overrides, config_dirs=[tmp_path / "conf"])
+        preview(config)
+        return prepare(config, context)
+
+    return prepared

@@ -4,8 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import healpy
 import numpy as np
 import pytest
+from astropy.io import fits
 
 from dustsep.app.tasks import plan_runs
 from dustsep.cluster.team import Team
@@ -37,3 +39,52 @@ def assert_same_bits(first, second):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def write_table(path, columns, *, width=1, primary=None, **cards):
+    """A FITS table of {name: (values, unit)}, NESTED and Galactic unless `cards` say otherwise."""
+    formats = {"f4": "E", "f8": "D", "u1": "B", "i4": "J", "i8": "K"}
+    table = fits.BinTableHDU.from_columns(
+        [
+            fits.Column(
+                name,
+                f"{width}{formats[values.dtype.str[1:]]}",
+                unit,
+                array=values.reshape(-1, width),
+            )
+            for name, (values, unit) in columns.items()
+        ]
+    )
+    nside = int(np.sqrt(len(next(iter(columns.values()))[0]) / 12))
+    cards = {"PIXTYPE": "HEALPIX", "ORDERING": "NESTED", "COORDSYS": "G", "NSIDE": nside} | cards
+    table.header.update({key: value for key, value in cards.items() if value is not None})
+    fits.HDUList([fits.PrimaryHDU(header=fits.Header(primary or {})), table]).writeto(
+        path, overwrite=True
+    )
+    return Path(path).name
+
+
+def random_alm(lmax, seed=0, slope=-2.5):
+    """Coefficients of a field with an rms near 1."""
+    ell = healpy.Alm.getlm(lmax)[0]
+    alm = (
+        np.random.default_rng(seed).normal(size=2 * len(ell)).view(complex)
+        * (ell + 3.0) ** (slope / 2)
+        * 2
+    )
+    alm[: lmax + 1] = alm[: lmax + 1].real
+    return alm
+
+
+def nested_map(alm, nside, fwhm_arcmin=0.0):
+    beam = healpy.gauss_beam(np.radians(fwhm_arcmin / 60), healpy.Alm.getlmax(len(alm)))
+    return healpy.reorder(healpy.alm2map(healpy.almxfl(alm, beam), nside), r2n=True)
+
+
+def coarser(values, nside):
+    return values.reshape(12 * nside**2, -1).mean(axis=1)
+
+
+def band(file, rms=0.01, ghz=857, **keys):
+    """A band's entry in a dataset."""
+    return {"frequency_ghz": ghz, "map": file, "noise": {"rms": rms}} | keys

@@ -112,7 +112,7 @@ ALL_GAINS = [f"dataset.bands.{name}.gain=fit" for name in configured()[0].datase
         (["dataset.bands.hfi100_1.noise.column=I_STOKES"], "not that of `kind: variance`"),
         (["~dataset.maps.near"], "needs the template `near`"),
         (["dataset.maps.freefree.unit=K_RJ"], "Give its `factor`"),
-        (["dataset.maps.hi.factor=1e20"], "must be in 1e20"),
+        (["dataset.maps.hi.factor=1e20"], "it must be in 1e20"),
         (["mask=file", "mask.file=files/empty.fits"], "the mask keeps no pixel"),
         (SIX_BANDS, "6 bands cannot test a model with 6 free components"),
         (ALL_GAINS, "leaves the overall scale free"),

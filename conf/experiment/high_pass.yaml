@@ -7,4 +7,4 @@ model:
   pairs: [[ghz857, ghz353]]
   offset: false
   compare: []
-  high_pass: {file: null, column: GAL060, sky_fraction: 0.6, brightness_ghz: 857}
+  high_pass: {file: '${galactic_masks:}', column: GAL060, sky_fraction: 0.6, brightness_ghz: 857}

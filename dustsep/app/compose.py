@@ -20,7 +20,8 @@ from dustsep.app.overrides import Change, partition
 from dustsep.app.validation import validate
 from dustsep.components.grid import MAX_POINTS, AroundModel
 from dustsep.errors import UserError
-from dustsep.workflows.config import Components
+from dustsep.sky.settings import resolve_path
+from dustsep.workflows.config import Components, cache_folder
 
 _PRIMARY = "dustsep_primary"
 
@@ -31,7 +32,24 @@ def _linspace(start: float, stop: float, count: int) -> list[float]:
     return [float(f"{value:.12g}") for value in np.linspace(start, stop, count)]
 
 
+def _galactic_masks(*, _root_: DictConfig) -> str | None:
+    named = _root_.dataset.get("galactic_masks")
+    name = named.get("file") if isinstance(named, DictConfig) else named
+    return name and str(resolve_path(name, _root_.dataset.get("root")))
+
+
+def _horn_file(pattern: str, horn: str, nside: int, *, _root_: DictConfig) -> str:
+    text = str(_root_.dataset.variables[pattern])
+    return text.replace("{horn}", horn).replace("{nside}", str(nside))
+
+
+OmegaConf.register_new_resolver("horn_file", _horn_file, replace=True)
 OmegaConf.register_new_resolver("linspace", _linspace, replace=True)
+OmegaConf.register_new_resolver("inverse", lambda value: 1 / value, replace=True)
+OmegaConf.register_new_resolver(
+    "downloads", lambda name: str(cache_folder(name) / "downloads"), replace=True
+)
+OmegaConf.register_new_resolver("galactic_masks", _galactic_masks, replace=True)
 
 
 @contextmanager
@@ -69,7 +87,13 @@ def _choose_groups(choices: Sequence[Change], folders: Sequence[Path]) -> DictCo
             f"there is no {group} {name!r}. Choose from: {known}. For your own "
             f"{group}/{name}.yaml, give the folder that holds {group}/ with --config-dir."
         ) from None
-    except (HydraException, yaml.YAMLError, UnicodeDecodeError, ValueError, OSError) as error:
+    except UnicodeDecodeError as error:
+        files = (file for folder in folders for file in folder.rglob("*.yaml"))
+        name = next(
+            (str(file) for file in files if error.object in file.read_bytes()), "a config file"
+        )
+        raise UserError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+    except (HydraException, yaml.YAMLError, ValueError, OSError) as error:
         raise UserError(f"cannot read the config files: {_one_line(error)}") from None
 
 
@@ -87,11 +111,22 @@ def _apply(config: DictConfig, changes: Sequence[Change]) -> None:
                 raise UserError(f"cannot remove {change.key}: there is no such key.")
             del node[leaf]
         else:
+            parent = change.key.rpartition(".")[0]
+            if parent and isinstance(name := OmegaConf.select(config, parent), str):
+                OmegaConf.update(config, parent, {"file": name})  # for which a bare name stood
             OmegaConf.update(config, change.key, change.value, force_add=True)
 
 
 def _plain(node: Any) -> Any:
     return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+
+
+def _drop_null_entries(config: DictConfig) -> None:
+    """A file cannot remove a key of the file that it extends, but can set it to null."""
+    for key in ("model.components", "dataset.bands", "dataset.maps"):
+        if isinstance(entries := OmegaConf.select(config, key), DictConfig):
+            for name in [name for name, entry in entries.items_ex(resolve=False) if entry is None]:
+                del entries[name]
 
 
 def _lay_scans_around_model(config: DictConfig) -> None:
@@ -124,6 +159,7 @@ def compose(changes: Sequence[Change], config_dirs: Sequence[str | Path] = ()) -
     try:
         with open_dict(config):
             _apply(config, others)
+            _drop_null_entries(config)
             _lay_scans_around_model(config)
             _apply(config, of_scans)
         return dict(_plain(config))

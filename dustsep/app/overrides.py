@@ -14,7 +14,7 @@ from dustsep.errors import UserError
 
 # Hydra would read `output=1.10` as 1.1, and refuse a path with `é` or `~` in it.
 _PATH_OVERRIDE = re.compile(
-    r"(\+{0,2}(?:output|cache_dir|[\w.-]+\.(?:root|file)))=(?![\"']|null$|\$\{)(.+)"
+    r"(\+{0,2}(?:output|cache_dir|[\w.-]+\.(?:root|file)|dataset\.variables\.\w+))=(?![\"']|null$|\$\{)(.+)"
 )
 
 

@@ -93,10 +93,16 @@ def _do_task(run: RunConfig, context: Context) -> Path | None:
         check(run, context)
         return None
     if run.task == "prepare":
-        from dustsep.workflows.preparation import prepare, preview
+        from dustsep.workflows.inspection import preview
+        from dustsep.workflows.preparation import prepare
 
         context.world.from_root(lambda: preview(run))
         context.say(f"Prepared: {prepare(run, context).path}")
+        return None
+    if run.task == "fetch":
+        from dustsep.workflows.fetch import fetch
+
+        context.world.from_root(lambda: fetch(run, context))
         return None
     if run.task == "simulate":
         from dustsep.workflows.simulation import simulate

@@ -38,7 +38,9 @@ def _status(plan: Plan, name: str, best: int, low: float, high: float) -> RangeS
     return "unresolved" if low == high else "resolved"
 
 
-def choose(plan: Plan, chi2: Array, physical: Array, dof: int, overlap: Array) -> Choice:
+def choose(
+    plan: Plan, chi2: Array, physical: Array, dof: int, overlap: Array, oversampling: float
+) -> Choice:
     """The lowest χ² among physical points, or among all if none is.
 
     `overlap` is (point, pair): the correlations between free dust maps and dust templates.
@@ -49,7 +51,7 @@ def choose(plan: Plan, chi2: Array, physical: Array, dof: int, overlap: Array) -
     if (candidates & physical).any():
         candidates &= physical
     best = int(np.argmin(np.where(candidates, chi2, np.inf)))
-    threshold = DELTA_CHI2 * max(1.0, chi2[best] / dof)
+    threshold = DELTA_CHI2 * oversampling * max(1.0, chi2[best] / dof)
     within = np.flatnonzero(candidates & (chi2 <= chi2[best] + threshold))
     low, high = plan.points[within].min(axis=0), plan.points[within].max(axis=0)
     status = [_status(plan, name, best, low[i], high[i]) for i, name in enumerate(plan.names)]

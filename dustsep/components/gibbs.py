@@ -109,13 +109,16 @@ def sample_point(
     theta = np.concatenate([point.monopole, solved.theta[bands:]])
     design = calibrator.design(theta)
     own = curvature(problem.pixels, design, MONOPOLE, problem.team, problem.levels.weights)
-    spread = _root(_covariance(problem, calibrator, design, own)) @ calibrator.basis.T
+    oversampling = problem.group.noise_oversampling
+    spread = (
+        _root(oversampling * _covariance(problem, calibrator, design, own)) @ calibrator.basis.T
+    )
     # The zero-level rules hold in every draw, so the monopoles follow the levels and their noise.
     follow = np.zeros((len(problem.sky.free), len(theta)))
     moved = calibrator.model.response * (point.gain * problem.sky.has_free_monopole)[:, None]
     follow[:, :bands] = (moved @ problem.levels.shifter(calibrator)).T
     levelled = np.eye(len(theta)) + own.probe_slopes.T @ follow
-    level_noise = _root(own.probe_covariance) @ follow
+    level_noise = _root(oversampling * own.probe_covariance) @ follow
 
     draws, held = [], []
     for chain in range(settings.chains):
@@ -123,7 +126,7 @@ def sample_point(
         steps = random.standard_normal((settings.draws, len(spread))) @ spread
         excess = np.zeros(settings.draws)
         if len(problem.sky.gain_bands) and not problem.survey.is_split:
-            excess = _non_gaussian_chi2(problem, calibrator, theta, steps)
+            excess = _non_gaussian_chi2(problem, calibrator, theta, steps) / oversampling
         held.append(_metropolis(excess, random))
         noise = random.standard_normal((settings.draws, len(level_noise))) @ level_noise
         draws.append(theta + steps[held[-1]] @ levelled + noise)

@@ -10,7 +10,8 @@ from dustsep.physics.bands import Band
 from dustsep.physics.emission import QUADRUPOLE, Law, Line, with_parameters, with_quadrupole
 from dustsep.physics.mixing import Instrument
 from dustsep.settings import Array
-from dustsep.sky.prepared import MapInfo, ResolutionGroup
+from dustsep.sky.layers import MapInfo
+from dustsep.sky.prepared import ResolutionGroup
 
 _NEGLIGIBLE_WING = 1e-8  # of a line's signal-to-noise in its best band
 _MAX_CONDITION = 1e5

@@ -11,7 +11,7 @@ from dustsep.components.sky_model import SkyModel
 from dustsep.physics.emission import Dust
 from dustsep.results.store import pair_name
 from dustsep.settings import Array
-from dustsep.sky import sphere
+from dustsep.sky import harmonics, sphere
 from dustsep.sky.prepared import CMB_MAP, ResolutionGroup
 
 POSITIVITY_NSIDE = 16  # 3.7° pixels
@@ -47,7 +47,7 @@ class _BlurredMap:
         ):
             self.nside //= 2
         self.solved = _count(flags, SOLVABLE, self.nside)
-        self.smoother = sphere.Smoother(self.solved > 0, blur_arcmin)
+        self.smoother = harmonics.Smoother(self.solved > 0, blur_arcmin)
         coarse = sphere.degrade(values, self.nside)
         weights = _count(flags, REGION, self.nside)
         self.used = np.isfinite(coarse + self.smoother.coverage) & (weights > 0)
@@ -148,6 +148,7 @@ class DustStatistics:
         counts, fractions = self._region_counts, []
         for row, requests in self._positivity.items():
             values, variances = (self._cell_sums(sums, cells) for cells in requests)
-            limit = -NEGATIVE_SIGMAS * np.sqrt(variances + level_variances[row] * counts**2.0)
+            variances = variances + level_variances[row] * counts**2.0
+            limit = -NEGATIVE_SIGMAS * np.sqrt(self.group.noise_oversampling * variances)
             fractions.append(counts[values - shifts[row] * counts < limit].sum() / counts.sum())
         return np.array(fractions)

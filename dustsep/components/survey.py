@@ -43,15 +43,6 @@ class Survey:
     pixel_dof: int  # values in the region, less its amplitudes
 
 
-def _check_hi(values: Array) -> None:
-    typical = float(np.nanmedian(values[:: (len(values) // 100_000) | 1]))
-    if not 0.05 < abs(typical) < 500:
-        raise UserError(
-            f"dataset.maps.hi has a median of {typical:.3g}, but must be in 1e20 cm⁻² after its "
-            "`factor`. A map in cm⁻² needs factor: 1.0e-20."
-        )
-
-
 def _flags(group: ResolutionGroup, masks: Masks) -> Array:
     flags = np.zeros(len(group.blocks) * BLOCK, np.uint8)
     sky = flags[: group.pixel_count]
@@ -59,7 +50,6 @@ def _flags(group: ResolutionGroup, masks: Masks) -> Array:
     sets = {REGION: masks.region, GAIN: masks.gain, MONOPOLE: masks.monopole}
     sets[POLAR] = masks.monopole & sphere.beyond_latitude(group.nside, POLAR_LATITUDE)
     if HI in group.map_info:
-        _check_hi(group.map(HI))
         sets[DIFFUSE] = masks.monopole & (group.map(HI) < DIFFUSE_LIMIT)
     for bit, members in sets.items():
         sky |= np.uint8(bit) * members

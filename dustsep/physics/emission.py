@@ -44,6 +44,11 @@ def solar_cosine(directions: Array) -> Array:
     return np.asarray(directions @ apex)
 
 
+def solar_dipole(directions: Array) -> Array:
+    """In K_CMB."""
+    return CMB_TEMPERATURE * SOLAR_SPEED / LIGHT_SPEED * solar_cosine(directions)
+
+
 def quadrupole_template(directions: Array) -> Array:
     """The kinematic quadrupole's pattern in µK; `KinematicQuadrupole` gives its spectrum."""
     size = CMB_TEMPERATURE * (SOLAR_SPEED / LIGHT_SPEED) ** 2 / MICRO

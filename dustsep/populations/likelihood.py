@@ -48,6 +48,7 @@ _LN2, _LN_ROOT_TWO_PI = math.log(2), math.log(2 * math.pi) / 2
 
 class Sample(NamedTuple):
     values: Array  # (group of points, row, lane)
+    weight: float
     has_spread: bool
     faint_x: float
     per_x: float  # du/dx
@@ -207,6 +208,7 @@ def log_likelihood(sample: Sample, table: Array, first: int, last: int, out: Arr
             out[line, column] = total(sums[line * COLUMNS + column])
     is_sound = np.isfinite(out[0, FRACTION])  # the mantissa hides a sum that was 0 or NaN
     out[lines, 0] = total(log(product) + powers * _LN2 - rest) if is_sound else -np.inf
+    out *= sample.weight
 
 
 @kernel

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import erfc
 
 from dustsep.settings import Array
-from dustsep.sky import sphere
+from dustsep.sky import harmonics, sphere
 
 _SHUFFLES = 199
 _BRIGHTNESS_BINS = 32
@@ -37,7 +37,7 @@ def on_sky(values: Array, used: Array) -> Array:
 
 def smoothed(probability: Array, used: Array, fwhm_arcmin: float) -> Array:
     """§7.2: each probability averaged over a Gaussian beam, within the points used."""
-    rows = np.array([sphere.smooth(row, fwhm_arcmin)[used] for row in on_sky(probability, used)])
+    rows = np.array([harmonics.smooth(row, fwhm_arcmin)[used] for row in on_sky(probability, used)])
     rows = np.clip(rows, _FLOOR, 1)
     return rows / rows.sum(axis=0)
 

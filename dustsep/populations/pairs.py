@@ -14,8 +14,9 @@ from dustsep.physics.mixing import Instrument
 from dustsep.physics.units import MJY_PER_SR
 from dustsep.populations.settings import Mixture
 from dustsep.settings import Array
-from dustsep.sky import sphere
-from dustsep.sky.prepared import CMB_MAP, MapInfo, ResolutionGroup
+from dustsep.sky import harmonics, sphere
+from dustsep.sky.layers import MapInfo
+from dustsep.sky.prepared import CMB_MAP, ResolutionGroup
 
 _PASSED_FROM, _STOPPED_TO = 33, 8  # the multipoles of the mixture paper's Eq. 9
 
@@ -99,8 +100,10 @@ def high_pass(axis: Axis, kept: Array, threads: int = 1) -> Axis:
     values[kept] = axis.values[kept] - shapes @ np.linalg.lstsq(shapes, axis.values[kept])[0]
     ell = np.arange(min(_PASSED_FROM, 3 * nside - 1) + 1)
     window = (1 - np.cos(2 * np.pi * np.maximum(ell - _STOPPED_TO, 0) / 50)) / 2
-    large = sphere.analyse(values, ell[-1], threads) * (1 - window)[sphere.multipoles(ell[-1])]
-    values -= sphere.synthesise(large, ell[-1], nside, threads)
+    large = (
+        harmonics.analyse(values, ell[-1], threads) * (1 - window)[harmonics.multipoles(ell[-1])]
+    )
+    values -= harmonics.synthesise(large, ell[-1], nside, threads)
     noise_left = 1 - (2 * ell + 1) @ (1 - window**2) / len(kept)
     return replace(axis, values=np.where(kept, values, np.nan), variance=axis.variance * noise_left)
 

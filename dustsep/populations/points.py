@@ -20,6 +20,7 @@ class Points:
     variance_x: Array
     variance_y: Array
     used: Array  # which of the values given these are
+    weight: float = 1.0  # of each in ln L: below 1 where neighbours share a beam
 
     @classmethod
     def checked(cls, x: Any, y: Any, sigma_x: Any, sigma_y: Any) -> "Points":
@@ -63,7 +64,7 @@ class Points:
         chosen = np.sort(np.random.default_rng(0).choice(len(self), count, replace=False))
         arrays = (self.x, self.y, self.variance_x, self.variance_y)
         x, y, variance_x, variance_y = (values[chosen] for values in arrays)
-        return Points(x, y, variance_x, variance_y, np.ones(count, bool))
+        return Points(x, y, variance_x, variance_y, np.ones(count, bool), self.weight)
 
     def stretch(self, slope: float | Array) -> Array:
         """t² / r²: the squared distance along the noise's direction, over that along y."""
@@ -74,7 +75,7 @@ class Points:
         """The noise about a line of this slope, moved into "x" or "y". The scatter follows it."""
         whole, none = self.variance_y + slope**2 * self.variance_x, np.zeros(len(self))
         in_x, in_y = (whole / slope**2, none) if axis == "x" else (none, whole)
-        return Points(self.x, self.y, in_x, in_y, self.used)
+        return Points(self.x, self.y, in_x, in_y, self.used, self.weight)
 
     def rough_line(self, *, offset: bool) -> tuple[float, float, float]:
         """Slope, offset and the scatter in y, which outliers hardly move."""

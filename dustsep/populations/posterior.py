@@ -43,6 +43,7 @@ class LinePosterior:
                 points.variance_y,
                 self._outlier_density(),
             ),
+            points.weight,
             model.scatter == "proportional",
             self.coordinates.faint_x,
             1 / self.coordinates.x_span,

@@ -54,7 +54,7 @@ def _add_parameters(best: Dataset, findings: Findings) -> None:
 
 def _add_fit_quality(best: Dataset, findings: Findings) -> None:
     chi2, dof = float(best["chi2"]), int(best["dof"])
-    scatter = np.sqrt(2 / dof)
+    scatter = np.sqrt(2 * float(best["oversampling"]) / dof)
     findings.statements.append(
         f"χ² = {chi2:,.2f} for {dof:,} degrees of freedom on {int(best['region_pixels']):,} pixels: "
         f"reduced χ² = {chi2 / dof:.4f}, where noise alone gives {with_error(1, scatter)}."
@@ -77,6 +77,10 @@ def _add_fit_quality(best: Dataset, findings: Findings) -> None:
         )
     if unsolved := int(best["unsolved_pixels"]):
         findings.statements.append(f"{unsolved:,} pixels lack bands or templates, and are NaN.")
+    if (oversampling := float(best["oversampling"])) > 1.01:
+        findings.statements.append(
+            f"After smoothing, {oversampling:.3g} pixels count as one in ranges and errors."
+        )
     if best.attrs["errors"] == "sandwich":
         findings.statements.append("The three masks differ, so errors are sandwich estimates.")
 

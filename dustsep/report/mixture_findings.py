@@ -224,6 +224,10 @@ def add_mixture_findings(tree: DataTree, findings: Findings) -> None:
         parameters += _parameter_rows(name, node)
         findings.cautions += [f"{pair_label(name)}: {fault}." for fault in _faults(node)]
         _add_sky_tests(name, own, findings, correlations)
+    if (share := float(own["independent_points"] / own["points"])) < 0.99:
+        findings.statements.append(
+            f"Pixels share a beam, so each counts as {share:.2f} in errors and evidence."
+        )
     brief, full = _evidence_tables(tree, list(pairs))
     headings = ["pair", "pop.", "slope", "scatter in x or y", "offset", "√V", "fraction"]
     findings.tables += [

@@ -14,6 +14,7 @@ from dustsep.results.store import FORMAT_VERSION, Store, stored_attributes
 
 # Keys that change no number in a result.
 _FREE_KEYS = ("task", "output", "threads", "report", "cache_dir")
+_PLACES = ("dataset.root", "mask.file")  # files may move: their checksums are compared
 _PACKAGES = ("dustsep", "numpy", "scipy", "numba", "astropy", "ducc0", "zarr", "xarray")
 _DIFFERENCES_SHOWN = 6
 
@@ -56,7 +57,7 @@ def check_same_config(folder: Path, config: Mapping[str, Any]) -> None:
     differences = [
         f"{key} was {old.get(key, 'not set')} and is now {new.get(key, 'not set')}"
         for key in new | old
-        if old.get(key) != new.get(key)
+        if old.get(key) != new.get(key) and key not in _PLACES
     ]
     # Bands, components and axes are stored in the order of their keys.
     if not differences and [key for key in old if key in new] != [key for key in new if key in old]:
@@ -96,7 +97,12 @@ def writing(
         stored = stored_attributes(folder) or {}
         old = stored.get("input_checksums", checksums)
         _refuse(
-            folder, [f"{key} has changed" for key in checksums if old.get(key) != checksums[key]]
+            folder,
+            [
+                f"{key} has changed"
+                for key in {**old, **checksums}
+                if old.get(key) != checksums.get(key)
+            ],
         )
         if stored.get("status") == "complete":
             yield None

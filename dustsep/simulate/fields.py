@@ -3,7 +3,7 @@
 import numpy as np
 
 from dustsep.settings import Array
-from dustsep.sky import sphere
+from dustsep.sky import harmonics, sphere
 
 
 def gaussian_field(
@@ -11,11 +11,11 @@ def gaussian_field(
 ) -> Array:
     """A float32 map with the angular power spectrum `power`."""
     lmax = len(power) - 1
-    ell = sphere.multipoles(lmax)
+    ell = harmonics.multipoles(lmax)
     alm = random.standard_normal(2 * len(ell), np.float32).view(np.complex64)
     alm *= np.sqrt(power / 2).astype(np.float32)[ell]
     alm[: lmax + 1] = np.sqrt(2) * alm[: lmax + 1].real
-    return sphere.synthesise(alm, lmax, nside, threads)
+    return harmonics.synthesise(alm, lmax, nside, threads)
 
 
 def power_law(nside: int, slope: float, knee: float) -> Array:
@@ -34,7 +34,7 @@ def cmb_power(nside: int) -> Array:
         band_power += (
             height * np.exp(-0.5 * ((ell - centre) / width) ** 2) * (1 - np.exp(-ell / 40))
         )
-    pixel = sphere.gaussian_beam(sphere.PIXEL_FWHM * sphere.pixel_arcmin(nside), len(ell) - 1)
+    pixel = harmonics.gaussian_beam(sphere.PIXEL_FWHM * sphere.pixel_arcmin(nside), len(ell) - 1)
     return np.asarray(
         2 * np.pi * band_power * pixel**2 * (ell > 1) / np.maximum(ell * (ell + 1), 1)
     )

@@ -8,7 +8,7 @@ import numpy as np
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.simulate.fields import cmb_power, gaussian_field, power_law
-from dustsep.sky import sphere
+from dustsep.sky import harmonics, sphere
 
 CII_FWHM_ARCMIN = 420.0
 
@@ -74,5 +74,5 @@ def galaxy(nside: int, seed: int, threads: int = 1) -> dict[str, Array]:
     sky["cmb"] = cmb - np.float32(cmb[polar].mean(dtype=float))
     sky["cii"] = 0.1 * sky["hot"]
     if sphere.pixel_arcmin(nside) * 1.5 <= CII_FWHM_ARCMIN:
-        sky["cii"] = sphere.smooth(sky["cii"], CII_FWHM_ARCMIN, threads)
+        sky["cii"] = harmonics.smooth(sky["cii"], CII_FWHM_ARCMIN, threads)
     return {name: sky[name].astype(np.float32) for name in UNITS}

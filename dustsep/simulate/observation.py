@@ -13,7 +13,7 @@ from dustsep.settings import Array
 from dustsep.simulate import galaxy
 from dustsep.simulate.settings import Simulation
 from dustsep.sky import sphere
-from dustsep.sky.prepared import Layer, MapInfo
+from dustsep.sky.layers import Layer, MapInfo, Resolutions
 
 _ECLIPTIC_POLE = np.array([-0.0965, 0.8623, 0.4972])  # Galactic
 _MONOPOLE_SPREAD = 15.0  # in units of a band's depth
@@ -48,6 +48,13 @@ class Observation:
         self.keys = [f"bands.{name}" for name in settings.bands] + [
             f"maps.{name}" for name in self.map_names
         ]
+
+    @cached_property
+    def resolutions(self) -> Resolutions:
+        bands = self.settings.bands
+        return Resolutions.of(
+            bands, {name: band.fwhm_arcmin for name, band in bands.items()}, self.settings.nside
+        )
 
     @cached_property
     def sky(self) -> dict[str, Array]:
@@ -101,7 +108,7 @@ class Observation:
             variance[part] = sigma**2
         return Layer(band, values, variance)
 
-    def layer(self, key: str) -> Layer:
+    def layer(self, key: str, _: object = None) -> Layer:
         about, name = self.about(key), key.partition(".")[2]
         if isinstance(about, Band):
             return self._observe(about)

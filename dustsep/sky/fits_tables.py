@@ -13,6 +13,19 @@ from astropy.utils.exceptions import AstropyWarning
 from dustsep.errors import UserError, concerning
 
 
+def is_fits(path: Path) -> bool:
+    return bool({".fits", ".fit", ".fts"} & {suffix.lower() for suffix in path.suffixes})
+
+
+def header_value(hdus: Any, table: Any, *names: str) -> str | None:
+    """The first of these keywords that has a value, in the table's header or the primary one."""
+    for header in (table.header, hdus[0].header):
+        for name in names:
+            if (value := header.get(name)) is not None and str(value).strip():
+                return str(value).strip()
+    return None
+
+
 @contextmanager
 def open_fits(path: Path) -> Iterator[Any]:
     """The file's HDUs. Any failure to read them, here or inside the block, names the file."""

@@ -1,176 +1,249 @@
-"""From a dataset's files to its bands and maps at the working nside, with their noise."""
+"""A dataset's files as bands and maps at the working resolution, with their noise."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from dustsep.errors import UserError, concerning
 from dustsep.physics.bands import Band
-from dustsep.physics.units import parse_unit, parse_unit_power
+from dustsep.physics.emission import Cmb, solar_dipole
+from dustsep.physics.units import parse_unit
 from dustsep.settings import Array
-from dustsep.sky import sphere
+from dustsep.sky import plausibility, sphere
 from dustsep.sky.bandpass_files import read_bandpass
+from dustsep.sky.beams import Beam, read_beam
+from dustsep.sky.layers import Layer, MapInfo, Resolutions
 from dustsep.sky.map_files import FileMap, open_map
-from dustsep.sky.prepared import Layer, MapInfo
-from dustsep.sky.settings import FileDataset, Noise
+from dustsep.sky.masks import unmasked_share
+from dustsep.sky.noise import NoiseModel, open_noise
+from dustsep.sky.prepared import CMB_MAP
+from dustsep.sky.resampling import Reader, Resampling
+from dustsep.sky.settings import AuxiliaryMap, BandFiles, FileDataset
 
-Reader = Callable[[slice], Array]
-
-_NOISE_POWERS = {"variance": 2, "rms": 1, "inverse_variance": -2}
-
-
-def _require_galactic(file: FileMap) -> None:
-    if file.frame != "galactic":
-        raise UserError(f"{file.path} is in {file.frame} coordinates. Rotate it to Galactic first.")
-
-
-def _noise_unit_factor(noise: Noise, stated: str | None, band: Band) -> float:
-    """Map units per unit of the noise's rms."""
-    if stated is None:
-        return 1.0
-    unit, power = parse_unit_power(stated)
-    if noise.unit is None and power != _NOISE_POWERS[str(noise.kind)]:
-        raise UserError(
-            f"the column's unit, {stated!r}, is not that of `kind: {noise.kind}`. "
-            "Check `column` and `kind`; if the header is wrong, give `unit`."
-        )
-    return band.conversion(unit, band.unit)
-
-
-def _variance_reader(noise: Noise, of: FileMap, root: str | None, band: Band | None) -> Reader:
-    """The variance of each of the map's pixels in the map's unit, NaN where it is unusable."""
-    file = open_map(noise, root, is_noise=True) if noise.file else None
-    stated = file.unit if file and noise.kind != "hits" else noise.unit
-    factor = (noise.scale * (_noise_unit_factor(noise, stated, band) if band else 1)) ** 2
-    if file is None:
-        constant = factor * (noise.rms or 0) ** 2 * (of.nside / (noise.at_nside or of.nside)) ** 2
-        return lambda part: np.full(part.stop - part.start, constant)
-    if (file.nside, file.frame) != (of.nside, of.frame):
-        raise UserError(
-            f"{file.path} is {file.frame} at nside {file.nside}, but its map is {of.frame} at "
-            f"nside {of.nside}. They must match."
-        )
-    power = -2 if noise.kind == "hits" else _NOISE_POWERS[str(noise.kind)]
-    factor *= (noise.rms or 1) ** 2
-
-    def read(part: slice) -> Array:
-        values = file.read(part)
-        values[~(values > 0)] = np.nan
-        return np.asarray(factor * values ** (2 // power))
-
-    return read
-
-
-def _average(values: Array, variance: Array, children: int) -> tuple[Array, Array]:
-    """Means of runs of pixels, and their variances. Half of a run must be present."""
-    values, variance = values.reshape(-1, children), variance.reshape(-1, children)
-    mean, mean_variance = values.mean(axis=1), variance.mean(axis=1) / children
-    holed = np.flatnonzero(np.isnan(mean + mean_variance))
-    mean[holed] = mean_variance[holed] = np.nan
-    present = np.isfinite(values[holed] + variance[holed])
-    usable = 2 * present.sum(axis=1) >= children
-    holed, present = holed[usable], present[usable]
-    count = present.sum(axis=1)
-    mean[holed] = values[holed].mean(axis=1, where=present)
-    noise = variance[holed].mean(axis=1, where=present)
-    # The other bands average the sky in the hole too, and it may differ as much as the rest does.
-    structure = np.maximum(values[holed].var(axis=1, where=present, ddof=1) - noise, 0)
-    mean_variance[holed] = noise / count + structure * (1 - count / children) ** 2 * (1 + 1 / count)
-    return mean, mean_variance
-
-
-def _reduce(file: FileMap, variance: Reader | None, nside: int) -> tuple[Array, Array]:
-    children = (file.nside // nside) ** 2
-    means, variances = np.empty((2, sphere.pixel_count(nside)))
-    for part in sphere.chunks(sphere.pixel_count(file.nside), max(sphere.CHUNK, children)):
-        values = file.read(part)
-        into = slice(part.start // children, part.stop // children)
-        noise = variance(part) if variance else np.zeros_like(values)
-        means[into], variances[into] = _average(values, noise, children)
-    if not np.isfinite(means).any():
-        raise UserError(f"{file.path} has no pixel with both a value and a positive, finite noise.")
-    return means, variances
+_NO_NOISE = NoiseModel(lambda part: np.zeros(part.stop - part.start))
+_HI_RANGE = (0.05, 500.0)  # of the median, in 1e20 cm⁻²
 
 
 @dataclass(frozen=True)
-class Input:
-    """A band or map whose headers have been checked. Its pixels are read by `load`."""
+class _Input:
+    """A band or map whose headers have been checked."""
 
     about: Band | MapInfo
     file: FileMap
-    variance: Reader | None
-    factor: float = 1.0
-
-    def load(self, nside: int) -> Layer:
-        values, variance = _reduce(self.file, self.variance, min(nside, self.file.nside))
-        values, variance = values * self.factor, variance * self.factor**2
-        notes: tuple[str, ...] = ()
-        if self.file.nside < nside:
-            notes = (f"{self.file.path.name} was interpolated from nside {self.file.nside}.",)
-            values, variance = (
-                sphere.interpolate(values, nside),
-                sphere.interpolate(variance, nside),
-            )
-        return Layer(self.about, values, variance if self.variance else None, notes)
-
-
-def _open_band(dataset: FileDataset, name: str) -> Input:
-    settings, key = dataset.bands[name], f"dataset.bands.{name}"
-    with concerning(f"{key}.map"):
-        file = open_map(settings.map, dataset.root)
-        _require_galactic(file)
-        if file.unit is None:
-            raise UserError(f"{file.path} states no unit. Give `unit`, such as K_CMB or MJy/sr.")
-        unit = parse_unit(file.unit)
-        if file.nside < dataset.nside:
-            raise UserError(
-                f"{file.path} has nside {file.nside}, and upsampling it to {dataset.nside} would "
-                f"invent information. Set dataset.nside={file.nside}."
-            )
-    with concerning(f"{key}.bandpass"):
-        source = settings.bandpass
-        bandpass = read_bandpass(source, settings.frequency_ghz, dataset.root) if source else None
-    band = Band(name, settings.frequency_ghz, unit, bandpass)
-    with concerning(f"{key}.noise"):
-        return Input(band, file, _variance_reader(settings.noise, file, dataset.root, band))
-
-
-def _open_auxiliary(dataset: FileDataset, name: str) -> Input:
-    settings = dataset.maps[name]
-    with concerning(f"dataset.maps.{name}"):
-        file = open_map(settings, dataset.root)
-        _require_galactic(file)
-        noise = (
-            _variance_reader(settings.noise, file, dataset.root, None) if settings.noise else None
-        )
-    blur = settings.fwhm_arcmin or 0.0
-    if file.nside < dataset.nside:
-        # Its own pixels blur it once, and bilinear interpolation twice more.
-        blur = math.hypot(blur, math.sqrt(3) * sphere.PIXEL_FWHM * sphere.pixel_arcmin(file.nside))
-    info = MapInfo(file.unit, settings.factor is not None, blur)
-    return Input(info, file, noise, 1.0 if settings.factor is None else settings.factor)
+    read: Reader
+    noise: NoiseModel
+    beam: Beam | None
+    nside: int  # that it is brought to
+    fwhm_arcmin: float | None  # likewise
 
 
 class Files:
     """Any band or map of a dataset, by its key: `bands.<name>` or `maps.<name>`."""
 
-    def __init__(self, dataset: FileDataset) -> None:
-        self.dataset = dataset
+    def __init__(self, dataset: FileDataset, threads: int = 1) -> None:
+        self.dataset, self.threads = dataset, threads
         self.keys = [f"bands.{name}" for name in dataset.bands] + [
             f"maps.{name}" for name in dataset.maps
         ]
+        self._unmasked = lru_cache(maxsize=2)(
+            lambda nside: unmasked_share(dataset.source_masks, dataset.root, nside) >= 0.5
+        )
 
-    def _open(self, key: str) -> Input:
+    def _beam(self, settings: BandFiles | AuxiliaryMap) -> Beam | None:
+        if settings.beam:
+            return read_beam(settings.beam, self.dataset.root)
+        return None if settings.fwhm_arcmin is None else Beam(settings.fwhm_arcmin)
+
+    @cached_property
+    def resolutions(self) -> Resolutions:
+        widths = {}
+        for name, band in self.dataset.bands.items():
+            with concerning(f"dataset.bands.{name}.beam"):
+                widths[name] = beam.fwhm_arcmin if (beam := self._beam(band)) else None
+        return Resolutions.of(
+            self.dataset.bands, widths, self.dataset.nside, self.dataset.fwhm_arcmin
+        )
+
+    def _check_resolution(
+        self, name: str, file: FileMap, beam: Beam | None
+    ) -> tuple[int, float | None]:
+        nside, fwhm = self.resolutions.of_band(self.dataset.bands[name])
+        own = f"or keep it at its own resolution with dataset.bands.{name}.nside={file.nside}"
+        if file.nside < nside:
+            raise UserError(
+                f"{file.path} has nside {file.nside}, and upsampling it to {nside} would invent "
+                f"information. Set dataset.nside={file.nside}, {own}."
+            )
+        if fwhm and not beam:
+            raise UserError(
+                f"it must be smoothed to {fwhm:g}′, but has no beam. Give its `fwhm_arcmin` or `beam`."
+            )
+        if beam and fwhm is not None and beam.is_wider_than(fwhm):
+            raise UserError(
+                f"its beam of {beam.fwhm_arcmin:.4g}′ is wider than the common one of {fwhm:g}′. "
+                f"Raise dataset.fwhm_arcmin, {own}."
+            )
+        return nside, fwhm
+
+    def _without_dipole(self, file: FileMap, band: Band) -> Reader:
+        response = band.conversion("K_CMB", band.unit)
+
+        def read(part: slice) -> Array:
+            directions = sphere.directions(file.nside, part) @ sphere.FROM_GALACTIC[file.frame]
+            return file.read(part) - response * solar_dipole(directions)
+
+        return read
+
+    def _open_band(self, name: str) -> _Input:
+        settings, root = self.dataset.bands[name], self.dataset.root
+        with concerning(f"dataset.bands.{name}.map"):
+            file = open_map(settings.map.model_copy(update={"ghz": settings.frequency_ghz}), root)
+            if file.unit is None:
+                raise UserError(
+                    f"{file.path} states no unit. Give `unit`, such as K_CMB or MJy/sr."
+                )
+            unit = parse_unit(file.unit)
+        with concerning(f"dataset.bands.{name}.bandpass"):
+            bandpass = (
+                read_bandpass(settings.bandpass, settings.frequency_ghz, root)
+                if settings.bandpass
+                else None
+            )
+        band, beam = Band(name, settings.frequency_ghz, unit, bandpass), self._beam(settings)
+        with concerning(f"dataset.bands.{name}.noise"):
+            noise = open_noise(settings.noise, file, root, band)
+        with concerning(f"dataset.bands.{name}"):
+            has_dipole = (
+                self.dataset.solar_dipole
+                if settings.solar_dipole is None
+                else settings.solar_dipole
+            )
+            read = self._without_dipole(file, band) if has_dipole else file.read
+            return _Input(band, file, read, noise, beam, *self._check_resolution(name, file, beam))
+
+    def _open_map(self, name: str) -> _Input:
+        settings, (nside, common) = self.dataset.maps[name], self.resolutions.main
+        with concerning(f"dataset.maps.{name}"):
+            factor = settings.factor if isinstance(settings.factor, float) else 1.0
+            file, beam = (
+                replace(open_map(settings, self.dataset.root), factor=factor),
+                self._beam(settings),
+            )
+            is_brightness = name == CMB_MAP or name in self.dataset.subtracted
+            if is_brightness and file.unit is None:
+                raise UserError(
+                    f"{file.path} states no unit. Give `unit`, such as K_CMB or MJy/sr."
+                )
+            # Only a unit's multiples matter here, which any frequency converts alike.
+            stand_in = Band(name, 100.0, parse_unit(str(file.unit))) if is_brightness else None
+            noise = (
+                open_noise(settings.noise, file, self.dataset.root, stand_in)
+                if settings.noise
+                else _NO_NOISE
+            )
+        blur = math.sqrt(max(beam.fwhm_arcmin**2 - (common or 0) ** 2, 0)) if beam else 0.0
+        if file.nside < nside:
+            # Its own pixels blur it once, and bilinear interpolation twice more.
+            blur = math.hypot(
+                blur, math.sqrt(3) * sphere.PIXEL_FWHM * sphere.pixel_arcmin(file.nside)
+            )
+        return _Input(
+            MapInfo(file.unit, settings.factor is not None, blur),
+            file,
+            file.read,
+            noise,
+            beam,
+            nside,
+            common,
+        )
+
+    def _open(self, key: str) -> _Input:
         section, _, name = key.partition(".")
-        return (_open_band if section == "bands" else _open_auxiliary)(self.dataset, name)
+        return (self._open_band if section == "bands" else self._open_map)(name)
+
+    def _judge(self, key: str, opened: _Input) -> list[str]:
+        """Notes on doubtful values. It reads a sample of the pixels."""
+        name, about, nside = key.partition(".")[2], opened.about, opened.file.nside
+        if isinstance(about, Band):
+            is_trusted = self.dataset.bands[name].map.trust_unit
+            return (
+                []
+                if is_trusted
+                else plausibility.judge_band(about, opened.read, opened.noise.variance, nside)
+            )
+        if self.dataset.maps[name].trust_unit or name not in (CMB_MAP, "hi"):
+            return []
+        values = plausibility.sampled(opened.read, nside)
+        if name == CMB_MAP:
+            expected = 1e6 * plausibility.CMB_SPREAD_KELVIN / about.template_factor(Cmb())
+            return plausibility.judge_spread(values, expected, str(about.unit))
+        if len(values) and not _HI_RANGE[0] < (median := np.median(values)) < _HI_RANGE[1]:
+            raise UserError(
+                f"its median is {median:.3g}, but it must be in 1e20 cm⁻² after its `factor`. "
+                "A map in cm⁻² needs factor: 1.0e-20."
+            )
+        return []
 
     def about(self, key: str) -> Band | MapInfo:
-        """What it is, from the headers alone."""
-        return self._open(key).about
-
-    def layer(self, key: str) -> Layer:
+        """What it is, after every check that needs no more than a sample of its pixels."""
         opened = self._open(key)
         with concerning(f"dataset.{key}"):
-            return opened.load(self.dataset.nside)
+            self._judge(key, opened)
+        return opened.about
+
+    def _steps(self, key: str, opened: _Input) -> Resampling:
+        section, _, name = key.partition(".")
+        file, beam = opened.file, opened.beam
+        # A source is not a few pixels in a coarse template or a low-resolution band.
+        is_masked = (
+            self.dataset.source_masks and min(file.nside, opened.nside) == self.dataset.nside
+        )
+        is_masked = is_masked and not (section == "bands" and self.dataset.bands[name].nside)
+        return Resampling(
+            native=file.nside,
+            nside=min(file.nside, opened.nside),
+            frame=file.frame,
+            window=beam.widening_to(opened.fwhm_arcmin, file.nside)
+            if beam and opened.fwhm_arcmin
+            else None,
+            unmasked=self._unmasked(file.nside) if is_masked else None,
+            apodise_arcmin=getattr(self.dataset, section)[name].apodise_arcmin,
+            threads=self.threads,
+        )
+
+    def layer(self, key: str, read_map: Callable[[str], Layer]) -> Layer:
+        """`read_map` gives a map that is already prepared, for a band to subtract."""
+        opened = self._open(key)
+        with concerning(f"dataset.{key}"):
+            notes = [f"{key}: {note}" for note in self._judge(key, opened)]
+            steps = self._steps(key, opened)
+            values, variance = steps(opened.read, opened.noise.variance)
+            if not np.isfinite(values).any():
+                raise UserError(
+                    f"{opened.file.path} has no pixel with both a value and a positive, finite noise."
+                )
+        variance *= (excess := opened.noise.excess(steps, variance))
+        if excess != 1:
+            notes.append(
+                f"{key}: its noise is not white, and has {excess:.3g} times the variance of white noise here."
+            )
+        if steps.frame != "galactic":
+            notes.append(f"{key} was rotated from {steps.frame} coordinates.")
+        if steps.nside < opened.nside:
+            notes.append(f"{key} was interpolated from nside {steps.nside}.")
+            values, variance = (
+                sphere.interpolate(each, opened.nside) for each in (values, variance)
+            )
+        known_variance = None if opened.noise is _NO_NOISE else variance
+        layer = Layer(opened.about, values, known_variance, tuple(notes), 1 / steps.noise_share)
+        if isinstance(layer.about, Band):
+            settings = self.dataset.bands[layer.about.name]
+            for name in settings.subtract:
+                other = (
+                    self.resolutions.lowered(read_map(name)) if settings.nside else read_map(name)
+                )
+                layer = layer.less(other)
+        return layer

@@ -1,8 +1,9 @@
 """HEALPix maps in FITS files."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,14 @@ from astropy.io import fits
 from dustsep.errors import UserError
 from dustsep.settings import MAX_NSIDE, Array
 from dustsep.sky import sphere
-from dustsep.sky.fits_tables import choose_column, choose_table, open_fits, read_column
+from dustsep.sky.archive_formats import edenhofer_cube, edenhofer_map, firas_map
+from dustsep.sky.fits_tables import (
+    choose_column,
+    choose_table,
+    header_value,
+    open_fits,
+    read_column,
+)
 from dustsep.sky.settings import Source, resolve_path
 
 UNSEEN = -1.6375e30
@@ -36,8 +44,13 @@ class FileMap:
     ordering: str
     frame: str
     unit: str | None
-    stored: Array  # (row, value in row), as on disk
-    bad_values: tuple[float, ...]
+    load: Callable[[], Array]  # (row, value in row), as on disk
+    bad_values: tuple[float, ...] = ()
+    factor: float = 1.0
+
+    @cached_property
+    def stored(self) -> Array:
+        return self.load()
 
     def read(self, part: slice) -> Array:
         """A range of NESTED pixels as float64, NaN where missing."""
@@ -57,15 +70,7 @@ class FileMap:
             margin = 1e-6 * abs(bad)
             if lowest - margin <= bad <= highest + margin:
                 values[np.abs(values - bad) <= margin] = np.nan
-        return values
-
-
-def _keyword(hdus: Any, table: Any, *names: str) -> str | None:
-    for header in (table.header, hdus[0].header):
-        for name in names:
-            if (value := header.get(name)) is not None and str(value).strip():
-                return str(value).strip()
-    return None
+        return values if self.factor == 1 else values * self.factor
 
 
 def _choice(key: str, text: str | None, meanings: Mapping[str, str]) -> str:
@@ -116,40 +121,91 @@ def _fill_sky(table: Any, values: Array, nside: int) -> Array:
     return sky
 
 
-def open_map(source: Source, root: str | None = None, *, is_noise: bool = False) -> FileMap:
-    """Check a map's header against what the config says of it."""
-    path = resolve_path(str(source.file), root)
+def _bad_values(hdus: Any, table: Any, column: Any) -> tuple[float, ...]:
+    markers = [UNSEEN, column.null, header_value(hdus, table, "BAD_DATA")]
+    try:
+        return tuple(
+            float(str(marker).upper().replace("D", "E")) for marker in markers if marker is not None
+        )
+    except ValueError:
+        raise UserError(f"has BAD_DATA = {markers[2]!r}, which is no number.") from None
+
+
+def _open_column(hdus: Any, table: Any, source: Source, is_noise: bool) -> dict[str, Any]:
+    names = list(table.columns.names)
+    scheme = header_value(hdus, table, "INDXSCHM") or header_value(hdus, table, "OBJECT") or ""
+    explicit = scheme.upper() in ("EXPLICIT", "PARTIAL") or (
+        len(names) > 1 and names[0].upper() == "PIXEL"
+    )
+    index = _value_column(names, source, explicit, is_noise)
+    column = table.columns[index]
+    count = table.header["NAXIS2"] * getattr(column.format, "repeat", 1)
+    nside = _nside(header_value(hdus, table, "NSIDE"), count, explicit)
+    stored = read_column(table, index)
+    if stored.dtype.kind not in "fiub":
+        raise UserError(f"column {names[index]} does not hold numbers.")
+    stored = _fill_sky(table, stored, nside) if explicit else np.asarray(stored)
+    return {
+        "nside": nside,
+        "unit": column.unit or table.header.get("BUNIT"),
+        "load": lambda: stored.reshape(len(stored), -1),
+        "bad_values": _bad_values(hdus, table, column),
+    }
+
+
+def _load_edenhofer(path: Path) -> Array:
     with open_fits(path) as hdus:
-        table = choose_table(hdus, source.hdu)
-        names = list(table.columns.names)
-        scheme = _keyword(hdus, table, "INDXSCHM") or _keyword(hdus, table, "OBJECT") or ""
-        explicit = scheme.upper() in ("EXPLICIT", "PARTIAL") or (
-            len(names) > 1 and names[0].upper() == "PIXEL"
+        try:
+            return edenhofer_map(hdus)[:, None]
+        except TypeError:  # how astropy reports a buffer that ends early
+            raise UserError("is cut short. Copy it again.") from None
+
+
+def open_map(
+    source: Source, root: str | None = None, *, is_noise: bool = False, like: FileMap | None = None
+) -> FileMap:
+    """Check a map's header against what the config says of it.
+
+    In the file of the map `like`, what was said of that map's ordering and frame holds too.
+    """
+    path = resolve_path(str(source.file), root)
+    like = like if like and like.path == path else None
+    with open_fits(path) as hdus:
+        if source.format == "edenhofer":
+            table = edenhofer_cube(hdus)
+            nside = _nside(header_value(hdus, table, "NSIDE"), table.shape[1], False)
+            parts: dict[str, Any] = {
+                "nside": nside,
+                "unit": None,
+                "load": lambda: _load_edenhofer(path),
+            }
+        elif source.format == "healpix":
+            parts = _open_column(hdus, table := choose_table(hdus, source.hdu), source, is_noise)
+        elif source.ghz is None:
+            raise UserError("give `ghz`: the frequency to take from the spectra.")
+        else:
+            table = choose_table(hdus, source.hdu)
+            values = firas_map(hdus, table, source.ghz, is_line=source.format == "firas_line")
+            parts = {
+                "nside": _nside(None, len(values), False),
+                "unit": "MJy/sr",
+                "load": lambda: values[:, None],
+            }
+        ordering = (
+            source.ordering or (like and like.ordering) or header_value(hdus, table, "ORDERING")
         )
-        index = _value_column(names, source, explicit, is_noise)
-        column = table.columns[index]
-        count = table.header["NAXIS2"] * getattr(column.format, "repeat", 1)
-        nside = _nside(_keyword(hdus, table, "NSIDE"), count, explicit)
-        ordering = _choice(
-            "ordering", source.ordering or _keyword(hdus, table, "ORDERING"), _ORDERINGS
+        frame = (
+            source.frame
+            or (like and like.frame)
+            or header_value(hdus, table, "COORDSYS", "SKYCOORD")
         )
-        frame = _choice(
-            "frame", source.frame or _keyword(hdus, table, "COORDSYS", "SKYCOORD"), _FRAMES
-        )
-        stored = read_column(table, index)
-        if stored.dtype.kind not in "fiub":
-            raise UserError(f"column {names[index]} does not hold numbers.")
-        stored = _fill_sky(table, stored, nside) if explicit else np.asarray(stored)
-        unit = source.unit or column.unit or table.header.get("BUNIT") or ""
-        bad_values = [UNSEEN] if column.null is None else [UNSEEN, float(column.null)]
-        if (marker := _keyword(hdus, table, "BAD_DATA")) is not None:
-            try:
-                bad_values.append(float(marker.upper().replace("D", "E")))
-            except ValueError:
-                raise UserError(f"has BAD_DATA = {marker!r}, which is no number.") from None
-    unit = None if unit.strip().lower() in _NO_UNIT else unit.strip()
-    rows = stored.reshape(len(stored), -1)
-    return FileMap(path, nside, ordering, frame, unit, rows, tuple(bad_values))
+        parts |= {
+            "ordering": _choice("ordering", ordering, _ORDERINGS),
+            "frame": _choice("frame", frame, _FRAMES),
+        }
+    unit = (source.unit or parts["unit"] or "").strip()
+    parts["unit"] = None if unit.lower() in _NO_UNIT else unit
+    return FileMap(path, **parts)
 
 
 def write_maps(

@@ -1,12 +1,13 @@
 """The three sets of pixels that a fit uses."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dustsep.errors import UserError, concerning
 from dustsep.settings import Array
-from dustsep.sky import sphere
+from dustsep.sky import harmonics, sphere
 from dustsep.sky.prepared import ResolutionGroup
 from dustsep.sky.settings import Cut, Mask, Source
 
@@ -20,29 +21,46 @@ class Masks(NamedTuple):
     monopole: Array
 
 
-def read_mask(source: Source, nside: int) -> Array:
-    """A pixel is kept only if the file keeps all of it, so nothing that was masked is fitted."""
-    from dustsep.sky.map_files import open_map
+def _read_share(source: Source, root: str | None, nside: int) -> Array:
+    """The part of each pixel that a file keeps."""
+    from dustsep.sky.map_files import open_map  # astropy is slow to import
 
-    file = open_map(source)
-    if file.frame != "galactic":
-        raise UserError(f"{file.path} is in {file.frame} coordinates. Rotate it to Galactic first.")
+    file = open_map(source, root)
     kept = np.empty(sphere.pixel_count(file.nside), bool)
     for part in sphere.chunks(len(kept)):
         values = file.read(part)
         if ((values < -0.01) | (values > 1.01)).any():
             raise UserError(f"{file.path} is not a mask: it has values outside 0 to 1.")
         kept[part] = values > 0.5
-    if file.nside < nside:
-        return np.repeat(kept, (nside // file.nside) ** 2)
-    return np.asarray(kept.reshape(sphere.pixel_count(nside), -1).all(axis=1))
+    kept = sphere.nearest_from(file.frame, np.repeat(kept, max(1, nside // file.nside) ** 2))
+    return (
+        kept.reshape(sphere.pixel_count(nside), -1).mean(axis=1, dtype=np.float32)
+        if file.nside > nside
+        else kept
+    )
+
+
+def read_mask(source: Source, nside: int) -> Array:
+    """A pixel is kept only if the file keeps all of it, so nothing that was masked is fitted."""
+    return _read_share(source, None, nside) == 1
+
+
+def unmasked_share(sources: Sequence[Source], root: str | None, nside: int) -> Array:
+    """The part of each pixel that the strictest of some source masks keeps."""
+    share = np.ones(sphere.pixel_count(nside), bool)
+    for source in sources:
+        share = np.minimum(share, _read_share(source, root, nside))
+    return share
 
 
 def check_mask_files(settings: Mask, nside: int) -> None:
     """Read the mask's files before the dataset is prepared, which takes far longer."""
     for key, source in settings.sources_by_key().items():
         with concerning(key):
-            _require_some(read_mask(source, nside), nside)
+            _require_some(
+                _read_share(source, None, nside) >= (0.5 if source in settings.sources else 1),
+                nside,
+            )
 
 
 def _require_some(kept: Array, nside: int) -> None:
@@ -65,7 +83,7 @@ def _brightness(group: ResolutionGroup, ghz: float | None, threads: int) -> Arra
             horns.append(np.concatenate(parts) * band.conversion(band.unit, "MJy/sr"))
     sky = sphere.average_children(np.stack(horns, axis=1), len(horns))[:, 0]
     if sphere.pixel_arcmin(nside) < _BRIGHTNESS_FWHM_ARCMIN / 2:
-        return sphere.smooth(sky, _BRIGHTNESS_FWHM_ARCMIN, threads)
+        return harmonics.smooth(sky, _BRIGHTNESS_FWHM_ARCMIN, threads)
     return sky
 
 
@@ -97,10 +115,8 @@ def cut_pixels(cut: Cut, group: ResolutionGroup, threads: int = 1) -> Array:
 
 
 def build_masks(settings: Mask, group: ResolutionGroup, threads: int = 1) -> Masks:
-    unmasked = np.ones(group.pixel_count, bool)
-    for index, source in enumerate(settings.sources):
-        with concerning(f"mask.sources.{index}"):
-            unmasked &= read_mask(source, group.nside)
+    # The maps were averaged without the sources, so half a pixel is enough.
+    unmasked = unmasked_share(settings.sources, None, group.nside) >= 0.5
 
     def pixels_of(key: str, cut: Cut) -> Array:
         with concerning(key):

@@ -13,60 +13,19 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dustsep.errors import UserError
 from dustsep.physics.bands import Band, Bandpass
-from dustsep.physics.emission import Cmb, Law, Line
 from dustsep.physics.units import parse_unit
 from dustsep.settings import Array
 from dustsep.sky import sphere
+from dustsep.sky.layers import Layer, MapInfo, Resolutions
 from dustsep.sky.settings import BandCalibration
 
 BLOCK = 64  # pixels whose bands lie together: 34 bands of them fit in the first-level cache
-MAIN = "main"  # the resolution group of the full-resolution bands
+MAIN, LOW = "main", "low"  # the low-resolution group also has copies of the main one's layers
 CMB_MAP = "cmb"  # the name of a map of the CMB
 _PAGE = 4096
 _SAMPLED_BLOCKS = 2048
 _CHUNK = 1 << 16
-
-
-@dataclass(frozen=True)
-class MapInfo:
-    """What is known of a template or tracer, whose stored values have their factor applied."""
-
-    unit: str | None = None  # the file's
-    has_factor: bool = False
-    blur_arcmin: float = 0.0  # FWHM that a band's map lacks to be as smooth as this one
-
-    def template_factor(self, law: Law) -> float:
-        """What brings the stored map to its component's amplitude unit."""
-        if isinstance(law, Cmb):
-            if self.unit is None:
-                raise UserError("its file states no unit. Give `unit`, such as K_CMB.")
-            unit = parse_unit(self.unit)
-            if unit.kind != "K_CMB":
-                raise UserError(f"a CMB template must be in K_CMB or a multiple, not {unit.name}.")
-            return unit.scale / parse_unit(law.unit).scale
-        try:
-            stated = None if self.has_factor or self.unit is None else parse_unit(self.unit).name
-        except UserError:
-            stated = (
-                self.unit if isinstance(law, Line) and "km" not in str(self.unit).lower() else None
-            )
-        if stated not in (None, law.unit):
-            raise UserError(
-                f"it is in {stated}, and its component in {law.unit}. Give its `factor`."
-            )
-        return 1.0
-
-
-@dataclass(frozen=True, eq=False)
-class Layer:
-    """One band or map at its working nside, NaN where missing."""
-
-    about: Band | MapInfo
-    values: Array
-    variance: Array | None = None
-    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +38,10 @@ class ResolutionGroup:
     maps: Array  # (map, pixel) float32
     map_info: dict[str, MapInfo]
     map_variances: dict[str, Array] = field(default_factory=dict)
+    fwhm_arcmin: float | None = None
+    # Pixels that make one independent value: of the most smoothed band's noise, and of the sky.
+    noise_oversampling: float = 1.0
+    sky_oversampling: float = 1.0
 
     @property
     def pixel_count(self) -> int:
@@ -101,7 +64,8 @@ class ResolutionGroup:
         start, stop, _ = part.indices(self.pixel_count)
         both = self.blocks[start // BLOCK : -(-stop // BLOCK), index]
         data, weight = (both[:, row].astype(float).reshape(-1)[: stop - start] for row in (0, 1))
-        weight[weight == 0] = data[weight == 0] = np.nan
+        missing = weight == 0
+        weight[missing] = data[missing] = np.nan
         return data, 1 / weight
 
     def map(self, name: str) -> Array:
@@ -119,6 +83,10 @@ class PreparedDataset:
     def main(self) -> ResolutionGroup:
         return self.groups[MAIN]
 
+    @property
+    def low(self) -> ResolutionGroup | None:
+        return self.groups.get(LOW)
+
 
 def to_blocks(data: Array, variance: Array) -> Array:
     """(band, pixel) maps in the layout of `ResolutionGroup.blocks`, padded with missing pixels."""
@@ -131,7 +99,9 @@ def to_blocks(data: Array, variance: Array) -> Array:
     return np.ascontiguousarray(both.reshape(bands, 2, -1, BLOCK).transpose(2, 0, 1, 3))
 
 
-def _write_group(group: Any, layers: Mapping[str, Layer]) -> None:
+def _write_group(
+    group: Any, layers: Mapping[str, Layer], resolution: dict[str, float | None]
+) -> None:
     bands = [layer for layer in layers.values() if isinstance(layer.about, Band)]
     maps = [(key, layer) for key, layer in layers.items() if isinstance(layer.about, MapInfo)]
     count = len(bands[0].values)
@@ -155,22 +125,34 @@ def _write_group(group: Any, layers: Mapping[str, Layer]) -> None:
         if band.bandpass:
             group[f"bandpasses/{band.name}"] = [band.bandpass.ghz, band.bandpass.transmission]
     nside = sphere.nside_of(bands[0].values)
-    group["about"] = json.dumps({"nside": nside, "units": band_info, "maps": map_info})
+    resolution = resolution | {"noise_oversampling": max(layer.oversampling for layer in bands)}
+    group["about"] = json.dumps(
+        {"nside": nside, "units": band_info, "maps": map_info, "resolution": resolution}
+    )
 
 
 def write_prepared(
-    path: Path, groups: Mapping[str, Mapping[str, Layer]], checksums: Mapping[str, str]
+    path: Path,
+    groups: Mapping[str, Mapping[str, Layer]],
+    resolutions: Resolutions,
+    record: Mapping[str, Any],
 ) -> None:
-    """Interleave each group's layers, which are keyed `bands.<name>` or `maps.<name>`."""
-    notes = [
-        note for layers in groups.values() for layer in layers.values() for note in layer.notes
-    ]
+    """Interleave each group's layers, which are keyed `bands.<name>` or `maps.<name>`.
+
+    `record` has the inputs' `checksums`, and `notes` on what was done to them.
+    """
     with h5py.File(
         path, "w", alignment_threshold=1, alignment_interval=_PAGE, locking=False
     ) as file:
         for name, layers in groups.items():
-            _write_group(file.create_group(f"groups/{name}"), layers)
-        file["about"] = json.dumps({"checksums": checksums, "notes": list(dict.fromkeys(notes))})
+            resolution = {
+                "fwhm_arcmin": resolutions.main[1],
+                "sky_oversampling": resolutions.sky_oversampling,
+            }
+            if name == LOW and resolutions.low:
+                resolution = {"fwhm_arcmin": resolutions.low[1]}
+            _write_group(file.create_group(f"groups/{name}"), layers, resolution)
+        file["about"] = json.dumps(record)
 
 
 def _mapped(path: Path, dataset: Any) -> Array:
@@ -203,6 +185,7 @@ def _open_group(path: Path, group: Any, settings: Mapping[str, BandCalibration])
         blocks=_mapped(path, group["blocks"]),
         maps=_mapped(path, group["maps"]),
         map_info={name: MapInfo(**info) for name, info in about["maps"].items()},
+        **about["resolution"],
         map_variances={
             name: _mapped(path, row) for name, row in group.get("variances", {}).items()
         },

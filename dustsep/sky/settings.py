@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from dustsep.errors import UserError, concerning
 from dustsep.physics.bands import Convention
 from dustsep.settings import Name, NonNegative, Nside, Positive, Settings
 
@@ -15,19 +16,13 @@ def resolve_path(name: str, root: str | None = None) -> Path:
     return (Path(root or ".").expanduser() / Path(name).expanduser()).absolute()
 
 
-class Source(Settings):
-    """Where a map is. What is given here overrides the file's header."""
+class File(Settings):
+    """A file, which a bare name may stand for. `task=fetch` gets it from its `url`."""
 
     file: str | None = None
+    url: str | None = None
+    checksum: Annotated[str, Field(pattern=r"^(md5|sha256):[0-9a-fA-F]+$")] | None = None
     column: str | int | None = None
-    hdu: str | int | None = None
-    unit: str | None = None
-    ordering: str | None = None
-    frame: str | None = None
-
-
-class MapFile(Source):
-    file: str
 
     @model_validator(mode="before")
     @classmethod
@@ -35,43 +30,89 @@ class MapFile(Source):
         return {"file": value} if isinstance(value, str) else value
 
 
-class Noise(Source):
-    """A file and its `kind`, or one `rms` for every pixel. Hit counts need both."""
+class Source(File):
+    """Where a map is. What is given here overrides the file's header."""
 
-    kind: Literal["variance", "rms", "inverse_variance", "hits"] | None = None
+    hdu: str | int | None = None
+    unit: str | None = None
+    ordering: str | None = None
+    frame: str | None = None
+    format: Literal["healpix", "firas", "firas_line", "edenhofer"] = "healpix"
+    ghz: Positive | None = None  # the line's, with `firas_line`
+
+
+class MapFile(Source):
+    file: str
+    trust_unit: bool = False  # even if the values are implausible in it
+
+
+class TableFile(File):
+    file: str
+    hdu: str | int | None = None
+
+
+class BandpassFile(File):
+    file: str
+    hdu: str | int | tuple[str | int, ...] | None = None  # several are averaged
+    unit: str | None = None  # of the first column
+    convention: Convention = "intensity"
+    optional: bool = False  # without the file, the band has one frequency
+
+
+class Noise(Source):
+    """A file and its `kind`, several `files` that differ by noise, or one `rms` for every pixel."""
+
+    kind: (
+        Literal["variance", "rms", "inverse_variance", "hits", "firas", "half_mission", "ensemble"]
+        | None
+    ) = None
+    files: tuple[str, ...] | str | None = None  # a list, a folder or a pattern
     rms: Positive | None = None
     at_nside: Nside | None = None
     scale: Positive = 1.0
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if self.file is None:
+        if self.kind in ("half_mission", "ensemble") or self.files is not None:
+            if (
+                self.kind not in ("half_mission", "ensemble")
+                or not self.files
+                or self.file
+                or self.rms
+            ):
+                raise ValueError(
+                    "`files` goes with kind: half_mission or ensemble, in place of `file` and `rms`"
+                )
+        elif self.file is None:
             if self.rms is None or self.kind not in (None, "rms"):
                 raise ValueError("give `file` and `kind`, or a constant `rms`")
+            return self
         elif self.kind is None:
             raise ValueError(
                 "say what the file holds: kind: variance, rms, inverse_variance or hits"
             )
         elif (self.kind == "hits") != (self.rms is not None):
             raise ValueError(
-                "beside a file, `rms` is the noise of one hit; only `kind: hits` takes it"
+                "`kind: hits` needs `rms`, the noise of one hit, and no other file takes it"
             )
-        elif self.at_nside is not None:
+        if self.at_nside is not None:
             raise ValueError("`at_nside` belongs to a constant `rms`")
         return self
 
-
-class BandpassFile(Settings):
-    file: str
-    hdu: str | int | tuple[str | int, ...] | None = None  # several are averaged
-    column: str | int | None = None
-    unit: str | None = None  # of the first column
-    convention: Convention = "intensity"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"file": value} if isinstance(value, str) else value
+    def paths(self, root: str | None) -> list[Path]:
+        """Those of `files`."""
+        if not isinstance(self.files, str):
+            paths = [resolve_path(name, root) for name in self.files or ()]
+        elif (named := resolve_path(self.files, root)).is_dir():
+            paths = sorted(named.glob("[!.]*.fit*"))
+        else:
+            paths = sorted(named.parent.glob(named.name))
+        if len(set(paths)) < max(2, len(paths)) or (self.kind == "half_mission" and len(paths) > 2):
+            wanted = "two" if self.kind == "half_mission" else "two or more"
+            raise UserError(
+                f"noise.files needs {wanted} different files, and {self.files} gives {len(set(paths))}."
+            )
+        return paths
 
 
 def _fit_or_number(value: Any) -> Any:
@@ -90,43 +131,106 @@ class BandCalibration(Settings):
     gain: Annotated[Fit | Positive, BeforeValidator(_fit_or_number)] = 1.0
     monopole: Annotated[Fit | float, BeforeValidator(_fit_or_number)] = "fit"
     co_response: dict[Name, float] = {}
+    fwhm_arcmin: NonNegative | None = None
+    nside: Nside | None = None  # of a band that keeps its own, lower resolution
 
 
 class BandFiles(BandCalibration):
     map: MapFile
     noise: Noise
     bandpass: BandpassFile | None = None
+    beam: TableFile | None = None  # B_ℓ, in place of `fwhm_arcmin`
+    apodise_arcmin: NonNegative = 0.0
+    subtract: tuple[Name, ...] = ()
+    solar_dipole: bool | None = None  # by default, as the dataset says
+
+
+class FactorFromData(Settings):
+    regress: Name  # a band
+    beside: tuple[Name, ...] = ()  # other maps in the same fit
+    min_latitude_deg: Annotated[float, Field(ge=0, lt=90)] = 10.0
 
 
 class AuxiliaryMap(MapFile):
-    """A template or a tracer."""
+    """A template, a tracer, or a map to subtract."""
 
-    factor: float | None = None
+    factor: float | FactorFromData | None = None
     fwhm_arcmin: NonNegative | None = None
+    beam: TableFile | None = None
+    apodise_arcmin: NonNegative = 0.0
     noise: Noise | None = None
+    optional: bool = False  # without the file, it is left out
+    otherwise: "AuxiliaryMap | None" = None  # without the file, this stands in
+    note: str | None = None  # for every result that uses it
 
 
 class FileDataset(Settings):
     kind: Literal["files"] = "files"
     root: str | None = None
     nside: Nside
+    fwhm_arcmin: Positive | None = None
     kinematic_quadrupole: bool = False
+    solar_dipole: bool = False
     bands: Annotated[dict[Name, BandFiles], Field(min_length=1, max_length=MAX_BANDS)]
     maps: dict[Name, AuxiliaryMap] = {}
+    source_masks: tuple[MapFile, ...] = ()
+    galactic_masks: MapFile | None = None  # where mask=lr40 and lr60 look
+    variables: dict[str, str | float | None] = {}  # for the file's own interpolations
+    notes: tuple[str, ...] = ()
+
+    @model_validator(mode="after")
+    def _names_exist(self) -> Self:
+        wanted = [
+            (f"bands.{name}.subtract", each)
+            for name, band in self.bands.items()
+            for each in band.subtract
+        ]
+        for name, entry in self.maps.items():
+            if isinstance(entry.factor, FactorFromData):
+                wanted += [(f"maps.{name}.factor.beside", each) for each in entry.factor.beside]
+                if (band := self.bands.get(entry.factor.regress)) is None or band.nside:
+                    raise ValueError(f"maps.{name}.factor.regress must name a full-resolution band")
+        for key, name in wanted:
+            if name not in self.maps:
+                raise ValueError(f"{key} names {name}, which is not under `maps`")
+        if "kinematic_quadrupole" in self.maps:
+            raise ValueError("maps.kinematic_quadrupole is a reserved name")
+        return self
+
+    @property
+    def subtracted(self) -> set[str]:
+        return {name for band in self.bands.values() for name in band.subtract}
+
+    def parts(self) -> dict[str, File]:
+        """Everything that names an input, by its key."""
+        parts: dict[str, File | None] = {}
+        for name, band in self.bands.items():
+            parts |= {
+                f"bands.{name}.{key}": getattr(band, key)
+                for key in ("map", "noise", "bandpass", "beam")
+            }
+        for name, entry in self.maps.items():
+            parts |= {
+                f"maps.{name}": entry,
+                f"maps.{name}.noise": entry.noise,
+                f"maps.{name}.beam": entry.beam,
+            }
+        parts |= {f"source_masks.{index}": part for index, part in enumerate(self.source_masks)}
+        return {f"dataset.{key}": part for key, part in parts.items() if part}
 
     def files(self) -> dict[str, Path]:
         """Every input file, by the key that names it."""
-        parts: dict[str, Source | BandpassFile | None] = {}
-        for name, band in self.bands.items():
-            for key in ("map", "noise", "bandpass"):
-                parts[f"bands.{name}.{key}"] = getattr(band, key)
-        for name, entry in self.maps.items():
-            parts |= {f"maps.{name}": entry, f"maps.{name}.noise": entry.noise}
-        return {
-            f"dataset.{key}.file": resolve_path(part.file, self.root)
-            for key, part in parts.items()
-            if part and part.file
-        }
+        files = {}
+        for key, part in self.parts().items():
+            if part.file:
+                files[f"{key}.file"] = resolve_path(part.file, self.root)
+            elif isinstance(part, Noise) and part.files:
+                with concerning(key):
+                    files |= {
+                        f"{key}.files.{index}": path
+                        for index, path in enumerate(part.paths(self.root))
+                    }
+        return files
 
 
 class Cut(Source):
@@ -144,7 +248,7 @@ class Mask(Cut):
 
     gain: Cut | None = None
     monopole: Cut | None = None
-    sources: tuple[MapFile, ...] = ()  # applied to all three
+    sources: tuple[MapFile, ...] = ()  # taken out of the maps before they are smoothed and averaged
 
     def sources_by_key(self) -> dict[str, Source]:
         parts = {"mask": self, "mask.gain": self.gain, "mask.monopole": self.monopole}

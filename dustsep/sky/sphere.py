@@ -1,4 +1,4 @@
-"""Geometry and transforms of NESTED HEALPix maps. NaN marks a missing pixel."""
+"""Geometry of NESTED HEALPix maps. NaN marks a missing pixel."""
 
 import math
 from collections.abc import Iterator
@@ -24,6 +24,7 @@ _TO_ICRS = np.array(
 )
 _COS_TILT, _SIN_TILT = math.cos(math.radians(23.4392911)), math.sin(math.radians(23.4392911))
 FROM_GALACTIC = {  # matrices that act on unit vectors
+    "galactic": np.eye(3),
     "equatorial": _TO_ICRS,
     "ecliptic": np.array([[1, 0, 0], [0, _COS_TILT, _SIN_TILT], [0, -_SIN_TILT, _COS_TILT]])
     @ _TO_ICRS,
@@ -120,65 +121,29 @@ def degrade(values: Array, nside: int) -> Array:
     return average_children(values, values.shape[-1] // pixel_count(nside))
 
 
-def gaussian_beam(fwhm_arcmin: float, lmax: int) -> Array:
-    ell = np.arange(lmax + 1)
-    sigma = math.radians(fwhm_arcmin / 60) * SIGMA_PER_FWHM
-    return np.asarray(np.exp(-0.5 * ell * (ell + 1) * sigma**2))
+def sample_parts(nside: int) -> list[slice]:
+    """Small patches all over the sky."""
+    count, size = pixel_count(nside), min(256, nside**2)
+    return [
+        slice(start, start + size) for start in range(0, count, size * ((count // size // 192) | 1))
+    ]
 
 
-@lru_cache(maxsize=16)
-def _rings(nside: int) -> dict[str, Array]:
-    return dict(grid(nside, "RING").sht_info())
+def _nearest(values: Array, matrix: Array) -> Array:
+    nside, result = nside_of(values), np.empty_like(values)
+    for part in chunks(len(values)):
+        result[part] = values[grid(nside).vec2pix(directions(nside, part) @ matrix.T)]
+    return result
 
 
-def multipoles(lmax: int) -> Array:
-    """The ℓ of each coefficient, in healpy's order."""
-    return np.concatenate([np.arange(m, lmax + 1, dtype=np.int32) for m in range(lmax + 1)])
+def nearest_from(frame: str, values: Array) -> Array:
+    """A map in this frame as a Galactic one, by nearest pixels."""
+    return values if frame == "galactic" else _nearest(values, FROM_GALACTIC[frame])
 
 
-def synthesise(alm: Array, lmax: int, nside: int, threads: int = 1) -> Array:
-    ring = ducc0.sht.synthesis(alm=alm[None], lmax=lmax, spin=0, nthreads=threads, **_rings(nside))
-    return to_nested(ring[0])
-
-
-def analyse(values: Array, lmax: int, threads: int = 1) -> Array:
-    """Harmonic coefficients of a map with no holes, by one equal-area quadrature."""
-    alm = ducc0.sht.adjoint_synthesis(
-        map=to_ring(values)[None], lmax=lmax, spin=0, nthreads=threads, **_rings(nside_of(values))
-    )[0]
-    alm *= 4 * math.pi / len(values)
-    return np.asarray(alm)
-
-
-class Smoother:
-    """Gaussian smoothing of maps that share their holes, as a mean over the pixels present."""
-
-    def __init__(self, present: Array, fwhm_arcmin: float, threads: int = 1) -> None:
-        self.present, self.threads, self.nside = present, threads, nside_of(present)
-        beam = gaussian_beam(fwhm_arcmin, 3 * self.nside - 1)
-        self.lmax = int(np.count_nonzero(beam > 1e-6)) - 1
-        self.window = beam[multipoles(self.lmax)]
-        # Dividing by the smoothed coverage also cancels most of the quadrature's error.
-        coverage = self._convolve(present.astype(float))
-        self.coverage = np.where(coverage > 0.1, coverage, np.nan)
-
-    def _convolve(self, values: Array) -> Array:
-        alm = analyse(values, self.lmax, self.threads) * self.window
-        return synthesise(alm, self.lmax, self.nside, self.threads)
-
-    def __call__(self, values: Array) -> Array:
-        filled = np.where(self.present, values, np.float64(0))
-        return np.asarray(self._convolve(filled) / self.coverage)
-
-
-def smooth(values: Array, fwhm_arcmin: float, threads: int = 1) -> Array:
-    """A Gaussian mean over the pixels present, which may reach a little way into holes."""
-    nside = nside_of(values)
-    if fwhm_arcmin < pixel_arcmin(nside) / 2:
-        return values
-    if fwhm_arcmin < 2 * pixel_arcmin(nside):  # on these pixels the beam would ring
-        return degrade(smooth(np.repeat(values, 4), fwhm_arcmin, threads), nside)
-    return Smoother(np.isfinite(values), fwhm_arcmin, threads)(values)
+def nearest_in(frame: str, values: Array) -> Array:
+    """A Galactic map in this frame, by nearest pixels."""
+    return values if frame == "galactic" else _nearest(values, FROM_GALACTIC[frame].T)
 
 
 def neighbour_pairs(kept: Array) -> Array:

@@ -166,6 +166,9 @@ def store_best_point(
         "gain_rms": Variable(("band",), gain_rms),
         "monopole_rms": Variable(("band",), rms[:bands], BAND_UNIT),
         "efficiency": Variable(("band",), efficiencies, "1", "of the dust's variance explained"),
+        "oversampling": Variable(
+            (), problem.group.noise_oversampling, "1", "pixels to an independent one"
+        ),
         "region_pixels": Variable((), survey.region_pixels),
         "unsolved_pixels": Variable((), survey.unsolved_pixels, "1", "on the whole sky"),
     }

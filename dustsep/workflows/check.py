@@ -7,31 +7,40 @@ import numpy as np
 from rich.table import Table
 
 from dustsep.sampling.hmc import Hmc
-from dustsep.sky.prepared import PreparedDataset, ResolutionGroup
+from dustsep.sky.prepared import PreparedDataset
 from dustsep.workflows.component_setup import describe_plan, set_up
 from dustsep.workflows.config import Components, RunConfig
 from dustsep.workflows.context import Context, duration
 from dustsep.workflows.grid_search import GridSearch
+from dustsep.workflows.inputs import resolved
 from dustsep.workflows.mixture import describe_fits, set_up_mixture
 from dustsep.workflows.mixture_pairs import PairAnalysis
 
 _BEST_POINT_COST = 25  # the best point's draws and maps, in grid points
 
 
-def _band_table(config: RunConfig, group: ResolutionGroup) -> Table:
+def _band_table(config: RunConfig, dataset: PreparedDataset) -> Table:
     headings = (
         "band",
         "GHz",
         "unit",
         "MJy/sr per unit",
         "bandpass",
+        "beam",
+        "nside",
         "pixel rms",
         "gain",
         "monopole",
     )
     table = Table(*headings, box=None)
-    for band, weight in zip(group.bands, group.typical_weights, strict=True):
-        settings = config.dataset.bands[band.name]
+    for name, settings in config.dataset.bands.items():
+        group = dataset.low if settings.nside and dataset.low else dataset.main
+        band, weight = next(
+            each
+            for each in zip(group.bands, group.typical_weights, strict=True)
+            if each[0].name == name
+        )
+        own = "B_ℓ" if getattr(settings, "beam", None) else f"{settings.fwhm_arcmin or 0:g}′"
         convention = getattr(getattr(settings, "bandpass", None), "convention", "intensity")
         table.add_row(
             band.name,
@@ -39,6 +48,8 @@ def _band_table(config: RunConfig, group: ResolutionGroup) -> Table:
             band.unit.name,
             f"{band.conversion(band.unit, 'MJy/sr'):.5g}",
             convention if band.bandpass else "none",
+            f"{own} → {group.fwhm_arcmin:.4g}′" if group.fwhm_arcmin else "not stated",
+            str(group.nside),
             f"{weight**-0.5:.3g}",
             str(settings.gain),
             str(settings.monopole),
@@ -87,8 +98,8 @@ def _check_mixture(config: RunConfig, context: Context) -> tuple[PreparedDataset
 def check(config: RunConfig, context: Context) -> None:
     analyse = _check_components if isinstance(config.model, Components) else _check_mixture
     dataset, lines, seconds = analyse(config, context)
-    context.console.print(_band_table(config, dataset.main))
-    for line in (*dataset.notes, *lines):
+    context.console.print(_band_table(config, dataset))
+    for line in (*resolved(config)[1], *dataset.notes, *lines):
         context.say(line)
     context.say(
         f"Memory: {dataset.path.stat().st_size / 1e9:.3g} GB mapped, shared by a node's ranks"

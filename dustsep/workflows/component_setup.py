@@ -1,18 +1,22 @@
 """From a config to a component fit that is ready on every rank, with every check made."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dustsep.components.grid import Plan
 from dustsep.components.problem import Problem
 from dustsep.components.sky_model import SkyModel, check_model
 from dustsep.components.survey import Survey, survey_sky
+from dustsep.physics.bands import Band
 from dustsep.populations.pairs import check_pairs
 from dustsep.populations.settings import Mixture
+from dustsep.sky.layers import MapInfo
 from dustsep.sky.masks import Masks, build_masks
 from dustsep.sky.prepared import PreparedDataset
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context
-from dustsep.workflows.preparation import prepare, preview
+from dustsep.workflows.inspection import preview
+from dustsep.workflows.preparation import prepare
 
 
 @dataclass(frozen=True)
@@ -27,12 +31,14 @@ def set_up(config: RunConfig, context: Context) -> ComponentSetup:
     """Cheap checks come first, so that a mistake costs no long work."""
     components, world = config.component_model.components, context.world
 
-    def check_without_pixels() -> Plan:
-        plan = Plan(config.grid, components)
-        bands, maps = preview(config)
+    def check_bands_and_maps(bands: Sequence[Band], maps: Mapping[str, MapInfo]) -> None:
         check_model(bands, maps, components)
         if isinstance(config.model, Mixture):
             check_pairs(config.model, bands, maps)
+
+    def check_without_pixels() -> Plan:
+        plan = Plan(config.grid, components)
+        preview(config, check_bands_and_maps)
         return plan
 
     plan = world.from_root(check_without_pixels)

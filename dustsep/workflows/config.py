@@ -21,6 +21,10 @@ from dustsep.sky.settings import FileDataset, Mask, resolve_path
 _RESERVED = {"chi2", "pixel", "draw", "band", "hot_share", QUADRUPOLE}
 
 
+def cache_folder(name: str | None) -> Path:
+    return Path(name or platformdirs.user_cache_dir("dustsep")).expanduser().absolute()
+
+
 def _by_kind(default: str) -> Discriminator:
     """Chooses among settings by their `kind`. The brackets keep a tag from passing for a key."""
 
@@ -87,7 +91,7 @@ Sampler = Annotated[
 
 
 class RunConfig(Settings):
-    task: Literal["fit", "check", "prepare", "simulate", "report"]
+    task: Literal["fit", "check", "prepare", "simulate", "fetch", "report"]
     output: str | None
     seed: int
     threads: Annotated[Count, Field(le=4096)] | None
@@ -145,6 +149,4 @@ class RunConfig(Settings):
 
     @property
     def cache_folder(self) -> Path:
-        return (
-            Path(self.cache_dir or platformdirs.user_cache_dir("dustsep")).expanduser().absolute()
-        )
+        return cache_folder(self.cache_dir)

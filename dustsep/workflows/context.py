@@ -53,7 +53,7 @@ class Context:
         def advance(amount: int) -> None:
             nonlocal done, last
             done, now = done + amount, time.monotonic()
-            if now - last > _LOG_SECONDS and done < total:
+            if now - last > _LOG_SECONDS and 0 < done < total:
                 last, left = now, (now - start) * (total - done) / done
                 self.say(f"{label}: {done:,} of {total:,}, about {duration(left)} left")
 

@@ -129,7 +129,12 @@ class GridSearch:
         overlaps = {pair_name(dust, name) for dust in statistics.dust for name in templates}
         overlap = columns["correlation"][:, [pair in overlaps for pair in statistics.pairs]]
         return choose(
-            self.plan, columns["chi2"], columns["physical"], int(columns["dof"].max()), overlap
+            self.plan,
+            columns["chi2"],
+            columns["physical"],
+            int(columns["dof"].max()),
+            overlap,
+            self.problem.group.noise_oversampling,
         )
 
 

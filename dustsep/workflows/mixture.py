@@ -1,21 +1,24 @@
 """`model=mixture`: pairs, models and chains shared among the ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from dustsep.cluster.scheduler import share_out
+from dustsep.physics.bands import Band
 from dustsep.populations.pairs import Axes, check_cmb, check_pairs, template_cleaner
 from dustsep.populations.search import Search
 from dustsep.populations.settings import Mixture
 from dustsep.results.store import Group, Store
 from dustsep.sampling.hmc import Chain, Hmc
 from dustsep.settings import Array
+from dustsep.sky.layers import MapInfo
 from dustsep.sky.masks import build_masks, cut_pixels
 from dustsep.sky.prepared import PreparedDataset, ResolutionGroup
 from dustsep.workflows.config import MixtureModel, RunConfig
 from dustsep.workflows.context import Context
+from dustsep.workflows.inspection import preview
 from dustsep.workflows.mixture_pairs import Fit, PairAnalysis
-from dustsep.workflows.preparation import prepare, preview
+from dustsep.workflows.preparation import prepare
 from dustsep.workflows.run_store import run_store
 
 
@@ -32,13 +35,12 @@ def set_up_mixture(config: RunConfig, context: Context) -> tuple[PreparedDataset
     model, world = config.model, context.world
     assert isinstance(model, MixtureModel)
 
-    def check_without_pixels() -> None:
-        bands, maps = preview(config)
+    def check_bands_and_maps(bands: Sequence[Band], maps: Mapping[str, MapInfo]) -> None:
         check_pairs(model, bands, maps)
         if model.subtract_cmb:
             check_cmb(maps)
 
-    world.from_root(check_without_pixels)
+    world.from_root(lambda: preview(config, check_bands_and_maps))
     dataset = prepare(config, context)
     group = dataset.main
     region = world.from_root(lambda: build_masks(config.mask, group, context.team.threads).region)

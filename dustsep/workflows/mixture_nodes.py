@@ -91,6 +91,9 @@ def fit_group(
             (), fit.flat_excess, "1", "ln L above that with a flat line, if any"
         ),
         "points": Variable((), len(points)),
+        "independent_points": Variable(
+            (), len(points) * points.weight, "1", "ln L is scaled to these"
+        ),
         "missing_points": Variable((), missing),
         "empty": Variable(POPULATION, fit.empty),
         "rival_maxima": Variable(

@@ -63,7 +63,8 @@ class PairAnalysis:
     def _points(self, pair: tuple[str, str]) -> Points:
         x, y = (self.axis(name) for name in pair)
         inside = np.where(self.region, x.values, np.nan)
-        return Points.checked(inside, y.values, np.sqrt(x.variance), np.sqrt(y.variance))
+        points = Points.checked(inside, y.values, np.sqrt(x.variance), np.sqrt(y.variance))
+        return replace(points, weight=1 / self.axes.group.sky_oversampling)
 
     def job(self, fit: Fit) -> MixtureJob:
         with concerning(f"the pair {' × '.join(fit.pair)}"):

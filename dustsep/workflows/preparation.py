@@ -1,83 +1,25 @@
 """Preparing a dataset once into the cache, with its bands shared among the ranks."""
 
-import hashlib
-import json
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dustsep.cluster.scheduler import share_out
-from dustsep.errors import UserError
-from dustsep.physics.bands import Band
 from dustsep.physics.emission import QUADRUPOLE, quadrupole_template
-from dustsep.results.run_folder import check_same_config
-from dustsep.settings import Array
-from dustsep.simulate.observation import Observation
 from dustsep.simulate.settings import Simulation
-from dustsep.simulate.skies import observation_of
 from dustsep.sky import sphere
-from dustsep.sky.masks import check_mask_files
-from dustsep.sky.prepared import (
-    MAIN,
-    Layer,
-    MapInfo,
-    PreparedDataset,
-    calibrated,
-    open_prepared,
-    write_prepared,
-)
-from dustsep.sky.settings import FileDataset
+from dustsep.sky.layers import Layer, MapInfo, regressed_factor
+from dustsep.sky.prepared import LOW, MAIN, PreparedDataset, open_prepared, write_prepared
+from dustsep.sky.settings import FactorFromData, FileDataset
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context
+from dustsep.workflows.inputs import cache_path, checksums, files_of, resolved, source_of
 
-if TYPE_CHECKING:
-    from dustsep.sky.loading import Files
-
-_SHAPING_PACKAGES = ("physics", "sky", "simulate", "sampling")
-_FIT_ONLY: Any = {"bands": {"__all__": {"gain", "monopole", "co_response"}}, "root": True}
-
-
-def check_exist(files: Mapping[str, Path]) -> None:
-    missing = {path: key for key, path in reversed(list(files.items())) if not path.is_file()}
-    if missing:
-        path, key = list(missing.items())[-1]
-        others = f" So are {len(missing) - 1} more." * (len(missing) > 1)
-        hint = " Relative names start from dataset.root." * key.startswith("dataset")
-        raise UserError(f"{key}: the file {path} is missing.{others}{hint}")
-
-
-def checksums(files: Mapping[str, Path]) -> dict[str, str]:
-    """SHA-256 of each file, by the key that names it."""
-    digests = {}
-    for path in set(files.values()):
-        with path.open("rb") as file:
-            digests[path] = hashlib.file_digest(file, "sha256").hexdigest()
-    return {key: digests[path] for key, path in files.items()}
-
-
-def files_of(dataset: FileDataset | Simulation) -> dict[str, Path]:
-    return dataset.files() if isinstance(dataset, FileDataset) else {}
-
-
-def cache_path(config: RunConfig) -> Path:
-    """Named by all that shapes the file: the settings, the inputs' identities and the code."""
-    dataset, files = config.dataset, files_of(config.dataset)
-    check_exist(files)
-    settings = dataset.model_dump(exclude=_FIT_ONLY if files else None)
-    # Unlike the modification time, the change time cannot be set back by a copy.
-    stats = [
-        (str(p), (s := p.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for p in files.values()
-    ]
-    digest = hashlib.sha256(json.dumps([settings, stats]).encode())
-    for package in _SHAPING_PACKAGES:
-        for source in sorted((Path(__file__).parents[1] / package).glob("*.py")):
-            digest.update(source.read_bytes())
-    return config.cache_folder / "prepared" / f"{digest.hexdigest()[:24]}.h5"
+Spilled = dict[str, Layer]  # by resolution group, and without their pixels
 
 
 def _quadrupole(nside: int) -> Layer:
@@ -87,73 +29,114 @@ def _quadrupole(nside: int) -> Layer:
     return Layer(MapInfo("uK_CMB"), values)
 
 
-def _source(dataset: FileDataset | Simulation, threads: int = 1) -> "Files | Observation":
-    if isinstance(dataset, Simulation):
-        return observation_of(dataset, threads)
-    from dustsep.sky.loading import Files  # astropy is slow to import
+class _Builder:
+    """Each rank leaves a layer's pixels in the scratch folder, so it holds a few maps at a time."""
 
-    return Files(dataset)
+    def __init__(self, dataset: FileDataset | Simulation, scratch: Path, context: Context) -> None:
+        self.dataset, self.scratch, self.context = dataset, scratch, context
+        self.source = source_of(dataset, context.team.threads)
+        self.keys = self.source.keys + [f"maps.{QUADRUPOLE}"] * dataset.kinematic_quadrupole
+        self.spilled: dict[str, Spilled] = {}
 
+    def _read(self, key: str, group: str = MAIN) -> Layer:
+        rows = np.load(self.scratch / f"{group}.{key}.npy", mmap_mode="r+")
+        return replace(
+            self.spilled[key][group], values=rows[0], variance=rows[1] if len(rows) > 1 else None
+        )
 
-def preview(config: RunConfig) -> tuple[Sequence[Band], Mapping[str, MapInfo]]:
-    """The dataset's bands and maps, after every check that needs none of their pixels."""
-    if config.folder and config.task == "fit":
-        check_same_config(config.folder, config.model_dump(mode="json"))
-    check_exist(files_of(config.dataset) | config.mask_files())
-    check_mask_files(config.mask, config.dataset.nside)
-    settings = config.dataset.bands
-    if (path := cache_path(config)).exists():
-        group = open_prepared(path, settings).main
-        return group.bands, group.map_info
-    source = _source(config.dataset)
-    entries = [(key.partition(".")[2], source.about(key)) for key in source.keys]
-    bands = [
-        calibrated(about, settings[name]) for name, about in entries if isinstance(about, Band)
-    ]
-    return bands, {name: about for name, about in entries if isinstance(about, MapInfo)}
+    def _spill(self, key: str) -> Spilled:
+        section, _, name = key.partition(".")
+        if key == f"maps.{QUADRUPOLE}":
+            layer = _quadrupole(self.dataset.nside)
+        else:
+            layer = self.source.layer(key, lambda other: self._read(f"maps.{other}"))
+        groups = {LOW if section == "bands" and self.dataset.bands[name].nside else MAIN: layer}
+        if MAIN in groups and self.source.resolutions.low:
+            groups[LOW] = self.source.resolutions.lowered(layer)
+        for group, each in groups.items():
+            with (self.scratch / f"{group}.{key}.npy").open("wb") as file:
+                rows = [row for row in (each.values, each.variance) if row is not None]
+                header = {
+                    "descr": "<f4",
+                    "fortran_order": False,
+                    "shape": (len(rows), len(rows[0])),
+                }
+                np.lib.format.write_array_header_1_0(file, header)  # stacking them would copy both
+                file.writelines(np.ascontiguousarray(row, "<f4").data for row in rows)
+        return {
+            group: replace(each, values=np.empty(0), variance=None)
+            for group, each in groups.items()
+        }
+
+    def make_layers(self, advance: Callable[[int], None]) -> None:
+        """Maps first, as bands may subtract them."""
+
+        def collect(key: str, spilled: Spilled) -> None:
+            self.spilled[key] = spilled
+            advance(1)
+
+        for section in ("maps.", "bands."):
+            share_out(
+                self.context.world,
+                [key for key in self.keys if key.startswith(section)],
+                self._spill,
+                collect,
+            )
+            self.spilled = self.context.world.from_root(lambda: self.spilled)
+
+    def _set_factors(self, groups: dict[str, dict[str, Layer]], dataset: FileDataset) -> None:
+        for name, entry in dataset.maps.items():
+            if isinstance(entry.factor, FactorFromData):
+                factor, key = regressed_factor(name, entry.factor, groups[MAIN]), f"maps.{name}"
+                note = f"{key}: its factor, {factor:.5g}, is from a regression on {entry.factor.regress}."
+                for layers in groups.values():
+                    layer = layers[key] = replace(layers[key], notes=(*layers[key].notes, note))
+                    layer.values[:] *= factor
+                    if layer.variance is not None:
+                        layer.variance[:] *= factor**2
+
+    def assemble(self, path: Path) -> None:
+        groups: dict[str, dict[str, Layer]] = {}
+        for key in self.keys:
+            for group in self.spilled[key]:
+                groups.setdefault(group, {})[key] = self._read(key, group)
+        notes = []
+        if isinstance(self.dataset, FileDataset):
+            self._set_factors(groups, self.dataset)
+            for name in sorted(self.dataset.subtracted):  # they have done their work
+                notes += [
+                    note for layers in groups.values() for note in layers.pop(f"maps.{name}").notes
+                ]
+        notes += [
+            note for layers in groups.values() for layer in layers.values() for note in layer.notes
+        ]
+        record = {
+            "checksums": checksums(files_of(self.dataset)),
+            "notes": list(dict.fromkeys(notes)),
+        }
+        write_prepared(self.scratch / path.name, groups, self.source.resolutions, record)
+        (self.scratch / path.name).replace(path)
 
 
 def _build(dataset: FileDataset | Simulation, path: Path, context: Context) -> None:
-    source = _source(dataset, context.team.threads)
-    keys = source.keys + [f"maps.{QUADRUPOLE}"] * dataset.kinematic_quadrupole
-
     def make_scratch() -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         return Path(tempfile.mkdtemp(prefix=f"{path.stem}.", suffix=".partial", dir=path.parent))
 
-    scratch = context.world.from_root(make_scratch)
-
-    def spill(key: str) -> Layer:
-        """Each rank leaves its layer's pixels on the disk, so it holds a few maps at a time."""
-        layer = _quadrupole(dataset.nside) if key == f"maps.{QUADRUPOLE}" else source.layer(key)
-        rows = [row for row in (layer.values, layer.variance) if row is not None]
-        np.save(scratch / f"{key}.npy", np.array(rows, np.float32))
-        return replace(layer, values=np.empty(0), variance=None)
-
-    layers: dict[str, Layer] = {}
-
-    def collect(key: str, layer: Layer) -> None:
-        rows: Array = np.load(scratch / f"{key}.npy", mmap_mode="r")
-        layers[key] = replace(layer, values=rows[0], variance=rows[1] if len(rows) > 1 else None)
-        advance(1)
-
-    def assemble() -> None:
-        ordered = {key: layers[key] for key in keys}
-        write_prepared(scratch / path.name, {MAIN: ordered}, checksums(files_of(dataset)))
-        (scratch / path.name).replace(path)
-
+    builder = _Builder(dataset, context.world.from_root(make_scratch), context)
     try:
-        with context.progress("Preparing maps", len(keys)) as advance:
-            share_out(context.world, keys, spill, collect)
-        context.world.from_root(assemble)
+        with context.progress("Preparing maps", len(builder.keys)) as advance:
+            builder.make_layers(advance)
+        context.world.from_root(lambda: builder.assemble(path))
     finally:
         if context.world.is_root:
-            shutil.rmtree(scratch, ignore_errors=True)
+            shutil.rmtree(builder.scratch, ignore_errors=True)
 
 
 def prepare(config: RunConfig, context: Context) -> PreparedDataset:
     """The dataset from the cache, where it is put first if need be."""
-    path = context.world.from_root(lambda: cache_path(config))
+    dataset = context.world.from_root(lambda: resolved(config)[0])
+    path = context.world.from_root(lambda: cache_path(dataset, config.cache_folder))
     if not context.world.from_root(path.exists):
-        _build(config.dataset, path, context)
-    return open_prepared(path, config.dataset.bands)
+        _build(dataset, path, context)
+    return open_prepared(path, dataset.bands)

@@ -10,7 +10,7 @@ from dustsep.results.store import Store
 from dustsep.sky.prepared import PreparedDataset
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context
-from dustsep.workflows.preparation import checksums
+from dustsep.workflows.inputs import checksums, resolved
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,12 @@ def run_store(
             config.folder or new_folder(),
             dataset.checksums | checksums(config.mask_files()),
         )
-        record = writing(folder, config.model_dump(mode="json"), inputs, [*dataset.notes, *notes])
+        record = writing(
+            folder,
+            config.model_dump(mode="json"),
+            inputs,
+            [*resolved(config)[1], *dataset.notes, *notes],
+        )
         store = stack.enter_context(record)
         if store is None:
             context.say(f"{folder} already holds this run, complete.")

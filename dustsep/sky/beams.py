@@ -1,0 +1,82 @@
+"""Beams, and the window that takes a map from one to another."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from dustsep.errors import UserError, concerning
+from dustsep.settings import Array
+from dustsep.sky import harmonics, sphere
+from dustsep.sky.fits_tables import choose_column, choose_table, is_fits, open_fits, read_column
+from dustsep.sky.settings import TableFile, resolve_path
+from dustsep.sky.text_tables import read_text_table
+
+_SAME_WIDTH = 1e-3
+_MAX_SHARPENING = 2.0
+
+
+@dataclass(frozen=True, eq=False)
+class Beam:
+    """A Gaussian, or B_ℓ from ℓ = 0 with the FWHM of the Gaussian that halves where it does."""
+
+    fwhm_arcmin: float
+    table: Array | None = None
+
+    def window(self, lmax: int) -> Array:
+        if self.table is None:
+            return harmonics.gaussian_beam(self.fwhm_arcmin, lmax)
+        return np.pad(self.table[: lmax + 1], (0, max(0, lmax + 1 - len(self.table))))
+
+    def is_wider_than(self, fwhm_arcmin: float) -> bool:
+        return self.fwhm_arcmin > fwhm_arcmin * (1 + _SAME_WIDTH)
+
+    def widening_to(self, fwhm_arcmin: float, nside: int) -> Array | None:
+        """The window that makes this a Gaussian of that width; None if it is one, or is wider."""
+        lmax = 3 * nside - 1
+        if self.table is None:
+            if not Beam(fwhm_arcmin).is_wider_than(self.fwhm_arcmin):
+                return None
+            return harmonics.trimmed(
+                harmonics.gaussian_beam(math.sqrt(fwhm_arcmin**2 - self.fwhm_arcmin**2), lmax)
+            )
+        if self.is_wider_than(fwhm_arcmin):
+            return None
+        known = self.table[: lmax + 1]
+        known = known[: np.argmax(np.append(known, 0) < 10 * harmonics.NEGLIGIBLE)]
+        ratio = harmonics.gaussian_beam(fwhm_arcmin, len(known) - 1) / known
+        return harmonics.trimmed(np.minimum(ratio, _MAX_SHARPENING))
+
+
+def read_beam(source: TableFile, root: str | None) -> Beam:
+    """A column of B_ℓ from ℓ = 0, which may follow a column of ℓ."""
+    path = resolve_path(source.file, root)
+    if is_fits(path):
+        with open_fits(path) as hdus:
+            table = choose_table(hdus, source.hdu)
+            names = list(table.columns.names)
+            columns = [
+                np.ravel(read_column(table, index)).astype(float) for index in range(len(names))
+            ]
+    else:
+        with concerning(path):
+            text = read_text_table(path, 1)
+        names, columns = text.names, list(text.values.T)
+    with concerning(path):
+        has_ell = (
+            len(columns) > 1 and len(columns[0]) > 1 and bool((np.diff(columns[0]) >= 1).all())
+        )
+        values = columns[
+            choose_column(names, int(has_ell) if source.column is None else source.column)
+        ]
+        if has_ell:
+            values = np.interp(np.arange(int(columns[0][-1]) + 1), columns[0], values)
+        values = values[: np.argmin(np.isfinite(np.append(values, np.nan)))]
+        if len(values) < 3 or abs(values[0] - 1) > 0.1 or values.min() > 0.9:
+            raise UserError(
+                "is not a beam: B_ℓ must start at 1, and fall below 0.9. Check `column`."
+            )
+    values = values / values[0]
+    ell = int(np.argmax(values <= max(0.5, values.min())))
+    sigma = math.sqrt(-2 * math.log(max(values[ell], 1e-3)) / (ell * (ell + 1)))
+    return Beam(math.degrees(sigma / sphere.SIGMA_PER_FWHM) * 60, values)

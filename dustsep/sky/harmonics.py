@@ -1,0 +1,157 @@
+"""Spherical harmonic transforms of NESTED maps, and the smoothing and rotation made of them."""
+
+import math
+from functools import lru_cache
+
+import ducc0
+import numpy as np
+
+from dustsep.settings import Array
+from dustsep.sky import sphere
+
+NEGLIGIBLE = 1e-4  # a window is followed down to this
+_ROTATION_ITERATIONS = 8
+_POLAR_ORDERS = 48
+
+
+def gaussian_beam(fwhm_arcmin: float, lmax: int) -> Array:
+    ell = np.arange(lmax + 1)
+    sigma = math.radians(fwhm_arcmin / 60) * sphere.SIGMA_PER_FWHM
+    return np.exp(-0.5 * ell * (ell + 1) * sigma**2)
+
+
+def trimmed(window: Array) -> Array:
+    """The window without its negligible tail."""
+    return window[: np.flatnonzero(window > NEGLIGIBLE)[-1] + 2]
+
+
+@lru_cache(maxsize=16)
+def rings(nside: int) -> dict[str, Array]:
+    """The geometry that ducc0's transforms take."""
+    return dict(sphere.grid(nside, "RING").sht_info())
+
+
+@lru_cache(maxsize=4)
+def multipoles(lmax: int) -> Array:
+    """The ℓ of each coefficient, in healpy's order."""
+    return np.concatenate([np.arange(m, lmax + 1, dtype=np.int16) for m in range(lmax + 1)])
+
+
+def _from_ring(ring: Array, lmax: int, threads: int, mmax: int | None = None) -> Array:
+    geometry = rings(sphere.nside_of(ring))
+    alm = ducc0.sht.adjoint_synthesis(
+        map=ring[None], lmax=lmax, mmax=mmax, spin=0, nthreads=threads, **geometry
+    )
+    alm *= 4 * math.pi / len(ring)
+    return alm[0]
+
+
+def _to_ring(alm: Array, lmax: int, nside: int, threads: int, mmax: int | None = None) -> Array:
+    return ducc0.sht.synthesis(
+        alm=alm[None], lmax=lmax, mmax=mmax, spin=0, nthreads=threads, **rings(nside)
+    )[0]
+
+
+def synthesise(alm: Array, lmax: int, nside: int, threads: int = 1) -> Array:
+    return sphere.to_nested(_to_ring(alm, lmax, nside, threads))
+
+
+def analyse(values: Array, lmax: int, threads: int = 1) -> Array:
+    """Harmonic coefficients of a map with no holes, by one equal-area quadrature."""
+    return _from_ring(sphere.to_ring(values), lmax, threads)
+
+
+def convolve(values: Array, window: Array, threads: int = 1) -> Array:
+    """Apply a window that starts at 1 to a map with no holes, in two transforms.
+
+    Beyond its end, the window keeps its last value. That part is applied to the pixels themselves,
+    so a bright pixel does not ring, and a window near 1 changes a map little however rough it is.
+    """
+    nside, lmax, edge = sphere.nside_of(values), len(window) - 1, values.dtype.type(window[-1])
+    rest, ring = (window - window[-1]).astype(values.dtype), sphere.to_ring(values)
+    alm = _from_ring(ring, lmax, threads)
+    alm *= rest[multipoles(lmax)]
+    ring *= edge
+    ring += _to_ring(alm, lmax, nside, threads)
+    # What the same steps do to a constant is the quadrature's error, which has only low m.
+    mmax = min(lmax, _POLAR_ORDERS)
+    alm = _from_ring(np.ones_like(ring), lmax, threads, mmax)
+    flat = _to_ring(alm * rest[multipoles(lmax)[: len(alm)]], lmax, nside, threads, mmax)
+    flat += edge
+    ring /= flat
+    del flat
+    return sphere.to_nested(ring)
+
+
+def to_galactic(values: Array, frame: str, window: Array, threads: int = 1) -> Array:
+    """Rotate a map with no holes, and apply a window that is 0 beyond its end."""
+    from scipy.spatial.transform import Rotation
+
+    nside, lmax = sphere.nside_of(values), len(window) - 1
+    alm = ducc0.sht.pseudo_analysis(
+        map=sphere.to_ring(values)[None],
+        lmax=lmax,
+        spin=0,
+        maxiter=_ROTATION_ITERATIONS,
+        epsilon=1e-6,
+        nthreads=threads,
+        **rings(nside),
+    )[0][0]
+    alm *= window[multipoles(lmax)]
+    angles = Rotation.from_matrix(sphere.FROM_GALACTIC[frame].T).as_euler("zyz")
+    return synthesise(
+        ducc0.sht.rotate_alm(alm, lmax, *angles, nthreads=threads), lmax, nside, threads
+    )
+
+
+class Smoother:
+    """Gaussian smoothing of maps that share their holes, as a mean over the pixels present."""
+
+    def __init__(self, present: Array, fwhm_arcmin: float, threads: int = 1) -> None:
+        self.present, self.threads = present, threads
+        self.window = trimmed(gaussian_beam(fwhm_arcmin, 3 * sphere.nside_of(present) - 1))
+        coverage = (
+            np.ones(1) if present.all() else convolve(present.astype(float), self.window, threads)
+        )
+        self.coverage = np.where(coverage > 0.1, coverage, np.nan)
+
+    def __call__(self, values: Array) -> Array:
+        filled = np.where(self.present, values, np.float64(0))
+        return convolve(filled, self.window, self.threads) / self.coverage
+
+
+def smooth(values: Array, fwhm_arcmin: float, threads: int = 1) -> Array:
+    """A Gaussian mean over the pixels present, which may reach a little way into holes."""
+    if fwhm_arcmin < sphere.pixel_arcmin(sphere.nside_of(values)) / 10:
+        return values
+    return Smoother(np.isfinite(values), fwhm_arcmin, threads)(values)
+
+
+def noise_share(window: Array, tail: float, nside: int, children: int) -> float:
+    """The variance of a mean of `children` pixels of white noise after a window, over that before.
+
+    Its inverse is the number of such means that make one independent value. The pixels are taken
+    as a square lattice, on which the mean's own window is a product of Fejér kernels.
+    """
+    side, steps = math.isqrt(children), 1024
+    # Where the window is narrow, the wavenumbers that it passes are sampled closely.
+    reach = (
+        math.pi
+        if tail > NEGLIGIBLE
+        else min(math.pi, len(window) * math.radians(sphere.pixel_arcmin(nside) / 60))
+    )
+    steps = max(steps, 2 * side)
+    wavenumbers = (np.arange(steps) + 0.5) / steps * reach
+    fejer = (
+        np.sin(side * wavenumbers / 2) ** 2
+        / (side * np.sin(wavenumbers / 2) ** 2)
+        * reach
+        / math.pi
+    )
+    ell = (
+        np.hypot(wavenumbers, wavenumbers[:, None]) / math.radians(sphere.pixel_arcmin(nside) / 60)
+        - 0.5
+    )
+    return float(
+        fejer @ np.interp(ell, np.arange(len(window)), window, right=tail) ** 2 @ fejer / steps**2
+    )

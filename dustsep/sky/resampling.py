@@ -1,0 +1,170 @@
+"""From a file's pixels to the working ones: masking sources, smoothing, rotating and averaging."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dustsep.settings import Array
+from dustsep.sky import harmonics, sphere
+
+Reader = Callable[[slice], Array]  # a range of NESTED pixels as float64, NaN where missing
+
+_HOLE_WEIGHT = 0.01  # a smoothed pixel that owes more than this to a hole is left out
+_ROTATION_REACH = 1.5  # in pixels
+
+
+def reader_of(values: Array) -> Reader:
+    return lambda part: values[part].astype(float)
+
+
+def _whole(read: Reader, nside: int) -> Array:
+    values = np.empty(sphere.pixel_count(nside), np.float32)
+    for part in sphere.chunks(len(values)):
+        values[part] = read(part)
+    return values
+
+
+def filled(values: Array) -> Array:
+    """Each hole filled with the mean of the smallest coarse pixel around it that has values."""
+    holes = np.flatnonzero(np.isnan(values))
+    if not len(holes):
+        return values
+    result = values.copy()
+    if len(values) == 12:
+        result[holes] = np.nanmean(values) if len(holes) < 12 else 0
+    else:
+        parts = [
+            sphere.average_children(values[part], 4).astype(values.dtype)
+            for part in sphere.chunks(len(values))
+        ]
+        result[holes] = filled(np.concatenate(parts))[holes // 4]
+    return result
+
+
+def _average(values: Array, variance: Array, wanted: Array) -> tuple[Array, Array]:
+    """Means of rows and their variances. Half of a row must be present.
+
+    `wanted` counts the values in each row that no source mask took.
+    """
+    children = values.shape[1]
+    mean, mean_variance = values.mean(axis=1), variance.mean(axis=1) / children
+    holed = np.flatnonzero(np.isnan(mean + mean_variance))
+    mean[holed] = mean_variance[holed] = np.nan
+    present = np.isfinite(values[holed] + variance[holed])
+    usable = 2 * present.sum(axis=1) >= children
+    holed, present = holed[usable], present[usable]
+    count = present.sum(axis=1)
+    mean[holed] = values[holed].mean(axis=1, where=present)
+    noise = variance[holed].mean(axis=1, where=present)
+    # The other bands average the sky in this band's hole too, and it may differ as the rest does.
+    structure = np.maximum(values[holed].var(axis=1, where=present, ddof=1) - noise, 0)
+    mean_variance[holed] = noise / count + structure * (1 - count / wanted[holed]) ** 2 * (
+        1 + 1 / count
+    )
+    return mean, mean_variance
+
+
+@dataclass(frozen=True, eq=False)
+class Resampling:
+    """The steps for one file, which its noise goes through as well."""
+
+    native: int
+    nside: int  # no more than `native`
+    frame: str = "galactic"
+    window: Array | None = None
+    unmasked: Array | None = None  # by source masks: Galactic, at the native nside
+    apodise_arcmin: float = 0.0
+    threads: int = 1
+
+    @property
+    def children(self) -> int:
+        return (self.native // self.nside) ** 2
+
+    @property
+    def is_transformed(self) -> bool:
+        return self.window is not None or self.frame != "galactic"
+
+    @cached_property
+    def _window(self) -> Array:
+        return np.ones(3 * self.native) if self.window is None else self.window
+
+    @cached_property
+    def noise_share(self) -> float:
+        """The variance of a working pixel, over what averaging alone would leave."""
+        if not self.is_transformed:
+            return 1.0
+        tail = self._window[-1] if self.frame == "galactic" else 0.0
+        return harmonics.noise_share(self._window, tail, self.native, self.children)
+
+    def _near(self, holes: Array, window: Array) -> Array:
+        return np.abs(
+            harmonics.convolve(holes.astype(np.float32), harmonics.trimmed(window), self.threads)
+        )
+
+    def _fill(self, values: Array) -> tuple[Array, Array]:
+        """The map with no step at any edge, and the pixels that its own holes spoil."""
+        holes = spoiled = np.isnan(values)
+        if self.unmasked is not None:
+            # Every band is filled alike there, so what spreads from a masked source has the sky's colour.
+            masked = ~sphere.nearest_in(self.frame, self.unmasked)
+            values[masked], holes = np.nan, holes & ~masked
+        if not holes.any():
+            return filled(values), holes
+        reach = _ROTATION_REACH * sphere.pixel_arcmin(self.native) * (self.frame != "galactic")
+        window = self._window * harmonics.gaussian_beam(reach, len(self._window) - 1)
+        spoiled = holes | (self._near(holes, window) > _HOLE_WEIGHT)
+        if not self.apodise_arcmin:
+            return filled(values), spoiled
+        taper = 2 * self._near(
+            holes, harmonics.gaussian_beam(self.apodise_arcmin, 3 * self.native - 1)
+        )
+        taper = np.where(taper > _HOLE_WEIGHT, np.minimum(taper, 1), 0)
+        values, calm = filled(values), filled(np.where(taper > 0, np.nan, values))
+        return values + taper * (calm - values), spoiled | (taper > 0)
+
+    def _transform(self, read: Reader, variance: Reader) -> tuple[Reader, Reader]:
+        values, spoiled = self._fill(
+            _whole(lambda part: read(part) + 0 * variance(part), self.native)
+        )
+        if self.frame == "galactic":
+            values = harmonics.convolve(values, self._window, self.threads)
+        else:
+            values = harmonics.to_galactic(values, self.frame, self._window, self.threads)
+            variance = reader_of(sphere.nearest_from(self.frame, _whole(variance, self.native)))
+        values[sphere.nearest_from(self.frame, spoiled)] = np.nan
+        return reader_of(values), variance
+
+    def _spread(self, variance: Array) -> Array:
+        """Smoothing also averages the noise's pattern, over a kernel that is narrower by √2."""
+        halved = np.argmax(self._window < 0.5)
+        width = (
+            np.degrees(np.sqrt(2 * np.log(2)) / max(halved, 1) / sphere.SIGMA_PER_FWHM)
+            * 60
+            / np.sqrt(2)
+        )
+        if (
+            not halved
+            or width < sphere.pixel_arcmin(self.nside)
+            or not np.nanmax(variance, initial=0) > 0
+        ):
+            return variance
+        smoothed = np.maximum(harmonics.smooth(variance, width, self.threads), np.nanmin(variance))
+        return smoothed + 0 * variance
+
+    def __call__(self, read: Reader, variance: Reader) -> tuple[Array, Array]:
+        """The working map and its variance, NaN where missing."""
+        if self.is_transformed:
+            read, variance = self._transform(read, variance)
+        children = self.children
+        means, variances = np.empty((2, sphere.pixel_count(self.nside)), np.float32)
+        for part in sphere.chunks(sphere.pixel_count(self.native), max(sphere.CHUNK, children)):
+            values, noise = read(part).reshape(-1, children), variance(part).reshape(-1, children)
+            wanted = np.full(len(values), children)
+            if self.unmasked is not None:
+                kept = self.unmasked[part].reshape(-1, children)
+                values[~kept], wanted = np.nan, kept.sum(axis=1)
+            into = slice(part.start // children, part.stop // children)
+            means[into], variances[into] = _average(values, noise * self.noise_share, wanted)
+        return means, self._spread(variances)

@@ -1,0 +1,111 @@
+"""Which inputs a run really has, and the name of their prepared form."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dustsep.simulate.observation import Observation
+from dustsep.simulate.settings import Simulation
+from dustsep.simulate.skies import observation_of
+from dustsep.sky.settings import AuxiliaryMap, FactorFromData, FileDataset, resolve_path
+from dustsep.workflows.config import RunConfig
+
+if TYPE_CHECKING:
+    from dustsep.sky.loading import Files
+
+_SHAPING_PACKAGES = ("physics", "sky", "simulate", "sampling")
+_FIT_ONLY: Any = {"bands": {"__all__": {"gain", "monopole", "co_response"}}, "root": True}
+
+
+def _present_maps(dataset: FileDataset, notes: list[str]) -> dict[str, AuxiliaryMap]:
+    maps, absent = {}, []
+    for name, entry in dataset.maps.items():
+        while entry.otherwise and not resolve_path(entry.file, dataset.root).is_file():
+            notes.append(
+                f"Substituted: {entry.otherwise.file} stands in for maps.{name}, as {entry.file} is missing."
+            )
+            entry = entry.otherwise
+        if entry.optional and not resolve_path(entry.file, dataset.root).is_file():
+            absent.append(name)
+            continue
+        maps[name] = entry
+        notes += [f"maps.{name}: {entry.note}"] * bool(entry.note)
+    notes += [f"Left out, as their files are missing: {', '.join(absent)}."] * bool(absent)
+    for name, entry in maps.items():
+        if isinstance(factor := entry.factor, FactorFromData):
+            beside = tuple(each for each in factor.beside if each in maps)
+            maps[name] = entry.model_copy(
+                update={"factor": factor.model_copy(update={"beside": beside})}
+            )
+    return maps
+
+
+def resolved(config: RunConfig) -> tuple[FileDataset | Simulation, list[str]]:
+    """The dataset with its stand-ins, without its missing optional files; and notes that say so."""
+    dataset = config.dataset
+    if not isinstance(dataset, FileDataset):
+        return dataset, []
+    notes, bands = list(dataset.notes), {}
+    maps = _present_maps(dataset, notes)
+    for name, band in dataset.bands.items():
+        changes: dict[str, Any] = {
+            "subtract": tuple(each for each in band.subtract if each in maps)
+        }
+        if (
+            (bandpass := band.bandpass)
+            and bandpass.optional
+            and not resolve_path(bandpass.file, dataset.root).is_file()
+        ):
+            notes.append(
+                f"Left out: the bandpass of {name}, as {bandpass.file} is missing. It has one frequency."
+            )
+            changes["bandpass"] = None
+        bands[name] = band.model_copy(update=changes)
+    sources = [
+        each.model_copy(update={"file": str(resolve_path(each.file))})
+        for each in config.mask.sources
+    ]
+    changes = {"bands": bands, "maps": maps, "source_masks": (*dataset.source_masks, *sources)}
+    return dataset.model_copy(update=changes), notes
+
+
+def files_of(dataset: FileDataset | Simulation) -> dict[str, Path]:
+    return dataset.files() if isinstance(dataset, FileDataset) else {}
+
+
+def checksums(files: Mapping[str, Path]) -> dict[str, str]:
+    """SHA-256 of each file, by the key that names it."""
+    digests = {}
+    for path in set(files.values()):
+        with path.open("rb") as file:
+            digests[path] = hashlib.file_digest(file, "sha256").hexdigest()
+    return {key: digests[path] for key, path in files.items()}
+
+
+def cache_path(dataset: FileDataset | Simulation, cache: Path) -> Path:
+    """Named by all that shapes the file: the settings, the inputs' identities and the code."""
+    files = files_of(dataset)
+    settings = dataset.model_dump(exclude=_FIT_ONLY if files else None)
+    # Unlike the modification time, the change time cannot be set back by a copy.
+    stats = [
+        (str(p), (s := p.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for p in files.values()
+    ]
+    digest = hashlib.sha256(json.dumps([settings, stats]).encode())
+    package = Path(__file__).parents[1]
+    sources = [
+        source for name in _SHAPING_PACKAGES for source in sorted((package / name).glob("*.py"))
+    ]
+    for source in (*sources, package / "workflows" / "preparation.py"):
+        digest.update(source.read_bytes())
+    return cache / "prepared" / f"{digest.hexdigest()[:24]}.h5"
+
+
+def source_of(dataset: FileDataset | Simulation, threads: int = 1) -> "Files | Observation":
+    """What makes the dataset's layers."""
+    if isinstance(dataset, Simulation):
+        return observation_of(dataset, threads)
+    from dustsep.sky.loading import Files  # astropy is slow to import
+
+    return Files(dataset, threads)
