@@ -2,9 +2,9 @@ defaults:
   - _self_
   - dataset: sim
   - mask: sky99
+  - grid: coarse
   - sampler: gibbs
   - sampler@population_sampler: null
-  - grid: coarse
   - model: hotcold  # last, so that a model can choose other defaults for the groups above
   - experiment: null
 

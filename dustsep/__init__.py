@@ -8,16 +8,28 @@ from dustsep.errors import UserError
 if TYPE_CHECKING:
     from dustsep.app.api import run
     from dustsep.app.arrays import fit_mixture
+    from dustsep.app.component_arrays import fit_components, fit_single_dust
     from dustsep.physics.bands import Band, Bandpass
     from dustsep.results.store import open_result
 
-__all__ = ["Band", "Bandpass", "UserError", "fit_mixture", "open_result", "run"]
+__all__ = [
+    "Band",
+    "Bandpass",
+    "UserError",
+    "fit_components",
+    "fit_mixture",
+    "fit_single_dust",
+    "open_result",
+    "run",
+]
 
 # Loaded on first use, so that `dustsep --help` answers at once.
 _HOMES = {
     "Band": "physics.bands",
     "Bandpass": "physics.bands",
     "fit_mixture": "app.arrays",
+    "fit_components": "app.component_arrays",
+    "fit_single_dust": "app.component_arrays",
     "open_result": "results.store",
     "run": "app.api",
 }

@@ -1,4 +1,5 @@
-# A simulated Galaxy, seen by the 34 horns of the hot/cold paper. It needs no file.
+# A simulated Galaxy, seen by the 34 horns of the hot/cold paper and six FIRAS channels.
+# It needs no file.
 kind: sim
 nside: 64
 seed: ${seed}
@@ -39,6 +40,12 @@ bands:  # depth is the rms over one square degree
   hfi857_2: {frequency_ghz: 857, edges_ghz: [743, 990], unit: MJy/sr, depth: 1.45e-3, gain: fit, true_gain: 1.10242}
   hfi857_3: {frequency_ghz: 857, edges_ghz: [743, 990], unit: MJy/sr, depth: 1.45e-3, gain: fit, true_gain: 1.02393}
   hfi857_4: {frequency_ghz: 857, edges_ghz: [743, 990], unit: MJy/sr, depth: 1.45e-3, gain: fit, true_gain: 1.1347}
+  firas857: {frequency_ghz: 857.06, unit: MJy/sr, depth: 0.8, nside: 16, fwhm_arcmin: 420}
+  firas1251: {frequency_ghz: 1251.58, unit: MJy/sr, depth: 0.8, nside: 16, fwhm_arcmin: 420}
+  firas1809: {frequency_ghz: 1809.35, unit: MJy/sr, depth: 1.6, nside: 16, fwhm_arcmin: 420}
+  firas2081: {frequency_ghz: 2081.44, unit: MJy/sr, depth: 2.6, nside: 16, fwhm_arcmin: 420}
+  firas2135: {frequency_ghz: 2135.85, unit: MJy/sr, depth: 3.0, nside: 16, fwhm_arcmin: 420}
+  firas2802: {frequency_ghz: 2802.46, unit: MJy/sr, depth: 20, nside: 16, fwhm_arcmin: 420}
 truth:  # apart from the model's values, so that changing the model leaves the sky alone
   components:
     cmb: {sed: cmb}

@@ -2,3 +2,4 @@
 sky_fraction: 0.99
 gain: {sky_fraction: 0.95}
 monopole: {sky_fraction: 0.48}
+low_monopole: {min_latitude_deg: 30}

@@ -1,7 +1,7 @@
 """From overrides to validated runs, and from a run to its task."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from dustsep.cluster.world import World
 from dustsep.errors import UserError, concerning
 from dustsep.workflows.config import Components, RunConfig
 from dustsep.workflows.context import Context
+from dustsep.workflows.predict import Prediction, predict
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,19 @@ class StoredRun:
 
     task: str
     folder: Path
+    prediction: Prediction | None = None
 
 
 def _validate(values: dict[str, Any]) -> RunConfig | StoredRun:
-    if values.get("task") == "report":
+    if (task := values.get("task")) in ("report", "predict"):
         if not isinstance(values.get("output"), str):
-            raise UserError("task=report reads an earlier run. Name its folder with output=...")
-        return StoredRun("report", Path(values["output"]).expanduser())
+            raise UserError(f"task={task} reads an earlier run. Name its folder with output=...")
+        prediction = (
+            validate(Prediction, values.get("predict", {}), "predict")
+            if task == "predict"
+            else None
+        )
+        return StoredRun(task, Path(values["output"]).expanduser(), prediction)
     return validate(RunConfig, values)
 
 
@@ -51,7 +58,7 @@ def plan_runs(
     for number, (run, label) in enumerate(runs):
         folder = (run.folder or fresh) / str(number)
         if isinstance(run, StoredRun):
-            numbered.append((StoredRun(run.task, folder), label))
+            numbered.append((replace(run, folder=folder), label))
         else:
             numbered.append((run.model_copy(update={"output": str(folder)}), label))
     return numbered
@@ -70,12 +77,18 @@ def _conclude(folder: Path, context: Context, *, with_report: bool) -> None:
         context.say(f"Report: {write_report(tree, folder)}")
 
 
+def _do_stored_task(run: StoredRun, context: Context) -> None:
+    if run.prediction:
+        for path in predict(run.folder, run.prediction):
+            context.say(f"Wrote {path}")
+    else:
+        _conclude(run.folder, context, with_report=True)
+
+
 def execute(run: RunConfig | StoredRun, world: World, console: Console) -> Path | None:
     """Do one run's task on all ranks, and return its folder if it has one."""
     if isinstance(run, StoredRun):
-        world.from_root(
-            lambda: _conclude(run.folder, Context(world, Team(), console), with_report=True)
-        )
+        world.from_root(lambda: _do_stored_task(run, Context(world, Team(), console)))
         return run.folder
     import scipy.linalg  # noqa: F401  # loads its BLAS, which must be there to be limited
 

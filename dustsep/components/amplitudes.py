@@ -5,6 +5,7 @@ import numpy as np
 from dustsep.components.design import Design, Pixels
 from dustsep.components.pixel_solve import (
     ROW,
+    Solution,
     is_determined,
     new_solution,
     sensitivities,
@@ -27,6 +28,18 @@ def _add_scatter(size: int, factor: Scratch, scaled: Scratch, amplitude: Scratch
         amplitude[i] += work[i]
         for j in range(i):
             work[j] -= factor[ROW * i + j] * work[i]
+
+
+@inline
+def scatter_amplitudes(
+    design: Design, solution: Solution, normals: Array, offset: int, scaled: Scratch
+) -> None:
+    """Make the best-fit amplitudes a draw, from a column of standard normal values for each pixel."""
+    for k in range(len(design.free)):
+        scaled[k] = load(normals, k * normals.shape[1] + offset) * sqrt(
+            solution.factor[ROW * k + k]
+        )
+    _add_scatter(design.free, solution.factor, scaled, solution.amplitude)
 
 
 @inline
@@ -65,9 +78,7 @@ def _amplitudes(
             sensitivities(design, solution, slopes, coupling)
             _add_spread(design, slopes, spread, variance)
         if len(normals):
-            for k in range(free):
-                scaled[k] = load(normals, k * count + offset) * sqrt(solution.factor[ROW * k + k])
-            _add_scatter(design.free, solution.factor, scaled, solution.amplitude)
+            scatter_amplitudes(design, solution, normals, offset, scaled)
         for k in range(free):
             place = element(design.free, k) * count + offset
             store(out, place, where(is_good, solution.amplitude[k], np.nan))

@@ -4,14 +4,16 @@
 leaves out held monopoles and the zero levels that the data cannot see.
 """
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dustsep.cluster.team import Team
-from dustsep.components.curvature import curvature
+from dustsep.components.curvature import Curvature, curvature
 from dustsep.components.design import GAIN, MONOPOLE, REGION, Design, LinearModel, Pixels
 from dustsep.components.pixel_pass import NO_REQUESTS, OWN_MASKS, PassSums, Requests, pixel_pass
+from dustsep.components.quick import MAX_GAIN_STEP
 from dustsep.components.sky_model import SkyModel
 from dustsep.settings import Array
 
@@ -19,7 +21,6 @@ ONE_MASK = (REGION, REGION, REGION)
 TOLERANCE = 0.02  # in χ², times the reduced χ² where that exceeds 1
 
 _MAX_STEPS = 60
-_MAX_GAIN_STEP = 0.5
 _SLOW = 0.1  # a Hessian is replaced when the remaining χ² falls by less than this factor
 _UNSEEN_LEVEL = 1e-7
 
@@ -65,26 +66,72 @@ class Calibrator:
         self.basis = np.zeros((bands + gains, seen.shape[1] + gains))
         self.basis[:bands, : seen.shape[1]][fitted] = seen / np.sqrt(sky.band_weights[fitted, None])
         self.basis[bands:, seen.shape[1] :] = np.eye(gains)
-        self.start = np.concatenate([sky.start_monopole, np.ones(gains)])
 
-    def gains(self, theta: Array) -> Array:
-        gain = self.sky.start_gain.copy()
-        gain[self.sky.gain_bands] = theta[len(gain) :]
-        return gain
+    def design(self, theta: Array, bands: int | None = None) -> Design:
+        return self.model.design(self.sky.gains(theta), theta, bands)
 
-    def design(self, theta: Array) -> Design:
-        return self.model.design(self.gains(theta), theta[: len(self.sky.bands)].copy())
+    def _places(self, pixels: Pixels) -> Array | slice:
+        """Where in θ these pixels' parameters are."""
+        return (
+            slice(None) if pixels.blocks.shape[1] == len(self.sky.bands) else self.sky.main_places
+        )
 
-    def hessian(self, pixels: Pixels, design: Design, mask: int, team: Team) -> Array:
-        return np.asarray(self.basis.T @ curvature(pixels, design, mask, team).hessian @ self.basis)
+    def sweep(
+        self,
+        skies: Sequence[Pixels],
+        theta: Array,
+        team: Team,
+        masks: tuple[int, int, int] = ONE_MASK,
+        requests: Requests = NO_REQUESTS,
+    ) -> PassSums:
+        """The pixel pass, summed over some skies. `requests` are of the first."""
+        parts, gradient = list[PassSums](), np.zeros_like(theta)
+        for pixels in skies:
+            design = self.design(theta, pixels.blocks.shape[1])
+            parts.append(
+                pixel_pass(
+                    pixels, design, team, masks=masks, requests=NO_REQUESTS if parts else requests
+                )
+            )
+            gradient[self._places(pixels)] += parts[-1].gradient
+        return parts[0]._replace(chi2=sum(part.chi2 for part in parts), gradient=gradient)
 
-    def jacobian(self, pixels: Pixels, design: Design, is_split: bool, team: Team) -> Array:
+    def curvature(
+        self,
+        skies: Sequence[Pixels],
+        theta: Array,
+        mask: int,
+        team: Team,
+        probes: Callable[[slice], Array] | None = None,
+    ) -> Curvature:
+        """Likewise for the Hessian. `probes` are of the first sky."""
+        parts: list[Curvature] = []
+        hessian, slopes = np.zeros((len(theta),) * 2), np.zeros((len(self.sky.free), len(theta)))
+        for pixels in skies:
+            places = np.arange(len(theta))[self._places(pixels)]
+            parts.append(
+                curvature(
+                    pixels,
+                    self.design(theta, pixels.blocks.shape[1]),
+                    mask,
+                    team,
+                    None if parts else probes,
+                )
+            )
+            hessian[np.ix_(places, places)] += parts[-1].hessian
+            slopes[:, places] += parts[-1].probe_slopes
+        return Curvature(hessian, slopes, parts[0].probe_covariance)
+
+    def hessian(self, skies: Sequence[Pixels], theta: Array, mask: int, team: Team) -> Array:
+        return self.basis.T @ self.curvature(skies, theta, mask, team).hessian @ self.basis
+
+    def jacobian(self, skies: Sequence[Pixels], theta: Array, is_split: bool, team: Team) -> Array:
         """How the gradient changes. With split masks, each row comes from its parameter's mask."""
         if not is_split:
-            return positive_part(self.hessian(pixels, design, REGION, team))
-        rows = positive_part(self.hessian(pixels, design, GAIN, team))
+            return positive_part(self.hessian(skies, theta, REGION, team))
+        rows = positive_part(self.hessian(skies, theta, GAIN, team))
         count = self.monopole_count
-        rows[:count] = self.hessian(pixels, design, MONOPOLE, team)[:count]
+        rows[:count] = self.hessian(skies, theta, MONOPOLE, team)[:count]
         return rows
 
     def _newton_step(self, theta: Array, gradient: Array, jacobian: Array) -> tuple[Array, float]:
@@ -93,11 +140,11 @@ class Calibrator:
         step, bands = self.basis @ reduced, len(self.sky.bands)
         gain_change = np.abs(step[bands:] / theta[bands:]).max(initial=0)
         saving = abs(float(reduced @ jacobian @ reduced))
-        return step / max(1, gain_change / _MAX_GAIN_STEP), saving
+        return step / max(1, gain_change / MAX_GAIN_STEP), saving
 
     def solve(
         self,
-        pixels: Pixels,
+        skies: Sequence[Pixels],
         theta: Array,
         team: Team,
         *,
@@ -111,17 +158,16 @@ class Calibrator:
         is_kept, step = jacobian is not None, np.zeros_like(theta)
         last_chi2 = last_saving = np.inf
         for count in range(1, _MAX_STEPS + 1):
-            design = self.design(theta)
             is_complete = count > 1 or requests is NO_REQUESTS or self.basis.shape[1] == 0
             asked = requests if is_complete else NO_REQUESTS
-            sums = pixel_pass(pixels, design, team, masks=masks, requests=asked)
+            sums = self.sweep(skies, theta, team, masks, asked)
             allowed = tolerance * max(1, sums.chi2 / self.dof)
             if not is_split and sums.chi2 > last_chi2 + allowed:
                 step /= 2
                 theta, is_kept = theta - step, False
                 continue
             if jacobian is None or not is_kept:
-                jacobian = self.jacobian(pixels, design, is_split, team)
+                jacobian = self.jacobian(skies, theta, is_split, team)
             step, saving = self._newton_step(theta, sums.gradient, jacobian)
             if not np.isfinite(saving):
                 break

@@ -39,7 +39,13 @@ def _status(plan: Plan, name: str, best: int, low: float, high: float) -> RangeS
 
 
 def choose(
-    plan: Plan, chi2: Array, physical: Array, dof: int, overlap: Array, oversampling: float
+    plan: Plan,
+    chi2: Array,
+    physical: Array,
+    dof: int,
+    overlap: Array,
+    oversampling: float,
+    is_exact: Array | bool = True,
 ) -> Choice:
     """The lowest χ² among physical points, or among all if none is.
 
@@ -50,7 +56,11 @@ def choose(
         raise UserError("at every point of the grid, two components have the same spectrum.")
     if (candidates & physical).any():
         candidates &= physical
-    best = int(np.argmin(np.where(candidates, chi2, np.inf)))
+    best = (
+        int(np.lexsort((chi2, ~(candidates & is_exact), ~candidates))[0])
+        if plan.preferred is None
+        else plan.preferred
+    )
     threshold = DELTA_CHI2 * oversampling * max(1.0, chi2[best] / dof)
     within = np.flatnonzero(candidates & (chi2 <= chi2[best] + threshold))
     low, high = plan.points[within].min(axis=0), plan.points[within].max(axis=0)

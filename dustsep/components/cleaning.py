@@ -1,17 +1,17 @@
 """Bands with everything but dust taken off by a fitted model, and the noise that this leaves."""
 
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
 
 from dustsep.components.design import Design
 from dustsep.components.maps import coarse_maps, emission
-from dustsep.components.moments import unblock
+from dustsep.components.moments import band_rows
 from dustsep.components.problem import Problem
-from dustsep.physics.emission import Dust, Law, modified_blackbody
+from dustsep.physics.emission import Dust, Law
 from dustsep.settings import Array
 from dustsep.sky import sphere
-from dustsep.sky.prepared import BLOCK
 
 _PIECE = 1 << 14
 _SHARE_GHZ = 545.0
@@ -43,8 +43,7 @@ class CleanedSky:
         products = (response[:, :, None] * response[:, None, :]).reshape(len(response), -1)
         values, variance = np.full((2, problem.group.pixel_count), np.nan)
         for part in sphere.chunks(len(values), _PIECE):
-            blocks = problem.pixels.blocks[part.start // BLOCK : -(-part.stop // BLOCK)]
-            data, weight = (unblock(blocks, row)[:, : part.stop - part.start] for row in (0, 1))
+            data, weight = band_rows(problem.pixels, part)
             good = (problem.pixels.flags[part] > 0) & (weight[members] > 0).all(axis=0)
             other = emission(problem, design, self.amplitude[:, part], part)[1]
             normal = (weight.T[good] @ products).reshape(good.sum(), len(whole), len(whole))
@@ -55,16 +54,21 @@ class CleanedSky:
 
     def share(self, component: str) -> Array:
         """One component's part in all the dust at 545 GHz."""
-        sky, group, dust = self.problem.sky, self.problem.group, {}
+        sky, group = self.problem.sky, self.problem.group
         maps = dict(zip(sky.free, self.amplitude, strict=True))
         for name, row, factor in zip(
             sky.templated, sky.template_rows, sky.template_factors, strict=True
         ):
             maps[name] = group.maps[row, : group.pixel_count] * (factor * self.laws[name].scale)
-        for name, law in self.laws.items():
-            if isinstance(law, Dust):
-                dust[name] = maps[name] * modified_blackbody(
-                    _SHARE_GHZ, law.T, law.beta, law.reference_ghz
-                )
-        whole = np.sum(list(dust.values()), axis=0)
-        return dust[component] / np.where(whole > 0, whole, np.nan)
+        return dust_shares(self.laws, maps)[component]
+
+
+def dust_shares(laws: Mapping[str, Law], maps: Mapping[str, Array]) -> dict[str, Array]:
+    """Each dust component's part in all the dust at 545 GHz."""
+    dust = {
+        name: maps[name] * law.spectrum(np.array([_SHARE_GHZ]))
+        for name, law in laws.items()
+        if isinstance(law, Dust)
+    }
+    whole = np.sum(list(dust.values()), axis=0)
+    return {name: values / np.where(whole > 0, whole, np.nan) for name, values in dust.items()}

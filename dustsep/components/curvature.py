@@ -34,7 +34,7 @@ from dustsep.settings import Array
 
 _PIECE = 1 << 14
 _MAX_PIECES = 1024
-_NO_PROBES = np.zeros((0, 0))
+NO_PROBES = np.zeros((0, 0))
 
 
 class Curvature(NamedTuple):
@@ -102,7 +102,7 @@ def _add_probes(
 
 
 @kernel
-def _curvature(
+def curvature_sums(
     pixels: Pixels, design: Design, mask: int, first: int, last: int, probes: Array
 ) -> Array:
     bands, free = len(design.gain), len(design.free)
@@ -141,8 +141,8 @@ def curvature(
 
     def piece(index: int) -> Array:
         part = slice(index * step, min((index + 1) * step, count))
-        weights = probes(part) if probes else _NO_PROBES
-        return np.asarray(_curvature(pixels, design, mask, part.start, part.stop, weights))
+        weights = probes(part) if probes else NO_PROBES
+        return np.asarray(curvature_sums(pixels, design, mask, part.start, part.stop, weights))
 
     sums = team.total_of(piece, -(-count // step), (size + len(design.free),) * 2)
     return Curvature(sums[:size, :size], sums[size:, :size], sums[size:, size:])

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dustsep.kernels.jit import kernel
+from dustsep.kernels.lanes import element
 from dustsep.settings import Array
 
 MAX_FREE = 12
@@ -49,43 +51,72 @@ class Design(NamedTuple):
     gain_bands: Array  # the bands whose gain is fitted
 
 
-class LinearModel:
+def design_shape(
+    response: Array, is_line: Array, template_rows: tuple[int, ...], gain: Array, gain_bands: Array
+) -> Design:
+    """A design that holds only what no spectral parameter changes, and the held gains."""
+    dense, lines = np.flatnonzero(~is_line), np.flatnonzero(is_line)
+    unseen, nothing = response[:, lines].T == 0, np.zeros((0, 0))
+    return Design(
+        free=(*dense.tolist(), *lines.tolist()),
+        dense=tuple(dense.tolist()),
+        templates=template_rows,
+        response=nothing,
+        products=nothing,
+        template_response=nothing,
+        monopole=np.zeros(0),
+        gain=gain,
+        line_bands=np.ascontiguousarray(np.argsort(unseen, axis=1, kind="stable")),
+        line_counts=(~unseen).sum(axis=1),
+        gain_bands=gain_bands,
+    )
+
+
+@kernel
+def scaled_design(
+    shape: Design, response: Array, templates: Array, gain: Array, monopole: Array
+) -> Design:
+    """The design for the first `len(gain)` bands, from responses at unit gain."""
+    bands, dense = len(gain), len(shape.dense)
+    scaled, products = (
+        np.empty((bands, len(shape.free))),
+        np.empty((bands, dense * (dense + 1) // 2)),
+    )
+    scaled_templates = np.empty((bands, len(shape.templates)))
+    for band in range(bands):
+        for i in range(len(shape.free)):
+            scaled[band, i] = gain[band] * response[band, element(shape.free, i)]
+        for i in range(len(shape.templates)):
+            scaled_templates[band, i] = gain[band] * templates[band, i]
+        for i in range(dense):
+            for j in range(i + 1):
+                products[band, i * (i + 1) // 2 + j] = scaled[band, i] * scaled[band, j]
+    return Design(
+        shape.free,
+        shape.dense,
+        shape.templates,
+        scaled,
+        products,
+        scaled_templates,
+        monopole,
+        gain,
+        shape.line_bands,
+        shape.line_counts,
+        shape.gain_bands,
+    )
+
+
+class LinearModel(NamedTuple):
     """The model at one set of spectral parameters, at unit gain."""
 
-    def __init__(
-        self,
-        response: Array,
-        template_response: Array,
-        template_rows: tuple[int, ...],
-        gain_bands: Array,
-        is_line: Array,
-    ) -> None:
-        self.response, self.template_response = response, template_response
-        dense, lines = np.flatnonzero(~is_line), np.flatnonzero(is_line)
-        order = np.concatenate([dense, lines])
-        rows, columns = np.tril_indices(len(dense))
-        unseen = response[:, lines].T == 0
-        self._unit = Design(
-            free=tuple(order.tolist()),
-            dense=tuple(dense.tolist()),
-            templates=template_rows,
-            response=np.ascontiguousarray(response[:, order]),
-            products=np.ascontiguousarray(response[:, dense[rows]] * response[:, dense[columns]]),
-            template_response=np.ascontiguousarray(template_response),
-            monopole=np.zeros(len(response)),
-            gain=np.ones(len(response)),
-            line_bands=np.ascontiguousarray(np.argsort(unseen, axis=1, kind="stable")),
-            line_counts=(~unseen).sum(axis=1),
-            gain_bands=gain_bands,
-        )
+    response: Array  # (band, free component)
+    template_response: Array
+    shapes: dict[
+        int, Design
+    ]  # by number of bands: the full-resolution ones, which come first, and all
 
-    def design(self, gain: Array, monopole: Array) -> Design:
-        """The kernels' view of the model at these gains and monopoles."""
-        unit, column = self._unit, gain[:, None]
-        return unit._replace(
-            response=unit.response * column,
-            products=unit.products * column**2,
-            template_response=unit.template_response * column,
-            monopole=monopole,
-            gain=gain,
-        )
+    def design(self, gain: Array, monopole: Array, bands: int | None = None) -> Design:
+        """The kernels' view, by default of the full-resolution bands."""
+        bands = bands or min(self.shapes)
+        arrays = self.response, self.template_response, gain[:bands].copy(), monopole[:bands].copy()
+        return scaled_design(self.shapes[bands], *arrays)

@@ -13,10 +13,9 @@ import numpy as np
 from pydantic import Field
 
 from dustsep.cluster.team import SERIAL
-from dustsep.components.calibration import ONE_MASK, Calibrator, positive_part
-from dustsep.components.curvature import Curvature, curvature
+from dustsep.components.calibration import Calibrator, positive_part
+from dustsep.components.curvature import Curvature
 from dustsep.components.design import GAIN, MONOPOLE, REGION, Design
-from dustsep.components.pixel_pass import pixel_pass
 from dustsep.components.problem import PointFit, Problem
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array, Settings
@@ -25,11 +24,14 @@ _BEST_TOLERANCE = 1e-4
 _GAUSSIAN_ACCEPTANCE = 0.9
 
 
-class Gibbs(Settings):
-    kind: Literal["gibbs"] = "gibbs"
+class ComponentSampler(Settings):
     chains: Annotated[int, Field(ge=1, le=1000)] = 4
     draws: Annotated[int, Field(ge=10, le=1_000_000)] = 250
     map_draws: Annotated[int, Field(ge=0, le=10_000)] = 2
+
+
+class Gibbs(ComponentSampler):
+    kind: Literal["gibbs"] = "gibbs"
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,26 +44,29 @@ class Posterior:
     spread: Array  # rows are independent 1σ shifts of θ
     draws: Array  # (chain, draw, θ)
     acceptance: float
+    levelled: Array  # takes a step in θ to one that keeps the zero-level rules
+    # Where spectral parameters were drawn too: some draws, whose scatter then replaces `spread` in maps.
+    variations: tuple[tuple[dict[str, float], Design], ...] = ()
 
     @property
     def design(self) -> Design:
         return self.calibrator.design(self.theta)
 
 
-def _root(covariance: Array) -> Array:
+def covariance_root(covariance: Array) -> Array:
     """Rows r with Σ r rᵀ = covariance, which may be singular."""
     scale = np.sqrt(np.abs(np.diag(covariance)) + np.finfo(float).tiny)
     values, vectors = np.linalg.eigh(covariance / scale / scale[:, None])
     return np.asarray((scale[:, None] * vectors * np.sqrt(np.maximum(values, 0))).T)
 
 
-def _covariance(problem: Problem, calibrator: Calibrator, design: Design, own: Curvature) -> Array:
+def _covariance(problem: Problem, calibrator: Calibrator, theta: Array, own: Curvature) -> Array:
     """Of θ within the basis. Split masks define no posterior, so they get the sandwich estimate."""
     monopole = calibrator.basis.T @ own.hessian @ calibrator.basis
     if not problem.survey.is_split:
         return np.linalg.inv(positive_part(monopole))
     gain, shared = (
-        calibrator.hessian(problem.pixels, design, mask, problem.team)
+        calibrator.hessian(problem.skies, theta, mask, problem.team)
         for mask in (GAIN, GAIN | MONOPOLE)
     )
     first, rest = slice(0, calibrator.monopole_count), slice(calibrator.monopole_count, None)
@@ -74,16 +79,13 @@ def _non_gaussian_chi2(
     problem: Problem, calibrator: Calibrator, theta: Array, steps: Array
 ) -> Array:
     """What χ² has beyond second order, at each of `steps` from θ."""
-    pixels, design = problem.stand_in, calibrator.design(theta)
-    centre = pixel_pass(pixels, design, SERIAL, masks=ONE_MASK)
-    hessian = curvature(pixels, design, REGION, SERIAL).hessian
-    chi2 = np.array(
-        [
-            pixel_pass(pixels, calibrator.design(theta + s), SERIAL, masks=ONE_MASK).chi2
-            for s in steps
-        ]
+    skies = [problem.stand_in]
+    centre, hessian = (
+        calibrator.sweep(skies, theta, SERIAL),
+        calibrator.curvature(skies, theta, REGION, SERIAL).hessian,
     )
-    chi2[((theta + steps)[:, len(design.gain) :] <= 0).any(axis=1)] = np.inf
+    chi2 = np.array([calibrator.sweep(skies, theta + step, SERIAL).chi2 for step in steps])
+    chi2[((theta + steps)[:, len(problem.sky.bands) :] <= 0).any(axis=1)] = np.inf
     quadratic = centre.chi2 + 2 * steps @ centre.gradient + ((steps @ hessian) * steps).sum(axis=1)
     return np.asarray(chi2 - quadratic)
 
@@ -99,26 +101,26 @@ def _metropolis(excess_chi2: Array, random: np.random.Generator) -> Array:
 
 
 def sample_point(
-    problem: Problem, parameters: Mapping[str, float], settings: Gibbs, seed: int
+    problem: Problem, parameters: Mapping[str, float], settings: ComponentSampler, seed: int
 ) -> Posterior:
     """The posterior of the gains and monopoles at these spectral parameters."""
     calibrator = problem.calibrator(parameters)
-    solved = problem.calibrate(calibrator, _BEST_TOLERANCE)
+    solved = problem.calibrate(parameters, calibrator, _BEST_TOLERANCE)
     point = problem.describe(parameters, calibrator, solved)
     bands = len(point.gain)
     theta = np.concatenate([point.monopole, solved.theta[bands:]])
-    design = calibrator.design(theta)
-    own = curvature(problem.pixels, design, MONOPOLE, problem.team, problem.levels.weights)
+    own = calibrator.curvature(problem.skies, theta, MONOPOLE, problem.team, problem.levels.weights)
     oversampling = problem.group.noise_oversampling
     spread = (
-        _root(oversampling * _covariance(problem, calibrator, design, own)) @ calibrator.basis.T
+        covariance_root(oversampling * _covariance(problem, calibrator, theta, own))
+        @ calibrator.basis.T
     )
     # The zero-level rules hold in every draw, so the monopoles follow the levels and their noise.
     follow = np.zeros((len(problem.sky.free), len(theta)))
     moved = calibrator.model.response * (point.gain * problem.sky.has_free_monopole)[:, None]
     follow[:, :bands] = (moved @ problem.levels.shifter(calibrator)).T
     levelled = np.eye(len(theta)) + own.probe_slopes.T @ follow
-    level_noise = _root(oversampling * own.probe_covariance) @ follow
+    level_noise = covariance_root(oversampling * own.probe_covariance) @ follow
 
     draws, held = [], []
     for chain in range(settings.chains):
@@ -133,7 +135,13 @@ def sample_point(
     acceptance = float(np.mean(held == np.arange(settings.draws)))
     spread = np.vstack([spread @ levelled, level_noise])
     if acceptance < _GAUSSIAN_ACCEPTANCE:
-        spread = _root(np.cov(np.concatenate(draws).T))
+        spread = covariance_root(np.cov(np.concatenate(draws).T))
     return Posterior(
-        point, calibrator, theta, np.ascontiguousarray(spread), np.array(draws), acceptance
+        point,
+        calibrator,
+        theta,
+        np.ascontiguousarray(spread),
+        np.array(draws),
+        acceptance,
+        levelled,
     )

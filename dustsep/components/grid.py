@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError, field_validator
 
 from dustsep.errors import UserError
 from dustsep.physics.emission import Dust, Law, parameters_of
@@ -38,26 +38,49 @@ class AroundModel(Settings):
     beta_offset: Positive
     scale_fraction: Positive
 
-    def scans(self, components: Mapping[str, Law]) -> dict[str, Any]:
-        def around(centre: float, reach: float, count: int) -> list[float]:
+    def scans(
+        self, components: Mapping[str, Law], reaches: Mapping[str, float] | None = None
+    ) -> dict[str, Any]:
+        """`reaches` narrows some parameters' axes."""
+
+        def around(key: str, centre: float, reach: float, count: int) -> list[float]:
+            reach = min(reach, (reaches or {}).get(f"{name}_{key}", reach))
             offsets = (2 * np.arange(count) / (count - 1) - 1) * reach
             return [float(f"{centre + offset:.12g}") if offset else centre for offset in offsets]
 
         planes, lines = {}, {}
         for name, law in components.items():
             if isinstance(law, Dust):
-                temperatures = around(law.T, law.T * self.T_fraction, self.plane_points)
-                betas = around(law.beta, self.beta_offset, self.plane_points)
+                temperatures = around("T", law.T, law.T * self.T_fraction, self.plane_points)
+                betas = around("beta", law.beta, self.beta_offset, self.plane_points)
                 planes[name] = {name: {"T": temperatures, "beta": betas}}
                 if law.template:
                     reach = abs(law.scale or 1) * self.scale_fraction
                     lines[f"{name}_scale"] = {
-                        name: {"scale": around(law.scale, reach, self.line_points)}
+                        name: {"scale": around("scale", law.scale, reach, self.line_points)}
                     }
         return planes | lines
 
 
+class Refine(Settings):
+    parameters: tuple[str, ...] | None = (
+        None  # by default T and β of the free dust, then the rest if need be
+    )
+    bounds: dict[str, tuple[float, float]] = {}
+    wide_points: Annotated[int, Field(ge=2, le=101)] = 6
+    max_rounds: Annotated[int, Field(ge=1, le=100)] = 8
+    dense: AroundModel
+
+    @field_validator("dense")
+    @classmethod
+    def _through_the_centre(cls, dense: AroundModel) -> AroundModel:
+        if not dense.plane_points % 2 or not dense.line_points % 2:
+            raise ValueError("the numbers of points must be odd, so that the centre is one of them")
+        return dense
+
+
 class Grid(Settings):
+    refine: Refine | None = None
     scans: dict[Name, dict[Name, dict[str, Axis]]] = {}
     keep: Keep = Keep()
 
@@ -126,7 +149,7 @@ class Plan:
 
     def __init__(self, grid: Grid, components: Mapping[str, Law]) -> None:
         self.scans = scans_of(grid, components)
-        defaults = parameters_of(components)
+        self.defaults = defaults = parameters_of(components)
         self.names = list(defaults)
         tables = [scan.table(defaults) for scan in self.scans] or [np.array([[*defaults.values()]])]
         self.points, inverse = np.unique(np.concatenate(tables), axis=0, return_inverse=True)
@@ -134,9 +157,18 @@ class Plan:
         # For each scan, the number of the point at each place in it.
         self.layout = {s.name: p.reshape(s.shape) for s, p in zip(self.scans, places, strict=False)}
         self.kept = self._kept(grid.keep)
+        self.preferred: int | None = (
+            None  # the best point, if it lies within the range of the lowest
+        )
 
     def parameters(self, point: int) -> dict[str, float]:
         return dict(zip(self.names, self.points[point].tolist(), strict=True))
+
+    def number_of(self, parameters: Mapping[str, float]) -> int:
+        """The nearest point's."""
+        return int(
+            np.abs(self.points - [parameters[name] for name in self.names]).sum(axis=1).argmin()
+        )
 
     def _matching(self, wanted: Mapping[str, float]) -> Array:
         matches = np.ones(len(self.points), bool)

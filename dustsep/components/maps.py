@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dustsep.components.amplitudes import amplitudes
-from dustsep.components.design import REGION, Design
+from dustsep.components.design import REGION, Design, Pixels
 from dustsep.components.gibbs import Posterior
-from dustsep.components.moments import unblock
+from dustsep.components.moments import band_rows
 from dustsep.components.problem import Problem
 from dustsep.physics.emission import Dust
 from dustsep.sampling.streams import stream
@@ -16,7 +16,7 @@ from dustsep.settings import Array
 from dustsep.sky import sphere
 from dustsep.sky.prepared import BLOCK
 
-_PIECE = 1 << 13
+_PIECE = 1 << 11
 
 
 class MapPiece(NamedTuple):
@@ -26,11 +26,13 @@ class MapPiece(NamedTuple):
     rms: Array
     chi2: Array
     band_sums: Array  # over the region: (n, Σr, Σr², Σs, Σs²) by band, s being dust + residual r
+    # (dust + residual, residual, variance; band; coarse pixel), in each band's unit with its gain.
+    coarse: Array
 
 
-def _pieces(problem: Problem, part: slice) -> list[slice]:
-    stop = -(-part.stop // BLOCK) * BLOCK
-    return [slice(start, min(start + _PIECE, stop)) for start in range(part.start, stop, _PIECE)]
+def _pieces(problem: Problem, part: slice, at_least: int = 1) -> list[slice]:
+    stop, size = -(-part.stop // BLOCK) * BLOCK, max(_PIECE, at_least)
+    return [slice(start, min(start + size, stop)) for start in range(part.start, stop, size)]
 
 
 def _joined(problem: Problem, part: slice, pieces: list[Array]) -> Array:
@@ -39,39 +41,75 @@ def _joined(problem: Problem, part: slice, pieces: list[Array]) -> Array:
 
 
 def emission(
-    problem: Problem, design: Design, amplitude: Array, part: slice
+    problem: Problem, design: Design, amplitude: Array, part: slice, pixels: Pixels | None = None
 ) -> tuple[Array, Array]:
     """The model's dust, and all else with the monopoles, over (band, pixel) with gains applied."""
     sky = problem.sky
-    maps = np.vstack([amplitude, problem.pixels.maps[list(design.templates), part]])
+    maps = np.vstack([amplitude, (pixels or problem.pixels).maps[list(design.templates), part]])
     response = np.hstack([design.response[:, np.argsort(design.free)], design.template_response])
     is_dust = np.array([isinstance(sky.components[n], Dust) for n in sky.free + sky.templated])
     other = response[:, ~is_dust] @ maps[~is_dust] + design.monopole[:, None]
     return response[:, is_dust] @ maps[is_dust], other
 
 
-def _best_piece(problem: Problem, posterior: Posterior, design: Design, part: slice) -> MapPiece:
-    amplitude, variance = amplitudes(problem.pixels, design, part, spread=posterior.spread)
-    blocks = problem.pixels.blocks[part.start // BLOCK : part.stop // BLOCK]
-    dust, other = emission(problem, design, amplitude, part)
-    cleaned, weight = unblock(blocks, 0) - other, unblock(blocks, 1)
+def _amplitude_and_variance(
+    problem: Problem, posterior: Posterior, design: Design, part: slice
+) -> tuple[Array, Array]:
+    if not posterior.variations:
+        spread = np.ascontiguousarray(posterior.spread[:, problem.sky.main_places])
+        return amplitudes(problem.pixels, design, part, spread=spread)
+    amplitude, variance = amplitudes(problem.pixels, design, part)
+    for _, drawn in posterior.variations:
+        variance += (amplitudes(problem.pixels, drawn, part)[0] - amplitude) ** 2 / len(
+            posterior.variations
+        )
+    return amplitude, variance
+
+
+def _best_piece(
+    problem: Problem, posterior: Posterior, design: Design, part: slice, children: int
+) -> MapPiece:
+    amplitude, variance = _amplitude_and_variance(problem, posterior, design, part)
+    (data, weight), (dust, other) = (
+        band_rows(problem.pixels, part),
+        emission(problem, design, amplitude, part),
+    )
+    cleaned = data - other
     residual = cleaned - dust
     chi2 = np.einsum("bp,bp,bp->p", weight, residual, residual)
-    counts = (weight > 0) & (problem.pixels.flags[part] & REGION > 0)
+    present = (weight > 0) & (problem.pixels.flags[part] > 0)
+    counts = present & (problem.pixels.flags[part] & REGION > 0)
     sums = [counts.sum(axis=1)]
     for values in (np.where(counts, residual, 0), np.where(counts, cleaned, 0)):
         sums += [values.sum(axis=1), np.einsum("bp,bp->b", values, values)]
-    return MapPiece(amplitude, np.sqrt(variance), chi2, np.array(sums))
+    rows = [
+        present,
+        np.where(present, cleaned, 0),
+        np.where(present, residual, 0),
+        present / np.where(present, weight, 1),
+    ]
+    members, *totals = (row.reshape(len(row), -1, children) @ np.ones(children) for row in rows)
+    members[members == 0] = np.nan
+    coarse = np.array(
+        [totals[0] / members, totals[1] / members, totals[2] / members**2], np.float32
+    )
+    return MapPiece(amplitude, np.sqrt(variance), chi2, np.array(sums), coarse)
 
 
-def best_maps(problem: Problem, posterior: Posterior, part: slice) -> MapPiece:
-    """Best-fit amplitudes, their rms with that of the gains and monopoles, and χ²."""
-    design = posterior.design
+def best_maps(problem: Problem, posterior: Posterior, part: slice, coarse_nside: int) -> MapPiece:
+    """Best-fit amplitudes, their rms with that of the gains and monopoles, χ², and residuals."""
+    design, children = posterior.design, (problem.group.nside // coarse_nside) ** 2
+    spans = _pieces(problem, part, children)
     pieces = problem.team.map(
-        lambda piece: _best_piece(problem, posterior, design, piece), _pieces(problem, part)
+        lambda span: _best_piece(problem, posterior, design, span, children), spans
     )
     amplitude, rms, chi2 = (_joined(problem, part, [p[i] for p in pieces]) for i in range(3))
-    return MapPiece(amplitude, rms, chi2, np.sum([piece.band_sums for piece in pieces], axis=0))
+    coarse = np.concatenate([piece.coarse for piece in pieces], axis=-1)[
+        ..., : (part.stop - part.start) // children
+    ]
+    return MapPiece(
+        amplitude, rms, chi2, np.sum([piece.band_sums for piece in pieces], axis=0), coarse
+    )
 
 
 def efficiency(band_sums: Array) -> Array:
@@ -85,6 +123,8 @@ def drawn_maps(problem: Problem, posterior: Posterior, part: slice, seed: int, d
     """Amplitudes drawn given one of the draws of the gains and monopoles."""
     chains, length, _ = posterior.draws.shape
     design = posterior.calibrator.design(posterior.draws[draw % chains, draw // chains % length])
+    if posterior.variations:
+        design = posterior.variations[draw % len(posterior.variations)][1]
 
     def piece(span: slice) -> Array:
         random = stream(seed, "amplitudes", draw, span.start)

@@ -6,17 +6,20 @@ missing bands, and each group is replaced by a simplex of points with its mean a
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from dustsep.cluster.team import Team
 from dustsep.components.design import GAIN, MONOPOLE, REGION, SOLVABLE, Pixels, read_only
+from dustsep.kernels.lanes import WIDTH
 from dustsep.settings import Array
 from dustsep.sky.prepared import BLOCK
 
+REGIONS = 48  # of the sky, each with its own sums, for the jackknife
+
 _MASK_BITS = SOLVABLE | REGION | GAIN | MONOPOLE
-_PIECE_BLOCKS = 64
-_MAX_PIECES = 512
+_PIECE = 4096
 _MAX_PATTERNS = 8
 
 
@@ -27,17 +30,25 @@ def unblock(blocks: Array, row: int) -> Array:
     )
 
 
+def band_rows(pixels: Pixels, part: slice) -> tuple[Array, Array]:
+    """The data and weights of any range of pixels."""
+    size = pixels.blocks.shape[-1]
+    blocks = pixels.blocks[part.start // size : -(-part.stop // size)]
+    within = slice(part.start % size, part.start % size + part.stop - part.start)
+    return unblock(blocks, 0)[:, within], unblock(blocks, 1)[:, within]
+
+
 def _common_patterns(pixels: Pixels) -> Array:
     """The commonest sets of bands present, from a sample of the masked sky."""
-    used = np.flatnonzero((pixels.flags.reshape(-1, BLOCK) & (_MASK_BITS - SOLVABLE)).any(axis=1))
+    masked = pixels.flags.reshape(-1, BLOCK) & (_MASK_BITS - SOLVABLE) > 0
+    used = np.flatnonzero(masked.any(axis=1))
     used = used[:: (len(used) // 512) | 1]
-    counted = pixels.flags.reshape(-1, BLOCK)[used].ravel() & (_MASK_BITS - SOLVABLE) > 0
-    present = np.ascontiguousarray(unblock(pixels.blocks[used], 1).T[counted] > 0)
+    present = np.ascontiguousarray(unblock(pixels.blocks[used], 1).T[masked[used].ravel()] > 0)
     _, firsts, counts = np.unique(
         present.view(f"V{present.shape[1]}").ravel(), return_index=True, return_counts=True
     )
     order = np.argsort(-counts, kind="stable")[:_MAX_PATTERNS]
-    return np.asarray(present[firsts[order[counts[order] >= counts.max() / 100]]])
+    return present[firsts[order[counts[order] >= counts.max() / 100]]]
 
 
 def _simplex(gram: Array) -> Array:
@@ -49,23 +60,61 @@ def _simplex(gram: Array) -> Array:
     values, vectors = np.linalg.eigh(np.clip(covariance / np.outer(scale, scale), -1, 1))
     root = scale[:, None] * vectors * np.sqrt(np.maximum(values, 0))
     contrasts = np.linalg.qr(np.ones((size + 1, 1)), mode="complete")[0][:, 1:]
-    return np.asarray(mean[:, None] + np.sqrt(size + 1) * root @ contrasts.T)
+    return mean[:, None] + np.sqrt(size + 1) * root @ contrasts.T
 
 
-def stand_in_sky(pixels: Pixels, band_weights: Array, rows: Sequence[int], team: Team) -> Pixels:
-    """The stand-in for `pixels`, for models whose templates are among `rows` of the maps."""
-    bands, rows = len(band_weights), sorted(set(rows))
-    size = bands + len(rows) + 1
-    patterns = _common_patterns(pixels)
-    kinds = np.flatnonzero(np.bincount(pixels.flags & _MASK_BITS))
-    kinds = kinds[kinds > SOLVABLE]
-    step = _PIECE_BLOCKS * -(-len(pixels.blocks) // (_PIECE_BLOCKS * _MAX_PIECES))
+@dataclass(frozen=True, eq=False)
+class Moments:
+    # (region, kind, pattern of bands, row, column): a Gram matrix of the bands, the templates and a
+    # constant; under it the bands' total weights in the whole kind, and then in this pattern.
+    sums: Array
+    kinds: Array  # combinations of flag bits
+    rows: list[int]  # of the templates, among the maps
+    map_count: int
 
-    def add_blocks(first: int, sums: Array) -> None:
-        blocks = pixels.blocks[first : first + _PIECE_BLOCKS]
-        part = slice(first * BLOCK, (first + len(blocks)) * BLOCK)
-        weight, flags = unblock(blocks, 1), pixels.flags[part] & _MASK_BITS
-        values = np.vstack([unblock(blocks, 0), pixels.maps[rows, part], np.ones(len(flags))])
+    def stand_in(self, without: int | None = None) -> Pixels:
+        """For the whole sky, or for all of it but one region."""
+        sums = (self.sums if without is None else np.delete(self.sums, without, axis=0)).sum(axis=0)
+        size = sums.shape[-1]
+        bands, groups = size - len(self.rows) - 1, np.argwhere(sums[:, :, size - 1, -1] > 0)
+        count = -(-max(1, len(groups)) * size // WIDTH) * WIDTH
+        both, maps, flags = (
+            np.zeros((bands, 2, count)),
+            np.zeros((self.map_count, count)),
+            np.zeros(count, np.uint8),
+        )
+        for index, (kind, pattern) in enumerate(groups):
+            part, points = (
+                slice(index * size, (index + 1) * size),
+                _simplex(sums[kind, pattern, :size]),
+            )
+            grouped = np.maximum(sums[kind, :, -1, :bands].sum(axis=0), np.finfo(float).tiny)
+            share = (
+                sums[kind, pattern, -1, :bands] / grouped
+            )  # pixels with rare patterns join these
+            both[:, 0, part], maps[self.rows, part] = points[:bands], points[bands:]
+            both[:, 1, part] = (share * sums[kind, 0, -2, :bands] / size)[:, None]
+            flags[part] = self.kinds[kind]
+        blocks = np.ascontiguousarray(both.reshape(bands, 2, -1, WIDTH).transpose(2, 0, 1, 3))
+        return read_only(Pixels(blocks, maps, flags))
+
+
+def take_moments(pixels: Pixels, band_weights: Array, rows: Sequence[int], team: Team) -> Moments:
+    """For models whose templates are among `rows` of the maps. A band of infinite `band_weights`
+    has no say in the pixels' factors."""
+    bands, rows, count = len(band_weights), sorted(set(rows)), len(pixels.flags)
+    size, patterns = bands + len(rows) + 1, _common_patterns(pixels)
+    kinds = np.array(
+        [
+            kind
+            for kind in range(SOLVABLE + 2, _MASK_BITS + 1, 2)
+            if (pixels.flags & _MASK_BITS == kind).any()
+        ]
+    )
+
+    def add_pixels(part: slice, sums: Array) -> None:
+        (data, weight), flags = band_rows(pixels, part), pixels.flags[part] & _MASK_BITS
+        values = np.vstack([data, pixels.maps[rows, part], np.ones(len(flags))])
         values[bands:, flags == 0] = 0
         root_factor = np.sqrt((1 / band_weights) @ weight)
         matches = [((weight > 0) == pattern[:, None]).all(axis=0) for pattern in patterns]
@@ -77,27 +126,13 @@ def stand_in_sky(pixels: Pixels, band_weights: Array, rows: Sequence[int], team:
                     group_sums[:size] += scaled @ scaled.T
                     group_sums[-1, :bands] += weight @ members
 
-    def piece(index: int) -> Array:
-        sums = np.zeros(shape)
-        for first in range(
-            index * step, min((index + 1) * step, len(pixels.blocks)), _PIECE_BLOCKS
-        ):
-            add_blocks(first, sums)
+    def region_sums(region: int) -> Array:
+        sums, last = (
+            np.zeros((len(kinds), len(patterns), size + 2, size)),
+            count * (region + 1) // REGIONS,
+        )
+        for first in range(count * region // REGIONS, last, _PIECE):
+            add_pixels(slice(first, min(first + _PIECE, last)), sums)
         return sums
 
-    # Under each Gram matrix: the bands' total weights in the whole kind, then in the group.
-    shape = (len(kinds), len(patterns), size + 2, size)
-    sums = team.total_of(piece, -(-len(pixels.blocks) // step), shape)
-    groups = np.argwhere(sums[:, :, size - 1, -1] > 0)
-    count = -(-len(groups) * size // BLOCK) * BLOCK
-    both, maps = np.zeros((bands, 2, count)), np.zeros((len(pixels.maps), count))
-    flags = np.zeros(count, np.uint8)
-    for index, (kind, pattern) in enumerate(groups):
-        part, points = slice(index * size, (index + 1) * size), _simplex(sums[kind, pattern, :size])
-        grouped = np.maximum(sums[kind, :, -1, :bands].sum(axis=0), np.finfo(float).tiny)
-        share = sums[kind, pattern, -1, :bands] / grouped  # pixels with rare patterns join these
-        both[:, 0, part], maps[rows, part] = points[:bands], points[bands:]
-        both[:, 1, part] = (share * sums[kind, 0, -2, :bands] / size)[:, None]
-        flags[part] = kinds[kind]
-    blocks = np.ascontiguousarray(both.reshape(bands, 2, -1, BLOCK).transpose(2, 0, 1, 3))
-    return read_only(Pixels(blocks, maps, flags))
+    return Moments(np.array(team.map(region_sums, range(REGIONS))), kinds, rows, len(pixels.maps))

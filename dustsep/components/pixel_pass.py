@@ -137,7 +137,7 @@ def _bin(pixels: Pixels, table: Array, first: int, last: int, request: Array, ou
 
 
 @kernel
-def _sweep(
+def sweep(
     pixels: Pixels,
     design: Design,
     masks: tuple[int, int, int],
@@ -152,8 +152,10 @@ def _sweep(
     solution, gradient = new_solution(scratch(bands), scratch(bands)), scratch(size)
     is_tabulating = len(requests.comparisons) + len(requests.cells) > 0
     table = np.empty((2 * len(design.free) * is_tabulating, _TABLE_WIDTH))
+    # A stand-in sky, which has no requests, may be one slab of any length.
+    span = SLAB if len(partials) > 1 else len(pixels.flags)
     for slab in range(first_slab, last_slab):
-        first, last = slab * SLAB, min((slab + 1) * SLAB, len(pixels.flags))
+        first, last = slab * span, min((slab + 1) * span, len(pixels.flags))
         chi2 = undetermined = repeat(0.0)
         for index in range(size):
             gradient[index] = repeat(0.0)
@@ -166,6 +168,8 @@ def _sweep(
         out[0], out[1] = total(chi2), total(undetermined)
         for index in range(size):
             out[2 + index] = total(gradient[index])
+        for index, band in enumerate(design.gain_bands):
+            out[2 + bands + index] /= design.gain[band]
         for index, request in enumerate(requests.comparisons):
             _compare(pixels, table, first, last, request, out[2 + size + 6 * index :])
         for request in requests.cells:
@@ -185,9 +189,8 @@ def pixel_pass(
     end = 2 + bands + len(design.gain_bands)
     cells = np.empty(requests.cell_count(count) if len(requests.cells) else 0)
     sums = team.total(
-        lambda *share: _sweep(pixels, design, masks, requests, cells, *share),
+        lambda *share: sweep(pixels, design, masks, requests, cells, *share),
         -(-count // SLAB),
         (end + 6 * len(requests.comparisons),),
     )
-    sums[2 + bands : end] /= design.gain[design.gain_bands]
     return PassSums(sums[0], int(sums[1]), sums[2:end], sums[end:].reshape(-1, 6), cells)

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from dustsep.components.design import MAX_FREE, MAX_TEMPLATES, LinearModel
+from dustsep.components.design import MAX_FREE, MAX_TEMPLATES, LinearModel, design_shape
 from dustsep.errors import UserError, concerning
 from dustsep.physics.bands import Band
-from dustsep.physics.emission import QUADRUPOLE, Law, Line, with_parameters, with_quadrupole
+from dustsep.physics.emission import QUADRUPOLE, Law, Line, with_quadrupole
 from dustsep.physics.mixing import Instrument
 from dustsep.settings import Array
 from dustsep.sky.layers import MapInfo
@@ -70,49 +70,116 @@ def check_model(
 
 
 class SkyModel:
-    """Gives the linear model at any spectral parameters."""
+    """Gives the linear model at any spectral parameters. Low-resolution bands come last.
 
-    def __init__(self, group: ResolutionGroup, components: Mapping[str, Law]) -> None:
+    θ holds every band's monopole and then the fitted gains.
+    """
+
+    def __init__(
+        self,
+        group: ResolutionGroup,
+        components: Mapping[str, Law],
+        low: ResolutionGroup | None = None,
+    ) -> None:
         check_model(group.bands, group.map_info, components)
-        self.bands = group.bands
+        self.main_count = count = len(group.bands)
+        self.bands = group.bands + (low.bands[count:] if low else ())
+        if any(band.gain is None for band in self.bands[count:]):
+            raise UserError(
+                "a band with an `nside` of its own calibrates the others. Give its `gain` as a number."
+            )
+        self.own_components = dict(components)
         self.components = with_quadrupole(components, QUADRUPOLE in group.map_info)
         self.free = [name for name, law in self.components.items() if law.template is None]
         self.templated = [name for name in self.components if name not in self.free]
-        self.instrument = Instrument(group.bands)
-        self.band_weights = group.typical_weights
+        self.instrument = Instrument(self.bands)
+        self.band_weights = np.append(
+            group.typical_weights, low.typical_weights[count:] if low else []
+        )
         self.gain_bands = np.flatnonzero([band.gain is None for band in self.bands])
         self.has_free_monopole = np.array([band.monopole is None for band in self.bands])
         self.start_gain = np.array([band.gain or 1.0 for band in self.bands])
-        self.start_monopole = np.array([band.monopole or 0.0 for band in self.bands])
-        self._is_line = np.array([isinstance(self.components[n], Line) for n in self.free], bool)
+        self.start_theta = np.array(
+            [band.monopole or 0.0 for band in self.bands] + [1.0] * len(self.gain_bands)
+        )
+        self.main_places = np.append(
+            np.arange(count), len(self.bands) + np.arange(len(self.gain_bands))
+        )
         templates = [
             (law, str(law.template)) for law in map(self.components.__getitem__, self.templated)
         ]
         self.template_factors = np.array(
-            [group.map_info[t].template_factor(law) for law, t in templates]
+            [group.map_info[name].template_factor(law) for law, name in templates]
         )
         self.template_rows = tuple(list(group.map_info).index(name) for _, name in templates)
+        self._order = self.free + self.templated
+        self._scales = np.append(np.ones(len(self.free)), self.template_factors)
+        self._own = (
+            self.instrument.mixing_matrix({name: self.components[name] for name in self._order})
+            * self._scales
+        )
+        response = self._own[:, : len(self.free)]
+        is_line = np.array([isinstance(self.components[name], Line) for name in self.free], bool)
+        response[(np.abs(self.whitened(response)[0]) < _NEGLIGIBLE_WING) & is_line] = 0
+        self.shapes = {
+            bands: design_shape(
+                response[:bands],
+                is_line,
+                self.template_rows,
+                self.start_gain[:bands],
+                self.gain_bands,
+            )
+            for bands in (count, len(self.bands))
+        }
         if names := self.confused(self.at({})):
             raise UserError(f"these bands cannot tell {' and '.join(names)} apart. {_REMEDY}")
 
     def whitened(self, response: Array) -> tuple[Array, Array]:
         """A response in units of the noise, with columns of length 1; and their old lengths."""
-        white = response * np.sqrt(self.band_weights)[:, None]
+        white = response * np.sqrt(self.band_weights[: len(response)])[:, None]
         lengths = np.maximum(np.linalg.norm(white, axis=0), np.finfo(float).tiny)
         return white / lengths, lengths
 
+    def gains(self, theta: Array) -> Array:
+        """Every band's gain, over the last axis."""
+        gain = np.tile(self.start_gain, (*theta.shape[:-1], 1))
+        gain[..., self.gain_bands] = theta[..., len(self.bands) :]
+        return gain
+
+    def responses(self, names: Sequence[str], points: Array) -> tuple[Array, Array]:
+        """Of the free components and of the templates, over (point, band, component)."""
+        matrices = np.tile(self._own, (len(points), 1, 1))
+        owners = [name.rpartition("_") for name in names]
+        for component in {owner for owner, _, _ in owners}:
+            columns = [index for index, owner in enumerate(owners) if owner[0] == component]
+            place, law = self._order.index(component), self.components[component]
+            rows = [tuple(row) for row in points[:, columns].tolist()]
+            keys = [owners[index][2] for index in columns]
+            found = {
+                row: self.instrument.column(
+                    component, law.model_copy(update=dict(zip(keys, row, strict=True)))
+                )
+                for row in set(rows)
+            }
+            matrices[:, :, place] = [found[row] for row in rows]
+            matrices[:, :, place] *= self._scales[place]
+        free = len(self.free)
+        return np.ascontiguousarray(matrices[..., :free]), np.ascontiguousarray(
+            matrices[..., free:]
+        )
+
     def at(self, parameters: Mapping[str, float]) -> LinearModel:
-        laws = with_parameters(self.components, parameters)
-        response = self.instrument.mixing_matrix({name: laws[name] for name in self.free})
-        templates = self.instrument.mixing_matrix({name: laws[name] for name in self.templated})
-        response[(np.abs(self.whitened(response)[0]) < _NEGLIGIBLE_WING) & self._is_line] = 0
-        templates *= self.template_factors
-        return LinearModel(response, templates, self.template_rows, self.gain_bands, self._is_line)
+        responses, templates = self.responses(
+            list(parameters), np.array([list(parameters.values())])
+        )
+        return LinearModel(responses[0], templates[0], self.shapes)
 
     def confused(self, model: LinearModel) -> list[str]:
         """The free components that the bands cannot tell apart, if any."""
         if not self.free:
             return []
-        _, values, vectors = np.linalg.svd(self.whitened(model.response)[0], full_matrices=False)
+        _, values, vectors = np.linalg.svd(
+            self.whitened(model.response[: self.main_count])[0], full_matrices=False
+        )
         blind = np.abs(vectors[values * _MAX_CONDITION < 1]).max(axis=0, initial=0)
         return [name for name, share in zip(self.free, blind, strict=True) if share > 0.05]

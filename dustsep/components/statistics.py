@@ -87,13 +87,16 @@ class DustStatistics:
         self._pairs: dict[str, int | tuple[_BlurredMap, _Cells]] = {}
         for (first, row), (second, other_row) in combinations(self.dust.items(), 2):
             self._compare(pair_name(first, second), row, other_row)
+        self.tracers = [name for name in group.map_info if name not in others and self.dust]
+        self.blurred: dict[str, _BlurredMap] = {}
         for map_row, (name, info) in enumerate(group.map_info.items()):
-            if name in others or not self.dust:
+            if name not in self.tracers:
                 continue
             is_blurred = info.blur_arcmin >= _MIN_BLUR_PIXELS * sphere.pixel_arcmin(group.nside)
             blurred = _BlurredMap(group.map(name), flags, info.blur_arcmin) if is_blurred else None
             for dust, row in self.dust.items():
                 if blurred:
+                    self.blurred[name] = blurred
                     cells = self._request(_Cells(row, SOLVABLE, blurred.nside))
                     self._pairs[pair_name(dust, name)] = blurred, cells
                 else:

@@ -16,7 +16,8 @@ from dustsep.components.design import (
     Pixels,
     read_only,
 )
-from dustsep.components.moments import stand_in_sky
+from dustsep.components.low_resolution import joined, low_pixels, with_negative_copy
+from dustsep.components.moments import Moments, take_moments, unblock
 from dustsep.components.sky_model import SkyModel
 from dustsep.errors import UserError
 from dustsep.settings import Array
@@ -36,11 +37,22 @@ _MAX_INFLATION = 1e10
 @dataclass(frozen=True, eq=False)
 class Survey:
     flags: Array
-    stand_in: Pixels
+    moments: Moments
+    low: Pixels | None  # the low-resolution group, if any of it can be used
+    low_moments: Moments | None
     is_split: bool  # whether the three masks differ
     region_pixels: int
     unsolved_pixels: int  # on the whole sky
     pixel_dof: int  # values in the region, less its amplitudes
+
+    def stand_in(self, without: int | None = None) -> Pixels:
+        """For both resolutions together, on the whole sky or on all but one region."""
+        main = self.moments.stand_in(without)
+        if self.low_moments is None:
+            return main
+        return joined(
+            main, with_negative_copy(self.low_moments.stand_in(without), main.blocks.shape[1])
+        )
 
 
 def _flags(group: ResolutionGroup, masks: Masks) -> Array:
@@ -56,11 +68,17 @@ def _flags(group: ResolutionGroup, masks: Masks) -> Array:
     return flags
 
 
-def survey_sky(group: ResolutionGroup, model: SkyModel, masks: Masks, team: Team) -> Survey:
+def survey_sky(
+    group: ResolutionGroup,
+    model: SkyModel,
+    masks: Masks,
+    team: Team,
+    low: ResolutionGroup | None = None,
+) -> Survey:
     """Find the pixels whose bands determine their amplitudes, and take the sky's moments."""
     flags = _flags(group, masks)
     pixels = read_only(Pixels(group.blocks, group.maps, flags))
-    design = model.at({}).design(model.start_gain, model.start_monopole)
+    design = model.at({}).design(model.start_gain, model.start_theta)
     parts = list(sphere.chunks(len(flags), _PIECE))
 
     def strike_out(index: int) -> Array:
@@ -80,10 +98,26 @@ def survey_sky(group: ResolutionGroup, model: SkyModel, masks: Masks, team: Team
                 f"the {name} mask keeps no pixel where the bands and templates are all present "
                 "that the model needs. Check the mask, and the maps' coverage."
             )
+    coarse = low_pixels(low, model, flags[: group.pixel_count], masks.low_monopole) if low else None
+    low_moments, count, is_split = None, model.main_count, False
+    if coarse:
+        if not (coarse.flags & REGION).any():
+            raise UserError(
+                "no low-resolution pixel lies in the mask. Set dataset.use_low_resolution=false."
+            )
+        values += int(
+            np.count_nonzero(unblock(coarse.blocks, 1)[count:, coarse.flags & REGION > 0])
+        )
+        is_split = not np.array_equal(coarse.flags & REGION > 0, coarse.flags & MONOPOLE > 0)
+        # Only their noise matters to the difference of the two terms.
+        own_weights = np.append(np.full(count, np.inf), model.band_weights[count:])
+        low_moments = take_moments(coarse, own_weights, model.template_rows, team)
     return Survey(
         flags=flags,
-        stand_in=stand_in_sky(pixels, model.band_weights, model.template_rows, team),
-        is_split=not all(np.array_equal(masks.region, other) for other in masks[1:]),
+        moments=take_moments(pixels, model.band_weights[:count], model.template_rows, team),
+        low=coarse,
+        low_moments=low_moments,
+        is_split=is_split or not all(np.array_equal(masks.region, other) for other in masks[1:3]),
         region_pixels=region,
         unsolved_pixels=group.pixel_count - solved,
         pixel_dof=values - region * len(model.free),

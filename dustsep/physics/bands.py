@@ -1,6 +1,6 @@
 """What a band sees: bandpass integrals, unit conversions and colour corrections."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -90,6 +90,10 @@ class Band:
     monopole: float | None = None  # None: fitted
     line_responses: Mapping[str, float] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if isinstance(self.unit, str):  # as a caller may well give it
+            object.__setattr__(self, "unit", parse_unit(self.unit))
+
     @property
     def _samples(self) -> tuple[Array, Array]:
         if self.bandpass is None:
@@ -130,6 +134,13 @@ class Band:
         """Nodes and weights such that the band reads weights · K_RJ(nodes), in its own unit."""
         nodes, weights = self.bandpass.quadrature if self.bandpass else self._samples
         return nodes, weights * _MJY_PER_K_RJ_AT_1_GHZ * nodes**2 / self._power_of(self.unit)
+
+    def response(self, spectrum: Callable[[Array], Array]) -> float:
+        """What the band reads for a spectrum in K_RJ, by every sample of its bandpass."""
+        ghz, weights = self._samples
+        return float(weights @ (_MJY_PER_K_RJ_AT_1_GHZ * ghz**2 * spectrum(ghz))) / self._power_of(
+            self.unit
+        )
 
     def line_response(self, name: str, ghz: float) -> float:
         """What the band reads for a line of 1 K km/s."""

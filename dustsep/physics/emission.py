@@ -129,6 +129,50 @@ class FreeFree(Law):
         return np.asarray(MICRO * (self.reference_ghz / ghz) ** 2 * gaunt)
 
 
+class PowerLaw(Law):
+    """T_RJ ∝ ν^(β + curvature × ln ν), as of synchrotron."""
+
+    sed: Literal["powerlaw"] = "powerlaw"
+    beta: Annotated[float, Field(ge=-10, le=10)]
+    curvature: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    reference_ghz: Positive
+    spectral_units: ClassVar[dict[str, str]] = {"beta": "1", "curvature": "1"}
+
+    def spectrum(self, ghz: Array) -> Array:
+        logs = np.log(ghz / self.reference_ghz)
+        return MICRO * np.exp((self.beta + self.curvature * logs) * logs)
+
+
+class Tabulated(Law):
+    """A spectrum in a table, as of spinning dust: a power law between rows, and 0 beyond them.
+
+    `stretch` moves it to that many times the frequency.
+    """
+
+    sed: Literal["table"] = "table"
+    ghz: Annotated[tuple[Positive, ...], Field(min_length=2)]
+    values: tuple[Positive, ...]
+    quantity: Literal["rayleigh_jeans", "intensity"]
+    reference_ghz: Positive
+    stretch: Positive = 1.0
+    spectral_units: ClassVar[dict[str, str]] = {"stretch": "1"}
+
+    @model_validator(mode="after")
+    def _is_a_table(self) -> Self:
+        if len(self.values) != len(self.ghz) or (np.diff(self.ghz) <= 0).any():
+            raise ValueError("`ghz` must rise, with one of `values` for each")
+        if not self.ghz[0] <= self.reference_ghz / self.stretch <= self.ghz[-1]:
+            raise ValueError("reference_ghz lies outside the table")
+        return self
+
+    def spectrum(self, ghz: Array) -> Array:
+        nodes = np.log(self.ghz)
+        logs = np.log(self.values) - 2 * nodes * (self.quantity == "intensity")
+        wanted = np.log(np.append(ghz, self.reference_ghz) / self.stretch)
+        values = np.exp(np.interp(wanted, nodes, logs, left=-np.inf, right=-np.inf))
+        return MICRO * values[:-1] / values[-1]
+
+
 class Line(Law):
     """A narrow line. It has no continuous spectrum: see `Band.line_response`."""
 
@@ -137,7 +181,9 @@ class Line(Law):
     unit: ClassVar[str] = "K km/s"
 
 
-Component = Annotated[Cmb | Dust | FreeFree | Line, Field(discriminator="sed")]
+Component = Annotated[
+    Cmb | Dust | FreeFree | PowerLaw | Tabulated | Line, Field(discriminator="sed")
+]
 
 
 def parameters_of(components: Mapping[str, Law]) -> dict[str, float]:

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from dustsep.physics.bands import Band
-from dustsep.physics.emission import Law, Line
+from dustsep.physics.emission import MICRO, Law, Line, Tabulated, modified_blackbody
 from dustsep.settings import Array
 
 
@@ -29,6 +29,8 @@ class Instrument:
     def _column(self, name: str, law: Law) -> Array:
         if isinstance(law, Line):
             column = np.array([band.line_response(name, law.frequency_ghz) for band in self.bands])
+        elif isinstance(law, Tabulated):  # it has corners, which the short quadrature would miss
+            column = np.array([band.response(law.spectrum) for band in self.bands])
         else:
             column = self.weights @ law.spectrum(self.nodes)
         return column * law.scale
@@ -39,3 +41,13 @@ class Instrument:
         for index, (name, law) in enumerate(components.items()):
             matrix[:, index] = self.column(name, law)
         return matrix
+
+    def dust_responses(
+        self, temperatures: Array, betas: Array, reference_ghz: float = 545.0
+    ) -> Array:
+        """(band, T, β) for 1 µK_RJ of a modified blackbody."""
+        thermal = MICRO * modified_blackbody(self.nodes, temperatures[:, None], 0.0, reference_ghz)
+        powers = (self.nodes[:, None] / reference_ghz) ** betas
+        return np.array(
+            [(thermal[:, row != 0] * row[row != 0]) @ powers[row != 0] for row in self.weights]
+        )

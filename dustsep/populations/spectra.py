@@ -7,7 +7,6 @@ from itertools import combinations
 import numpy as np
 from scipy.special import erfcinv
 
-from dustsep.physics.emission import modified_blackbody
 from dustsep.physics.mixing import Instrument
 from dustsep.populations.settings import Spectra
 from dustsep.settings import Array
@@ -29,20 +28,6 @@ class PopulationSpectra:
     best: Array  # (population, T and β)
     model_ratios: Array  # (population, frequency), at the best
     separation: Array  # (population, population), in σ
-
-
-def dust_responses(
-    instrument: Instrument, factors: Array, temperatures: Array, betas: Array
-) -> Array:
-    """(sum of bands, T, β) for a modified blackbody through the whole bandpasses."""
-    nodes, reference = instrument.nodes, 857.0
-    thermal = modified_blackbody(nodes, temperatures[:, None], 0.0, reference)
-    return np.array(
-        [
-            (thermal * row) @ (nodes[:, None] / reference) ** betas
-            for row in factors @ instrument.weights
-        ]
-    )
 
 
 def log_kde(sample: Array, at: Array) -> Array:
@@ -103,7 +88,7 @@ def population_spectra(
         np.linspace(*settings.T_range, _GRID[0]),
         np.linspace(*settings.beta_range, _GRID[1]),
     )
-    responses = dust_responses(instrument, factors, temperatures, betas)
+    responses = np.tensordot(factors, instrument.dust_responses(temperatures, betas), 1)
     models, count = responses[1:] / responses[0], len(probability)
     ratios, ln_likelihood = (
         np.full((count, len(others), 3), np.nan),

@@ -3,6 +3,7 @@
 import numpy as np
 from xarray import Dataset, DataTree
 
+from dustsep.report.search_findings import add_search_findings
 from dustsep.report.text import Findings, TextTable, unit_label, with_error
 
 _POOR_FIT_SIGMAS = 5.0
@@ -10,16 +11,18 @@ _POOR_FIT_EXCESS = 0.02
 
 
 def scans_in(tree: DataTree) -> dict[str, Dataset]:
-    """The scans, in the order of the config."""
+    """The scans, in the order in which they were given, with any wide ones last."""
     stored = tree["scans"].children if "scans" in tree.children else {}
-    names = [name for name in tree.attrs["config"]["grid"]["scans"] if name in stored]
+    names = sorted(
+        stored, key=lambda name: (name.startswith("wide_"), stored[name].attrs.get("order", 0))
+    )
     return {name: stored[name].to_dataset() for name in names if "done" in stored[name]}
 
 
 def _range_text(status: str, low: float, high: float) -> str:
-    span = f"{low:g} to {high:g}"
+    span = f"{low:.5g} to {high:.5g}"
     return {
-        "resolved": span,
+        **dict.fromkeys(("resolved", "curvature", "posterior"), span),
         "unresolved": "not resolved: finer than the grid",
         "edge": "at the grid's edge" if np.isnan(low) else f"{span}, reaching the grid's edge",
         "elsewhere": "not scanned through the best point",
@@ -32,12 +35,22 @@ def _add_parameters(best: Dataset, findings: Findings) -> None:
         own, value = best.sel(parameter=name), float(best[name])
         if (status := str(own["range_status"].values)) != "fixed":
             span = _range_text(status, float(own["range_low"]), float(own["range_high"]))
-            rows.append([name, f"{value:g} {unit_label(best[name].units)}".strip(), span])
+            errors = [
+                float(own.get(key, np.nan)) for key in ("parameter_rms", "parameter_jackknife")
+            ]
+            texts = ["" if np.isnan(error) else f"{error:.2g}" for error in errors]
+            rows.append([name, f"{value:.6g} {unit_label(best[name].units)}".strip(), span, *texts])
         if np.isfinite(own["cleanest"]) and own["cleanest"] != value:
             moved.append(f"{name} = {float(own['cleanest']):g}")
     if rows:
-        headings = ["parameter", "best", f"range within Δχ² = {float(best['range_chi2']):.3g}"]
-        findings.tables.append(TextTable("Best point", headings, rows))
+        headings = [
+            "parameter",
+            "best",
+            f"range within Δχ² = {float(best['range_chi2']):.3g}",
+            "noise rms",
+            "jackknife rms",
+        ]
+        findings.tables.append(TextTable("Best point", headings, rows).without_empty_columns())
     statuses = set(best["range_status"].values)
     if "resolved" in statuses:
         findings.statements.append("A range holds the parameters outside its own scan fixed.")
@@ -48,8 +61,11 @@ def _add_parameters(best: Dataset, findings: Findings) -> None:
     if statuses & {"edge", "elsewhere"}:
         findings.cautions.append(
             "The scans do not surround the best point, so a better one may lie outside them. "
-            "Move the model's values there and run again."
+            "Move the model's values there, or use grid=refine."
         )
+    findings.cautions += [
+        f"{name} lies on an edge of its prior." for name in best.attrs["at_bounds"]
+    ]
 
 
 def _add_fit_quality(best: Dataset, findings: Findings) -> None:
@@ -60,12 +76,15 @@ def _add_fit_quality(best: Dataset, findings: Findings) -> None:
         f"reduced χ² = {chi2 / dof:.4f}, where noise alone gives {with_error(1, scatter)}."
     )
     if abs(chi2 / dof - 1) > max(_POOR_FIT_SIGMAS * scatter, _POOR_FIT_EXCESS):
-        findings.cautions.append(
-            "The model does not fit to the noise. Ranges are widened by the reduced χ², but rms "
-            "values count noise alone."
-            if chi2 > dof
-            else "χ² is too low: the stated noise is larger than the maps' scatter."
-        )
+        if chi2 > dof:
+            findings.lead.append(
+                f"The model does not fit to the noise (reduced χ² = {chi2 / dof:.3g}), so its faults outweigh the "
+                "noise. Quote the ranges, which are widened for that, or the jackknife; not the noise rms."
+            )
+        else:
+            findings.cautions.append(
+                "χ² is too low: the stated noise is larger than the maps' scatter."
+            )
     if not best["physical"]:
         findings.cautions.append("No point is physical. The one with the lowest χ² is shown.")
     if not best["converged"]:
@@ -100,7 +119,7 @@ def _add_scan_faults(tree: DataTree, findings: Findings) -> None:
                 findings.cautions.append(
                     f"In scan {name}, {points.sum():,} of {done.size:,} points {fault}."
                 )
-        lowest = np.nanmin(chi2, initial=lowest)
+        lowest = np.nanmin(chi2[~scan["physical"].values], initial=lowest)
     if (
         "best" in tree.children
         and (gap := float(tree["best/chi2"]) - lowest) > tree["best/range_chi2"]
@@ -122,9 +141,13 @@ def _add_bands(best: Dataset, findings: Findings) -> None:
             *(best[column].values for column in columns), strict=True
         )
     ]
-    if fitted := [row[:2] for row, rms in zip(rows, best["gain_rms"].values, strict=True) if rms]:
+    jackknife = best.get("gain_jackknife", 0 * best["gain"]).values
+    gains = zip(rows, best["gain_rms"].values, jackknife, strict=True)
+    if fitted := [[*row[:2], f"{spread:.2g}" * bool(spread)] for row, rms, spread in gains if rms]:
         findings.tables.append(
-            TextTable("Fitted gains, at the best point", ["band", "gain"], fitted)
+            TextTable(
+                "Fitted gains", ["band", "gain", "jackknife rms"], fitted
+            ).without_empty_columns()
         )
     headings = ["band", "gain", "monopole", "unit", "dust variance explained"]
     findings.details.append(TextTable("Bands", headings, rows))
@@ -136,6 +159,7 @@ def add_component_findings(tree: DataTree, findings: Findings) -> None:
         _add_parameters(best, findings)
         _add_fit_quality(best, findings)
         _add_bands(best, findings)
+        add_search_findings(tree, best, list(scans_in(tree).values()), findings)
         pairs = zip(best["pair"].values, best["correlation"].values, strict=True)
         if rows := [[pair.replace("_x_", " × "), f"{value:.3f}"] for pair, value in pairs]:
             findings.details.append(TextTable("Correlations", ["maps", "Pearson's r"], rows))

@@ -23,6 +23,8 @@ def findings_of(tree: DataTree) -> Findings:
 
 
 def print_findings(findings: Findings, console: Console) -> None:
+    for lead in findings.lead:
+        console.print(f"\n{lead}", style="bold yellow", soft_wrap=True)
     for text in findings.tables:
         table = Table(*text.headings, box=None, pad_edge=False)
         for column in table.columns:

@@ -8,7 +8,9 @@ import yaml
 from xarray import DataTree
 
 from dustsep.report.drawing import STYLE, Picture
+from dustsep.report.dust_figures import dust_sections
 from dustsep.report.findings import findings_of
+from dustsep.report.fit_figures import fit_sections
 from dustsep.report.mixture_figures import mixture_sections
 from dustsep.report.scan_figures import scan_pictures
 from dustsep.report.sky_figures import component_pictures
@@ -20,6 +22,7 @@ def _sections(tree: DataTree) -> dict[str, list[Picture]]:
     sections = mixture_sections(tree) | {"Scans": scan_pictures(tree)}
     if tree.attrs["status"] == "complete" and "maps" in tree.children:
         sections["Maps at the best point"] = component_pictures(tree)
+        sections |= dust_sections(tree) | fit_sections(tree)
     return {title: pictures for title, pictures in sections.items() if pictures}
 
 

@@ -64,7 +64,7 @@ def _hatch(axes: Any, x_edges: Array, y_edges: Array, unphysical: Array) -> None
 
 
 def _plane(scan: Dataset, names: list[str], excess: Array, figure: Figure) -> tuple[Any, str]:
-    axes = figure.add_axes((0.14, 0.14, 0.66, 0.77))
+    axes = figure.add_axes((0.16, 0.14, 0.64, 0.77))
     x, y = (scan[name].values for name in names)
     highest = max(float(np.nanmax(excess)), 10.0)
     norm = SymLogNorm(10, linscale=0.5, vmin=min(float(np.nanmin(excess)), 0), vmax=highest)
@@ -119,8 +119,9 @@ def scan_pictures(tree: DataTree) -> list[Picture]:
             if is_plane
             else _line(scan, names[0], excess, figure)
         )
+        axes.locator_params(axis="x", nbins=5)
         axes.set(xlabel=_label(scan, names[0]), title=f"Scan {name}")
-        if best is not None:
+        if best is not None and not name.startswith("wide_"):
             place = [float(best[axis]) for axis in names] + [0.0]
             axes.plot(
                 *place[:2],

@@ -1,5 +1,6 @@
 """Maps in the Mollweide projection."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -59,7 +60,7 @@ def displayed(stored: DataArray) -> Array:
     )
 
 
-def _colour_scale(values: Array) -> tuple[Normalize, str]:
+def colour_scale(values: Array) -> tuple[Normalize, str]:
     """Linear for a narrow or two-sided spread; otherwise logarithmic away from zero."""
     finite = values[np.isfinite(values)]
     if not finite.size or finite.min() == finite.max():
@@ -102,14 +103,47 @@ def map_figure(
     ticks: dict[float, str] | None = None,
 ) -> Figure:
     figure = Figure((_WIDTH / 110 / 0.98, 3.0))
-    norm, colours = scale or _colour_scale(values)
+    norm, colours = scale or colour_scale(values)
     image = draw_map(figure.add_axes((0.01, 0.18, 0.98, 0.73)), values, norm, colours)
     figure.text(0.5, 0.94, title, ha="center", size=11)
     bar = figure.colorbar(image, figure.add_axes((0.2, 0.12, 0.6, 0.04)), orientation="horizontal")
+    _label_bar(bar, norm, ticks)
+    figure.text(0.815, 0.125, unit_label(units))
+    return figure
+
+
+def _label_bar(bar: Any, norm: Normalize, ticks: dict[float, str] | None = None) -> None:
     ticks = ticks or {tick: plain_numbers(tick) for tick in _ticks(norm)}
     bar.set_ticks(list(ticks), labels=list(ticks.values()))
     bar.minorticks_off()
-    figure.text(0.815, 0.125, unit_label(units))
+
+
+def panel_figure(
+    panels: Sequence[tuple[str, Array]], columns: int, label: str, scale: tuple[Normalize, Any]
+) -> Figure:
+    """Small maps on one colour scale. They are tiles of one image, as an axes for each is slow."""
+    pixels, rows = _projection(sphere.nside_of(panels[0][1]))[::-2, ::2], -(-len(panels) // columns)
+    height, width = pixels.shape[0] + 20, pixels.shape[1] + 6
+    image = np.full((rows * height, columns * width), np.nan)
+    inches = rows * height / 110 + 0.6
+    figure = Figure((columns * width / 110, inches))
+    axes = figure.add_axes((0, 0.6 / inches, 1, 1 - 0.6 / inches))
+    for index, (title, values) in enumerate(panels):
+        top, left = index // columns * height + 20, index % columns * width + 3
+        image[top : top + height - 20, left : left + width - 6] = np.where(
+            pixels < 0, np.nan, values[pixels]
+        )
+        axes.text(left + width / 2, top - 4, title, ha="center", size=8)
+    axes.set_axis_off()
+    drawn = axes.imshow(image, scale[1], scale[0], interpolation="nearest")
+    span = min(0.7, 3.5 / figure.get_figwidth())
+    bar = figure.colorbar(
+        drawn,
+        figure.add_axes((0.5 - span / 2, 0.42 / inches, span, 0.1 / inches)),
+        orientation="horizontal",
+    )
+    _label_bar(bar, scale[0])
+    figure.text(0.5, 0.04 / inches, label, ha="center", size=8)
     return figure
 
 

@@ -10,9 +10,20 @@ class TextTable:
     headings: list[str]
     rows: list[list[str]]
 
+    def without_empty_columns(self) -> "TextTable":
+        kept = [
+            index for index in range(len(self.headings)) if any(row[index] for row in self.rows)
+        ]
+        return TextTable(
+            self.title,
+            [self.headings[i] for i in kept],
+            [[row[i] for i in kept] for row in self.rows],
+        )
+
 
 @dataclass
 class Findings:
+    lead: list[str] = field(default_factory=list)  # read before any number
     statements: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
     tables: list[TextTable] = field(default_factory=list)  # the closing table shows these

@@ -24,9 +24,14 @@ def _chunk_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 class ScanTable:
     """A row for each distinct point, and each scan as a view of those rows."""
 
-    def __init__(self, store: Store, point_count: int, fields: Node, shared: Node) -> None:
-        """`fields` describe one point, with their unfinished values; `shared` label their dims."""
-        self.store, self.shared = store, shared
+    def __init__(
+        self, store: Store, point_count: int, fields: Node, shared: Node, about: Mapping[str, float]
+    ) -> None:
+        """`fields` describe one point, with their unfinished values; `shared` label their dims.
+
+        `about` has the value of each parameter outside its own scans.
+        """
+        self.store, self.shared, self.about = store, shared, dict(about)
         # `done` comes last, so that it is written last.
         self.fields = {
             **fields,
@@ -40,11 +45,26 @@ class ScanTable:
         self._unsaved = np.zeros(point_count, bool)
         self._flush_time = time.monotonic() + _FLUSH_SECONDS
 
+    def holds(self, name: str, axes: Node) -> bool:
+        """Whether the store has begun this very scan."""
+        paths = {key: f"scans/{name}/{key}" for key in (*axes, "done")}
+        if (
+            not all(map(self.store.has, paths.values()))
+            or self.store.attribute(f"scans/{name}", "about") != self.about
+        ):
+            return False
+        return all(
+            np.array_equal(self.store.array(paths[key])[...], axis.values)
+            for key, axis in axes.items()
+        )
+
     def add_scan(self, name: str, axes: Node, layout: Array) -> None:
         """Create the scan's node, or take up the points that it already holds."""
         path = f"scans/{name}"
-        if not self.store.has(f"{path}/done"):
-            self.store.write(path, {**axes, **self.shared})
+        if not self.holds(name, axes):
+            self.store.write(
+                path, {**axes, **self.shared}, {"about": self.about, "order": len(self._scans)}
+            )
             for key, field in self.fields.items():
                 own = np.shape(field.values)
                 chunks = _chunk_shape(layout.shape) + tuple(max(1, size) for size in own)
@@ -57,7 +77,7 @@ class ScanTable:
             self._unsaved[layout[done]] = True  # another scan that shares the point may lack it
         self._scans.append((layout, arrays))
 
-    def record(self, point: int, values: Mapping[str, Any]) -> None:
+    def record(self, point: Array, values: Mapping[str, Array]) -> None:
         for name, value in values.items():
             self.columns[name][point] = value
         self.columns["done"][point] = self._unsaved[point] = True

@@ -76,6 +76,9 @@ class Store:
     def set_attributes(self, **attributes: Any) -> None:
         self.root.update_attributes(attributes)
 
+    def attribute(self, path: str, name: str) -> Any:
+        return self.root[path].attrs.get(name)
+
     def has(self, path: str) -> bool:
         return path in self.root
 

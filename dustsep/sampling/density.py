@@ -26,6 +26,10 @@ class Gaussian:
         return cls(draws.mean(axis=0), scale[:, None] * np.linalg.cholesky(correlation))
 
     @property
+    def widths(self) -> Array:
+        return np.linalg.norm(self.root, axis=1)
+
+    @property
     def log_volume(self) -> float:
         """The log of the density's integral over its peak value."""
         return float(np.linalg.slogdet(self.root)[1] + len(self.root) * np.log(2 * np.pi) / 2)

@@ -7,6 +7,7 @@ Gaussian costs one gradient a draw; the step shrinks as far as any other needs.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -20,7 +21,10 @@ _TURN_RANGE = (0.4 * math.pi, 0.65 * math.pi)  # jittered, so that no length res
 _LONGEST_STEP = _TURN_RANGE[1]
 _MAX_STEPS = 48
 _DIVERGENT_ERROR = 1000.0
+_FARTHEST = 1e3  # in σ
 _DISPERSION = 2.0  # of a chain's start, in σ
+
+Exact = Callable[[Array], float]
 
 
 class Hmc(Settings):
@@ -43,12 +47,15 @@ class Chain:
 class _Walker:
     """The state is kept in whitened coordinates z, with the force left over from the Gaussian."""
 
-    def __init__(self, density: Density, shape: Gaussian, random: np.random.Generator) -> None:
+    def __init__(
+        self, density: Density, shape: Gaussian, random: np.random.Generator, exact: Exact | None
+    ) -> None:
+        self.exact = exact
         self.density, self.random, self.gradients = density, random, 0
         self.step, self.shape = _LONGEST_STEP, shape
         offset, peak = (
             _DISPERSION * random.standard_normal(len(shape.centre)),
-            density(shape.centre)[0],
+            exact(shape.centre) if exact else density(shape.centre)[0],
         )
         for _ in range(20):  # a start far up a wall that the Gaussian knows nothing of would stick
             self._move(offset)
@@ -63,6 +70,10 @@ class _Walker:
 
     def _move(self, z: Array) -> None:
         self.z, (self.value, self.force) = z, self._evaluate(z)
+        self.value = self._judged(z, self.value)
+
+    def _judged(self, z: Array, value: float) -> float:
+        return self.exact(self.shape.centre + self.shape.root @ z) if self.exact else value
 
     def reshape(self, shape: Gaussian) -> None:
         position = self.shape.centre + self.shape.root @ self.z
@@ -79,9 +90,10 @@ class _Walker:
         for remaining in range(steps - 1, -1, -1):
             z, momentum = cosine * z + sine * momentum, cosine * momentum - sine * z
             value, force = self._evaluate(z)
-            if not value > self.value - 100 * _DIVERGENT_ERROR:
+            if not (value > -math.inf and z @ z < _FARTHEST**2):
                 return math.inf
             momentum += (step if remaining else step / 2) * force
+        value = self._judged(z, value)
         error = float(momentum @ momentum / 2 - value - energy)
         if error < threshold:
             self.z, self.value, self.force = z, value, force
@@ -110,10 +122,17 @@ class _Walker:
 
 
 def run_chain(
-    density: Density, shape: Gaussian, settings: Hmc, random: np.random.Generator
+    density: Density,
+    shape: Gaussian,
+    settings: Hmc,
+    random: np.random.Generator,
+    exact: Exact | None = None,
 ) -> Chain:
-    """Warm up from a dispersed start, and draw. `shape` is usually the curvature at a maximum."""
-    walker, target = _Walker(density, shape, random), settings.target_acceptance
+    """Warm up from a dispersed start, and draw. `shape` is usually the curvature at a maximum.
+
+    With `exact`, `density` need only be close: it steers the trajectory, and `exact` judges its end.
+    """
+    walker, target = _Walker(density, shape, random, exact), settings.target_acceptance
     with np.errstate(over="ignore", invalid="ignore"):
         walker.walk(settings.warmup, target)
         if walker.step < _LONGEST_STEP / 3:

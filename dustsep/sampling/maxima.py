@@ -48,11 +48,13 @@ def climb(
     tolerance: float = 1e-3,
     reach: float = 3.0,
     max_steps: int = 100,
+    difference: float = 0.01,
 ) -> Maximum:
     """Rise until a step promises less than `tolerance` in log density.
 
     `widths` is a first guess at how far each coordinate may move before the density changes shape.
-    No step moves a coordinate by more than `reach`.
+    No step moves a coordinate by more than `reach`. `difference` is the step, in σ, that gives the
+    curvature.
     """
     position, (value, gradient) = start, density(start)
     differences = np.minimum(_LARGEST_DIFFERENCE, 1e-3 * widths * np.ones_like(start))
@@ -61,7 +63,7 @@ def climb(
         curvature = _curvature(density, position, gradient, differences)
         root = _root(curvature, 10 * reach)
         differences = np.minimum(
-            _LARGEST_DIFFERENCE, 0.01 / np.sqrt(np.abs(np.diag(curvature)) + 1)
+            _LARGEST_DIFFERENCE, difference / np.sqrt(np.abs(np.diag(curvature)) + 1)
         )
         white = gradient @ root
         step, promise = root @ white, white @ white / 2

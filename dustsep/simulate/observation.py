@@ -1,5 +1,6 @@
 """Observing the simulated Galaxy with horns that each have their own bandpass and noise."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -74,10 +75,12 @@ class Observation:
             return band.monopole
         return _MONOPOLE_SPREAD * band.depth * stream(self.settings.seed, "monopole", name).normal()
 
-    def rms(self, name: str, directions: Array) -> Array:
-        depth = self.settings.bands[name].depth
+    def rms(self, name: str, nside: int, directions: Array) -> Array:
         return (
-            depth * 60 / sphere.pixel_arcmin(self.settings.nside) * relative_rms(directions, name)
+            self.settings.bands[name].depth
+            * 60
+            / sphere.pixel_arcmin(nside)
+            * relative_rms(directions, name)
         )
 
     def about(self, key: str) -> Band | MapInfo:
@@ -96,16 +99,29 @@ class Observation:
         quadrupole = instrument.mixing_matrix(
             with_quadrupole({}, settings.kinematic_quadrupole)
         ).sum()
-        values, variance = np.empty((2, sphere.pixel_count(settings.nside)), np.float32)
-        for part in sphere.chunks(len(values), _PIECE):
+        nside, own = self.resolutions.of_band(settings.bands[name])[0], settings.bands[name]
+
+        def sky(part: slice) -> Array:
             directions = sphere.directions(settings.nside, part)
-            sigma = settings.noise_scale * self.rms(name, directions)
+            return self.signal(instrument, part) + quadrupole * quadrupole_template(directions)
+
+        seen: Callable[[slice], Array] = sky
+        if own.nside:
+            parts = [
+                sky(part).astype(np.float32)
+                for part in sphere.chunks(sphere.pixel_count(settings.nside), _PIECE)
+            ]
+            seen = self.resolutions.lower(np.concatenate(parts)).__getitem__
+        values, variance = np.empty((2, sphere.pixel_count(nside)), np.float32)
+        for part in sphere.chunks(len(values), _PIECE):
+            sigma = settings.noise_scale * self.rms(name, nside, sphere.directions(nside, part))
             noise = sigma * stream(settings.seed, "noise", name, part.start).standard_normal(
                 len(sigma)
             )
-            sky = self.signal(instrument, part) + quadrupole * quadrupole_template(directions)
-            values[part] = settings.bands[name].true_gain * sky + self.true_monopole(name) + noise
-            variance[part] = sigma**2
+            values[part], variance[part] = (
+                own.true_gain * seen(part) + self.true_monopole(name) + noise,
+                sigma**2,
+            )
         return Layer(band, values, variance)
 
     def layer(self, key: str, _: object = None) -> Layer:

@@ -32,6 +32,7 @@ class Simulation(Settings):
     seed: int
     noise_scale: Positive = 1.0
     kinematic_quadrupole: bool = False
+    use_low_resolution: bool = True
     bands: Annotated[dict[Name, SimulatedBand], Field(min_length=1, max_length=MAX_BANDS)]
 
 

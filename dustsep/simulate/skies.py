@@ -127,7 +127,7 @@ class LineObservation(Observation):
         labels[: sum(counts)] = np.repeat(np.arange(len(counts)), counts)
         return stream(self.settings.seed, "labels").permutation(labels)
 
-    def rms(self, name: str, directions: Array) -> Array:
+    def rms(self, name: str, nside: int, directions: Array) -> Array:
         return np.full(len(directions), self.settings.bands[name].depth)
 
     def signal(self, instrument: Instrument, part: slice) -> Array:

@@ -19,6 +19,7 @@ class Masks(NamedTuple):
     region: Array  # χ² and statistics
     gain: Array
     monopole: Array
+    low_monopole: Array | None = None  # at the low resolution; by default it follows `monopole`
 
 
 def _read_share(source: Source, root: str | None, nside: int) -> Array:
@@ -114,7 +115,9 @@ def cut_pixels(cut: Cut, group: ResolutionGroup, threads: int = 1) -> Array:
     return kept
 
 
-def build_masks(settings: Mask, group: ResolutionGroup, threads: int = 1) -> Masks:
+def build_masks(
+    settings: Mask, group: ResolutionGroup, threads: int = 1, low: ResolutionGroup | None = None
+) -> Masks:
     # The maps were averaged without the sources, so half a pixel is enough.
     unmasked = unmasked_share(settings.sources, None, group.nside) >= 0.5
 
@@ -129,4 +132,5 @@ def build_masks(settings: Mask, group: ResolutionGroup, threads: int = 1) -> Mas
         region,
         pixels_of("mask.gain", settings.gain) if settings.gain else region,
         pixels_of("mask.monopole", settings.monopole) if settings.monopole else region,
+        cut_pixels(settings.low_monopole, low) if settings.low_monopole and low else None,
     )

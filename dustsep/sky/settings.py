@@ -171,6 +171,7 @@ class FileDataset(Settings):
     fwhm_arcmin: Positive | None = None
     kinematic_quadrupole: bool = False
     solar_dipole: bool = False
+    use_low_resolution: bool = True
     bands: Annotated[dict[Name, BandFiles], Field(min_length=1, max_length=MAX_BANDS)]
     maps: dict[Name, AuxiliaryMap] = {}
     source_masks: tuple[MapFile, ...] = ()
@@ -248,10 +249,20 @@ class Mask(Cut):
 
     gain: Cut | None = None
     monopole: Cut | None = None
+    low_monopole: Cut | None = None  # for the low-resolution bands
     sources: tuple[MapFile, ...] = ()  # taken out of the maps before they are smoothed and averaged
 
+    @property
+    def is_split(self) -> bool:
+        return bool(self.gain or self.monopole or self.low_monopole)
+
     def sources_by_key(self) -> dict[str, Source]:
-        parts = {"mask": self, "mask.gain": self.gain, "mask.monopole": self.monopole}
+        parts = {
+            "mask": self,
+            "mask.gain": self.gain,
+            "mask.monopole": self.monopole,
+            "mask.low_monopole": self.low_monopole,
+        }
         sources = {f"mask.sources.{index}": part for index, part in enumerate(self.sources)}
         return {key: part for key, part in (parts | sources).items() if part and part.file}
 

@@ -1,135 +1,179 @@
-"""The best point's nodes in the result: `/best`, `/posterior`, `/maps` and `/map_draws`."""
+"""The best point's numbers in the result: `/best`, `/posterior`, `/rivals` and `/systematics`."""
 
 import numpy as np
 
-from dustsep.components.choice import Choice
-from dustsep.components.gibbs import Gibbs, Posterior, sample_point
-from dustsep.components.maps import best_maps, drawn_maps, efficiency
-from dustsep.components.problem import PointFit, Problem
-from dustsep.physics.emission import QUADRUPOLE, parameter_units, with_parameters
-from dustsep.results.store import MAP_CHUNK, Store, Variable, labels, map_attributes
+from dustsep.components.choice import DELTA_CHI2, Choice
+from dustsep.components.problem import Problem
+from dustsep.components.robustness import Refitter
+from dustsep.components.spectral import default_parameters
+from dustsep.physics.emission import parameter_units
+from dustsep.results.store import Store, Variable, labels, map_attributes
 from dustsep.settings import Array
-from dustsep.sky import sphere
+from dustsep.workflows.best_maps import store_maps
+from dustsep.workflows.component_nodes import BAND_UNIT, band_labels, point_labels, point_variables
 from dustsep.workflows.component_setup import ComponentSetup
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context
+from dustsep.workflows.posteriors import BestPoint
+from dustsep.workflows.products import store_products
 
-BAND_UNIT = "band_unit"  # the `units` of what is in each band's own unit, and the variable to read
+_OWN, _BY_PARAMETER, _BY_BAND = "the parameter's", ("parameter",), ("band",)
 
 
-def point_variables(fit: PointFit) -> dict[str, Variable]:
-    """What is stored for every point."""
+def _store_draws(store: Store, problem: Problem, best: BestPoint) -> None:
+    draws, units, dims = (
+        best.posterior.draws,
+        parameter_units(problem.sky.components),
+        ("chain", "draw"),
+    )
+    counters = {
+        name: Variable((name,), np.arange(size))
+        for name, size in zip(dims, draws.shape, strict=False)
+    }
+    node = {
+        **counters,
+        "band": band_labels(problem)["band"],
+        "gain": Variable((*dims, "band"), problem.sky.gains(draws)),
+        "monopole": Variable((*dims, "band"), draws[..., : len(problem.sky.bands)], BAND_UNIT),
+    }
+    if joint := best.joint:
+        node |= {
+            name: Variable(dims, values, units[name]) for name, values in joint.parameters.items()
+        }
+        store.write(
+            "sample_stats",
+            counters
+            | {"chi2": Variable(dims, joint.chi2), "physical": Variable(dims, joint.physical)},
+        )
+    store.write("posterior", node, {"acceptance": best.posterior.acceptance})
+
+
+def _over(names: list[str], values: dict[str, float]) -> Array:
+    return np.array([values.get(name, np.nan) for name in names], float)
+
+
+def _range_variables(setup: ComponentSetup, choice: Choice, best: BestPoint) -> dict[str, Variable]:
+    names, low, high, status = (
+        setup.plan.names,
+        choice.low,
+        choice.high,
+        np.array(choice.status, dtype="U12"),
+    )
+    cleanest = (
+        np.full(len(names), np.nan)
+        if choice.cleanest is None or best.joint
+        else setup.plan.points[choice.cleanest]
+    )
+    widths, threshold, point = (
+        best.minima[0].widths if best.minima and best.minima[0].is_stationary else {},
+        choice.threshold,
+        best.posterior.point,
+    )
+    if best.joint:
+        widths = {name: float(values.std()) for name, values in best.joint.parameters.items()}
+        threshold = (
+            DELTA_CHI2 * setup.problem.group.noise_oversampling * max(1, point.chi2 / point.dof)
+        )
+    rms = _over(names, widths)
+    # Where the curvature is known, the range lets every other fitted parameter follow.
+    reach, is_known = (
+        rms * np.sqrt(threshold / setup.problem.group.noise_oversampling),
+        np.isfinite(rms),
+    )
+    centre, status[is_known] = (
+        _over(names, best.parameters),
+        "posterior" if best.joint else "curvature",
+    )
     return {
-        "chi2": Variable((), fit.chi2, "1", "on the region, at the best-fit amplitudes"),
-        "dof": Variable((), fit.dof),
-        "physical": Variable((), fit.physical),
-        "converged": Variable((), fit.converged, "1", "of the gains and monopoles"),
-        "gain": Variable(("band",), fit.gain),
-        "monopole": Variable(("band",), fit.monopole, BAND_UNIT),
-        "correlation": Variable(("pair",), fit.correlation, "1", "Pearson's, on the region"),
-        "negative_fraction": Variable(
-            ("dust_map",), fit.negative_fraction, "1", "of the region; NaN where not judged"
+        **labels("parameter", names),
+        "parameter_rms": Variable(_BY_PARAMETER, rms, _OWN, "from noise alone"),
+        "range_low": Variable(
+            _BY_PARAMETER,
+            np.where(is_known, centre - reach, low),
+            _OWN,
+            "within range_chi2 of the best",
+        ),
+        "range_high": Variable(
+            _BY_PARAMETER,
+            np.where(is_known, centre + reach, high),
+            _OWN,
+            "within range_chi2 of the best",
+        ),
+        "range_status": Variable(_BY_PARAMETER, status),
+        "range_chi2": Variable((), threshold),
+        "cleanest": Variable(
+            _BY_PARAMETER, cleanest, _OWN, "in the range, least correlated with templates"
         ),
     }
 
 
-def band_labels(problem: Problem) -> dict[str, Variable]:
-    bands = problem.sky.bands
-    units = Variable(("band",), [band.unit.name for band in bands])
-    return {**labels("band", [band.name for band in bands]), BAND_UNIT: units}
+def _store_rivals(store: Store, problem: Problem, best: BestPoint) -> None:
+    if rivals := best.minima[1:]:
+        units, over = parameter_units(problem.sky.components), ("rival",)
+        node = {
+            name: Variable(over, [each.parameters[name] for each in rivals], units[name])
+            for name in rivals[0].parameters
+        }
+        node |= {
+            key: Variable(over, [getattr(each.fit, key) for each in rivals])
+            for key in ("chi2", "physical")
+        }
+        store.write("rivals", node, {"parameters": list(rivals[0].parameters)})
 
 
-def point_labels(problem: Problem) -> dict[str, Variable]:
-    statistics = problem.statistics
-    return (
-        band_labels(problem)
-        | labels("pair", statistics.pairs)
-        | labels("dust_map", list(statistics.dust))
+def _robustness(
+    store: Store, config: RunConfig, setup: ComponentSetup, choice: Choice, best: BestPoint
+) -> dict[str, Variable]:
+    """Store the systematics table, and return the jackknife's errors."""
+    problem, products, names = setup.problem, config.component_model.products, setup.plan.names
+    varied = [name for name, status in zip(names, choice.status, strict=True) if status != "fixed"]
+    freed = (
+        list(best.minima[0].parameters)
+        if best.minima
+        else [n for n in default_parameters(problem.sky.components) if n in varied]
     )
-
-
-def _store_draws(store: Store, problem: Problem, posterior: Posterior) -> None:
-    chains, length, _ = posterior.draws.shape
-    bands, dims = len(problem.sky.bands), ("chain", "draw", "band")
-    gain = np.tile(posterior.point.gain, (chains, length, 1))
-    gain[..., problem.sky.gain_bands] = posterior.draws[..., bands:]
-    node = {
-        "chain": Variable(("chain",), np.arange(chains)),
-        "draw": Variable(("draw",), np.arange(length)),
-        **labels("band", [band.name for band in problem.sky.bands]),
-        "gain": Variable(dims, gain),
-        "monopole": Variable(dims, posterior.draws[..., :bands], BAND_UNIT),
-    }
-    store.write("posterior", node, {"acceptance": posterior.acceptance})
-
-
-def _store_maps(
-    store: Store,
-    config: RunConfig,
-    problem: Problem,
-    parameters: dict[str, float],
-    posterior: Posterior,
-    context: Context,
-) -> Array:
-    """Stream the maps into the store, and return each band's efficiency."""
-    assert isinstance(config.sampler, Gibbs)
-    sky, group, draws = problem.sky, problem.group, config.sampler.map_draws
-    laws, count = with_parameters(sky.components, parameters), group.pixel_count
-    units = {name: law.unit for name, law in laws.items() if name != QUADRUPOLE}
-    units |= {f"{name}_rms": laws[name].unit for name in sky.free} | {"chi2": "1"}
-    store.write("maps", {}, map_attributes(group.nside))
-    arrays = {
-        name: store.create(f"maps/{name}", Variable(("pixel",), np.float32(0), unit), (count,))
-        for name, unit in units.items()
-    }
-    store.write("map_draws", {}, map_attributes(group.nside))
-    drawn = [
-        store.create(
-            f"map_draws/{name}",
-            Variable(("draw", "pixel"), np.float32(0), units[name]),
-            (draws, count),
-            (1, min(count, MAP_CHUNK)),
-        )
-        for name in sky.free
-    ]
-    band_sums = []
-    with context.progress("Making maps", count) as advance:
-        for part in sphere.chunks(count, MAP_CHUNK):
-            piece = best_maps(problem, posterior, part)
-            band_sums.append(piece.band_sums)
-            arrays["chi2"][part] = piece.chi2
-            for index, name in enumerate(sky.free):
-                arrays[name][part], arrays[f"{name}_rms"][part] = (
-                    piece.amplitude[index],
-                    piece.rms[index],
-                )
-            for name, row, factor in zip(
-                sky.templated, sky.template_rows, sky.template_factors, strict=True
-            ):
-                if name in arrays:
-                    arrays[name][part] = group.maps[row, part] * (factor * laws[name].scale)
-            for draw in range(draws):
-                maps = drawn_maps(problem, posterior, part, config.seed, draw)
-                for array, values in zip(drawn, maps, strict=True):
-                    array[draw, part] = values
-            advance(part.stop - part.start)
-    return efficiency(np.sum(band_sums, axis=0))
-
-
-def _range_variables(setup: ComponentSetup, choice: Choice) -> dict[str, Variable]:
-    plan, over, own = setup.plan, ("parameter",), "the parameter's"
-    cleanest = (
-        np.full(len(plan.names), np.nan)
-        if choice.cleanest is None
-        else plan.points[choice.cleanest]
-    )
+    if not problem.has_stand_in or not (products.jackknife or products.systematics):
+        return {}
+    refitter = Refitter(problem, best.parameters, freed)
+    if products.systematics and (rows := list(refitter.systematics(products.systematics))):
+        shifts, refits, chi2, physical = zip(*rows, strict=True)
+        node = {
+            **labels("shift", shifts),
+            **labels("parameter", freed),
+            "band": band_labels(problem)["band"],
+            "amount": Variable(
+                ("shift",), [getattr(products.systematics, name) for name in shifts], "the shift's"
+            ),
+            "parameter_change": Variable(
+                ("shift", "parameter"), [each.values for each in refits], _OWN
+            ),
+            "gain_change": Variable(("shift", "band"), [each.gain for each in refits]),
+            "chi2_change": Variable(("shift",), chi2),
+            "physical": Variable(("shift",), physical),
+        }
+        store.write("systematics", node)
+    if not (rms := products.jackknife and refitter.jackknife()):
+        return {}
     return {
-        **labels("parameter", plan.names),
-        "range_low": Variable(over, choice.low, own, "lowest within range_chi2 of the best"),
-        "range_high": Variable(over, choice.high, own, "highest within range_chi2 of the best"),
-        "range_status": Variable(over, np.array(choice.status, dtype=str)),
-        "range_chi2": Variable((), choice.threshold),
-        "cleanest": Variable(over, cleanest, own, "in the range, least correlated with templates"),
+        "parameter_jackknife": Variable(
+            _BY_PARAMETER, _over(names, dict(zip(freed, rms.values, strict=True))), _OWN
+        ),
+        "gain_jackknife": Variable(
+            _BY_BAND, rms.gain * [band.gain is None for band in problem.sky.bands]
+        ),
+    }
+
+
+def _sampler_checks(best: BestPoint) -> dict[str, Variable]:
+    if (checks := best.diagnostics) is None:
+        return {}
+    return {
+        "sampler_converged": Variable((), checks.converged),
+        "r_hat": Variable((), checks.r_hat.max(), "1", "the worst of any parameter"),
+        "effective_draws": Variable(
+            (), checks.effective_draws.min(), "1", "the fewest of any parameter"
+        ),
+        "divergences": Variable((), checks.divergences),
     }
 
 
@@ -139,37 +183,48 @@ def store_best_point(
     setup: ComponentSetup,
     choice: Choice,
     columns: dict[str, Array],
+    best: BestPoint,
     context: Context,
 ) -> None:
-    problem, parameters = setup.problem, setup.plan.parameters(choice.best)
-    sky, survey = problem.sky, problem.survey
-    assert isinstance(config.sampler, Gibbs)
-    posterior = sample_point(problem, parameters, config.sampler, config.seed)
-    _store_draws(store, problem, posterior)
+    problem, posterior = setup.problem, best.posterior
+    sky, survey, bands = problem.sky, problem.survey, len(problem.sky.bands)
+    _store_draws(store, problem, best)
+    _store_rivals(store, problem, best)
     assert setup.masks is not None
-    masks = {name: Variable(("pixel",), mask) for name, mask in setup.masks._asdict().items()}
+    masks = {
+        name: Variable(("pixel",), getattr(setup.masks, name))
+        for name in ("region", "gain", "monopole")
+    }
     store.write("masks", masks, map_attributes(problem.group.nside))
-    efficiencies = _store_maps(store, config, problem, parameters, posterior, context)
+    summary = store_maps(store, config, problem, best, context)
+    efficiency = store_products(store, config, problem, best, summary)
 
-    rms, bands = np.linalg.norm(posterior.spread, axis=0), len(sky.bands)
-    gain_rms = np.zeros(bands)
+    rms, gain_rms = np.linalg.norm(posterior.spread, axis=0), np.zeros(bands)
     gain_rms[sky.gain_bands] = rms[bands:]
     units = parameter_units(sky.components)
-    node = {name: Variable((), value, units[name]) for name, value in parameters.items()}
+    node = {name: Variable((), value, units[name]) for name, value in best.parameters.items()}
     node |= (
-        point_labels(problem) | point_variables(posterior.point) | _range_variables(setup, choice)
+        point_labels(problem)
+        | point_variables(posterior.point)
+        | _range_variables(setup, choice, best)
     )
-    # The scans' value to the bit; converging further has moved it by a few hundredths at most.
-    node["chi2"] = node["chi2"]._replace(values=columns["chi2"][choice.best])
+    if not best.joint:  # the scans' value to the bit; converging further has moved it by hundredths
+        node["chi2"] = node["chi2"]._replace(values=columns["chi2"][choice.best])
+    node |= _robustness(store, config, setup, choice, best) | _sampler_checks(best)
     node |= {
-        "frequency": Variable(("band",), [band.frequency_ghz for band in sky.bands], "GHz"),
-        "gain_rms": Variable(("band",), gain_rms),
-        "monopole_rms": Variable(("band",), rms[:bands], BAND_UNIT),
-        "efficiency": Variable(("band",), efficiencies, "1", "of the dust's variance explained"),
+        "frequency": Variable(_BY_BAND, [band.frequency_ghz for band in sky.bands], "GHz"),
+        "gain_rms": Variable(_BY_BAND, gain_rms),
+        "monopole_rms": Variable(_BY_BAND, rms[:bands], BAND_UNIT),
+        "efficiency": Variable(_BY_BAND, efficiency, "1", "of the dust's variance explained"),
         "oversampling": Variable(
             (), problem.group.noise_oversampling, "1", "pixels to an independent one"
         ),
         "region_pixels": Variable((), survey.region_pixels),
         "unsolved_pixels": Variable((), survey.unsolved_pixels, "1", "on the whole sky"),
     }
-    store.write("best", node, {"errors": "sandwich" if survey.is_split else "posterior"})
+    at_bounds = best.minima[0].at_bounds if best.minima else []
+    store.write(
+        "best",
+        node,
+        {"errors": "sandwich" if survey.is_split else "posterior", "at_bounds": at_bounds},
+    )

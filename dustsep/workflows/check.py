@@ -6,17 +6,21 @@ from collections.abc import Callable
 import numpy as np
 from rich.table import Table
 
+from dustsep.components.gibbs_plain import GibbsPlain
+from dustsep.components.joint import Joint
 from dustsep.sampling.hmc import Hmc
 from dustsep.sky.prepared import PreparedDataset
 from dustsep.workflows.component_setup import describe_plan, set_up
 from dustsep.workflows.config import Components, RunConfig
 from dustsep.workflows.context import Context, duration
-from dustsep.workflows.grid_search import GridSearch
 from dustsep.workflows.inputs import resolved
 from dustsep.workflows.mixture import describe_fits, set_up_mixture
 from dustsep.workflows.mixture_pairs import PairAnalysis
+from dustsep.workflows.scanning import Scanner
 
 _BEST_POINT_COST = 25  # the best point's draws and maps, in grid points
+_REFINE_POINTS = 2000
+_QUICK_SECONDS = 3e-4
 
 
 def _band_table(config: RunConfig, dataset: PreparedDataset) -> Table:
@@ -33,7 +37,7 @@ def _band_table(config: RunConfig, dataset: PreparedDataset) -> Table:
         "monopole",
     )
     table = Table(*headings, box=None)
-    for name, settings in config.dataset.bands.items():
+    for name, settings in resolved(config)[0].bands.items():
         group = dataset.low if settings.nside and dataset.low else dataset.main
         band, weight = next(
             each
@@ -78,9 +82,15 @@ def _check_components(
     config: RunConfig, context: Context
 ) -> tuple[PreparedDataset, list[str], float]:
     setup = set_up(config, context)
-    search, problem = GridSearch(config, setup, context), setup.problem
-    points = len(setup.plan.points) / context.world.size
-    seconds = (points + _BEST_POINT_COST) * _seconds(lambda: problem.fit(setup.plan.parameters(0)))
+    search, problem = Scanner(config, setup, context), setup.problem
+    sampler, refine = config.component_sampler, config.grid.refine
+    points = (len(setup.plan.points) + (_REFINE_POINTS if refine else 0)) / context.world.size
+    point = _seconds(lambda: problem.fit(setup.plan.parameters(0)))
+    seconds = points * (_QUICK_SECONDS if search.quick else point) + _BEST_POINT_COST * point
+    if isinstance(sampler, Joint | GibbsPlain):
+        seconds += (
+            -(-sampler.chains // context.world.size) * (sampler.draws + sampler.warmup) * point
+        )
     if search.mixture:
         analysis = search.mixture.analysis({}, problem.fit({}))
         seconds += points * _mixture_seconds(analysis, len(analysis.model.pairs))

@@ -6,9 +6,13 @@ from typing import Annotated, Any, Literal, Self
 import platformdirs
 from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
-from dustsep.components.gibbs import Gibbs
+from dustsep.components.gibbs import ComponentSampler, Gibbs
+from dustsep.components.gibbs_plain import GibbsPlain
 from dustsep.components.grid import Grid
+from dustsep.components.joint import Joint
 from dustsep.components.problem import Physicality
+from dustsep.components.quick_statistics import MomentSampler
+from dustsep.components.robustness import Products
 from dustsep.physics.emission import QUADRUPOLE, Component, Dust
 from dustsep.populations.settings import Mixture
 from dustsep.sampling.hmc import Hmc
@@ -45,6 +49,7 @@ def _check_names(components: dict[str, Any]) -> dict[str, Any]:
 class Components(Settings):
     components: Annotated[dict[Name, Component], Field(min_length=1), AfterValidator(_check_names)]
     physical: Physicality = Physicality()
+    products: Products = Products()
 
 
 class ComponentModel(Components):
@@ -84,6 +89,9 @@ Model = Annotated[
 ]
 Sampler = Annotated[
     Annotated[Gibbs, Tag("<gibbs>")]
+    | Annotated[GibbsPlain, Tag("<gibbs_plain>")]
+    | Annotated[MomentSampler, Tag("<moments>")]
+    | Annotated[Joint, Tag("<joint>")]
     | Annotated[Hmc, Tag("<hmc>")]
     | Annotated[Dynesty, Tag("<dynesty>")],
     _by_kind("gibbs"),
@@ -91,7 +99,7 @@ Sampler = Annotated[
 
 
 class RunConfig(Settings):
-    task: Literal["fit", "check", "prepare", "simulate", "fetch", "report"]
+    task: Literal["fit", "check", "prepare", "simulate", "fetch", "report", "predict"]
     output: str | None
     seed: int
     threads: Annotated[Count, Field(le=4096)] | None
@@ -111,7 +119,9 @@ class RunConfig(Settings):
             isinstance(self.model, HotColdMixture),
         )
         if isinstance(self.sampler, Hmc | Dynesty) == has_components:
-            suitable = "gibbs" if has_components else "hmc or dynesty"
+            suitable = (
+                "gibbs, gibbs_plain, moments or joint" if has_components else "hmc or dynesty"
+            )
             raise ValueError(
                 f"this model cannot use sampler={self.sampler.kind}. Choose {suitable}"
             )
@@ -121,11 +131,20 @@ class RunConfig(Settings):
             raise ValueError(
                 "only model=hotcold_mixture has a population_sampler. Choose with sampler="
             )
-        if not has_components and (self.grid != Grid() or self.mask.gain or self.mask.monopole):
+        if not has_components and (self.grid != Grid() or self.mask.is_split):
             raise ValueError(
                 "a mixture scans no grid and has one mask. For both, use model=hotcold_mixture"
             )
+        if isinstance(self.sampler, Joint | MomentSampler) and self.mask.is_split:
+            raise ValueError(
+                f"sampler={self.sampler.kind} needs one mask, as several define no posterior. Try mask=sky99"
+            )
         return self
+
+    @property
+    def component_sampler(self) -> ComponentSampler:
+        assert isinstance(self.sampler, ComponentSampler)
+        return self.sampler
 
     @property
     def component_model(self) -> Components:

@@ -45,6 +45,10 @@ def _present_maps(dataset: FileDataset, notes: list[str]) -> dict[str, Auxiliary
 def resolved(config: RunConfig) -> tuple[FileDataset | Simulation, list[str]]:
     """The dataset with its stand-ins, without its missing optional files; and notes that say so."""
     dataset = config.dataset
+    if not dataset.use_low_resolution:
+        dataset = dataset.model_copy(
+            update={"bands": {name: each for name, each in dataset.bands.items() if not each.nside}}
+        )
     if not isinstance(dataset, FileDataset):
         return dataset, []
     notes, bands = list(dataset.notes), {}

@@ -97,7 +97,7 @@ class _Builder:
 
     def assemble(self, path: Path) -> None:
         groups: dict[str, dict[str, Layer]] = {}
-        for key in self.keys:
+        for key in sorted(self.keys, key=lambda key: MAIN not in self.spilled[key]):
             for group in self.spilled[key]:
                 groups.setdefault(group, {})[key] = self._read(key, group)
         notes = []

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import yaml
@@ -17,6 +17,7 @@ from dustsep.simulate.skies import observation_of
 from dustsep.sky.map_files import write_maps
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context
+from dustsep.workflows.inputs import resolved
 
 _DATASET = Path("conf", "dataset", "simulated.yaml")
 
@@ -52,7 +53,7 @@ def _write_layer(observation: Observation, folder: Path, key: str) -> dict[str, 
     variance = (np.asarray(layer.variance), f"({about.unit.name})^2")
     write_maps(folder / file, {"I_STOKES": (layer.values, about.unit.name), "II_COV": variance})
     entry = observation.settings.bands[name].model_dump(
-        include={"frequency_ghz", "gain", "monopole", "co_response"}
+        include={"frequency_ghz", "gain", "monopole", "co_response", "nside", "fwhm_arcmin"}
     )
     entry["map"] = {"file": file, "column": "I_STOKES"}
     entry["noise"] = {"file": file, "column": "II_COV", "kind": "variance"}
@@ -60,7 +61,7 @@ def _write_layer(observation: Observation, folder: Path, key: str) -> dict[str, 
         entry["bandpass"] = {"file": f"bandpasses/{name}.txt"}
         samples = np.column_stack([about.bandpass.ghz, about.bandpass.transmission])
         np.savetxt(folder / entry["bandpass"]["file"], samples, "%.10g", header="GHz transmission")
-    return {key: value for key, value in entry.items() if value != {}}
+    return {key: value for key, value in entry.items() if value not in ({}, None)}
 
 
 def _write_truth(observation: Observation, folder: Path) -> None:
@@ -79,7 +80,7 @@ def simulate(config: RunConfig, context: Context) -> Path:
     if not isinstance(settings, Simulation):
         raise UserError("task=simulate needs a simulated dataset, such as dataset=sim.")
     folder = context.world.from_root(lambda: _claim(config.folder))
-    observation = observation_of(settings, context.team.threads)
+    observation = observation_of(cast(Simulation, resolved(config)[0]), context.team.threads)
     entries: dict[str, dict[str, Any]] = {}
     with context.progress("Simulating", len(observation.keys)) as advance:
 

@@ -1,0 +1,137 @@
+"""Component fits of plain arrays, with no files."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from dustsep.app.tasks import plan_runs
+from dustsep.cluster.team import Team
+from dustsep.cluster.world import World
+from dustsep.components import single_dust
+from dustsep.errors import UserError
+from dustsep.physics.bands import Band
+from dustsep.physics.mixing import Instrument
+from dustsep.results.store import Group, open_result
+from dustsep.settings import Array
+from dustsep.sky import sphere
+from dustsep.sky.layers import MapInfo
+from dustsep.sky.prepared import MAIN, PreparedDataset, ResolutionGroup, to_blocks
+from dustsep.workflows.component_setup import set_up
+from dustsep.workflows.config import Components, RunConfig
+from dustsep.workflows.context import Context, user_console
+from dustsep.workflows.grid_search import fit_components as fit_prepared
+from dustsep.workflows.products import single_dust_variables
+from dustsep.workflows.run_store import run_store
+
+if TYPE_CHECKING:
+    import xarray
+
+
+def _numbers(values: Any, name: str) -> Array:
+    try:
+        array = np.ma.filled(np.ma.asarray(values, float), np.nan)
+    except (TypeError, ValueError):
+        raise UserError(f"{name} must be an array of numbers.") from None
+    return np.where(
+        np.isfinite(array) & (array > -1.6e30), array, np.nan
+    )  # below that is healpy's UNSEEN
+
+
+def _band_arrays(data: Any, rms: Any, bands: Sequence[Band]) -> tuple[Array, Array]:
+    """Data and variance over (band, pixel)."""
+    values, noise = _numbers(data, "data"), _numbers(rms, "rms")
+    noise = noise[:, None] if noise.ndim == 1 else noise
+    if (
+        values.ndim != 2
+        or len(values) != len(bands)
+        or noise.shape not in ((), (len(bands), 1), values.shape)
+    ):
+        raise UserError(
+            f"with {len(bands)} bands, data must be (band, pixel) and rms the same or one for each band. "
+            f"They are {values.shape} and {np.shape(rms)}."
+        )
+    if (noise < 0).any():
+        raise UserError("rms is negative in places.")
+    return values, np.broadcast_to(np.where(noise > 0, noise, np.nan) ** 2, values.shape)
+
+
+def fit_single_dust(
+    data: Any, rms: Any, bands: Sequence[Band], *, threads: int = 1
+) -> "xarray.DataTree":
+    """One modified blackbody in each pixel of bands that hold dust alone, with no offset.
+
+    `data` is (band, pixel) in each band's unit. The amplitude is in µK_RJ at 545 GHz.
+    """
+    values, variance = _band_arrays(data, rms, bands)
+    fit = single_dust.fit_single_dust(Instrument(bands), values, variance, Team(threads))
+    return Group(single_dust_variables(fit)).as_tree()
+
+
+def fit_components(
+    data: Any,
+    rms: Any,
+    bands: Sequence[Band],
+    overrides: Sequence[str] = (),
+    *,
+    maps: Mapping[str, Any] | None = None,
+    region: Any = None,
+) -> "xarray.DataTree":
+    """The component fit of NESTED Galactic maps at one resolution, laid out like a run's result.
+
+    `data` is (band, pixel) in each band's unit, NaN where missing. A band's `gain` or `monopole` of
+    None is fitted. `maps` are templates, each in its component's unit, and tracers; `region` is True
+    on the pixels to use. `overrides` choose the model, mask, sampler and grid, as on the command
+    line; here the defaults are `mask=full` and `grid=single`.
+    """
+    values, variance = _band_arrays(data, rms, bands)
+    nside, named = (
+        sphere.nside_of(values),
+        {name: _numbers(each, name) for name, each in (maps or {}).items()},
+    )
+    lengths = {
+        len(each) for each in (values.T, *named.values(), *([] if region is None else [region]))
+    }
+    if lengths != {sphere.pixel_count(nside)} or nside & (nside - 1) or nside < 4:
+        raise UserError(
+            f"every map needs the same 12 nside² pixels, for an nside of 4 or more. They have {sorted(lengths)}."
+        )
+    if (
+        len({band.name for band in bands}) < len(bands)
+        or not np.isfinite(values + variance).any(axis=1).all()
+    ):
+        raise UserError(
+            "each band needs a name of its own, and some pixels with both data and rms."
+        )
+    chosen = {text.partition("=")[0] for text in overrides}
+    defaults = [
+        text for text in ("mask=full", "grid=single") if text.partition("=")[0] not in chosen
+    ]
+    rows = np.array(list(named.values()), np.float32).reshape(-1, values.shape[1])
+    info = {name: MapInfo("uK_CMB" if name == "cmb" else None, has_factor=True) for name in named}
+    group = ResolutionGroup(nside, tuple(bands), to_blocks(values, variance), rows, info)
+    with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
+        ((config, _),) = plan_runs(
+            [*defaults, *overrides, f"dataset.nside={nside}", f"output={folder}"], []
+        )
+        if not (
+            isinstance(config, RunConfig)
+            and config.task == "fit"
+            and isinstance(config.model, Components)
+        ):
+            raise UserError("fit_components needs a model with components, and no other task.")
+        context = Context(
+            World(), Team(config.threads or World().fair_threads()), user_console(quiet=True)
+        )
+        dataset = PreparedDataset(Path(), {MAIN: group}, {}, ())
+        setup = set_up(
+            config, context, dataset, None if region is None else np.asarray(region, bool)
+        )
+        with run_store(config, dataset, context) as run:
+            fit_prepared(config, setup, run, context)
+        tree = open_result(folder).load()
+    tree.attrs["config"] |= {"dataset": {"kind": "arrays", "nside": nside}, "output": None}
+    return tree

@@ -1,0 +1,231 @@
+"""HMC over spectral parameters, template scales, gains and monopoles, with amplitudes integrated out.
+
+θ is written as the stand-in sky's best θ for the spectral parameters, plus a whitened offset. That
+takes out the steep, curved ridge between the two. The stand-in sky steers each trajectory, and one
+pass over the real sky judges its end, so the draws are from the exact posterior.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from dustsep.components.calibration import Solved, positive_part
+from dustsep.components.design import REGION
+from dustsep.components.gibbs import ComponentSampler, Posterior, covariance_root
+from dustsep.components.problem import Problem
+from dustsep.components.spectral import Minimum, Profile, Space
+from dustsep.sampling.density import Gaussian
+from dustsep.sampling.diagnostics import Diagnostics, diagnose
+from dustsep.sampling.hmc import Hmc, run_chain
+from dustsep.sampling.maxima import climb
+from dustsep.sampling.streams import stream
+from dustsep.settings import Array
+
+_RIDGE_POINTS, _RIDGE_DROP = 25, 12.0
+
+
+class Joint(ComponentSampler):
+    kind: Literal["joint"] = "joint"
+    parameters: tuple[str, ...] | None = None  # by default, T and β of the free dust
+    bounds: dict[str, tuple[float, float]] = {}
+    warmup: Annotated[int, Field(ge=20, le=1_000_000)] = 30
+    rms_draws: Annotated[int, Field(ge=2, le=100_000)] = 200  # whose maps' scatter joins the rms
+
+
+@dataclass(frozen=True, eq=False)
+class JointChain:
+    values: Array  # (draw, parameter)
+    theta: Array  # with the zero levels applied
+    chi2: Array
+    physical: Array
+    divergences: int
+    passes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Anchor:
+    """What is measured once about the best point, for every chain."""
+
+    hessian: Array  # of the real sky, in θ
+    offset: Array  # its best θ less the stand-in's
+    softest: int  # the coordinate that is least constrained
+    ridge: Array  # (point, coordinate): the best z along it
+
+
+def _trace_ridge(profile: Profile, shape: Gaussian, softest: int) -> Array:
+    """The ridge can curve too much for one Gaussian, as it does when nearby dust is freed."""
+    others = np.arange(len(shape.centre)) != softest
+    along = shape.root @ shape.root[softest] / shape.widths[softest]  # 1σ along the straight ridge
+    points = [shape.centre]
+    for direction in (1, -1) if others.any() else ():
+        before, z, peak = shape.centre - direction * along, shape.centre, profile(shape.centre)[0]
+        for _ in range(_RIDGE_POINTS):
+            before, z = z, 2 * z - before
+
+            def across(rest: Array, z: Array = z) -> tuple[float, Array]:
+                z[others] = rest
+                value, gradient = profile(z.copy())
+                return value, gradient[others]
+
+            found = climb(across, z[others], 1e-4, reach=0.15)
+            z[others] = found.position
+            if not (0 <= z[softest] <= 1 and np.isfinite(found.log_density)):
+                break
+            points.append(z)
+            if found.log_density < peak - _RIDGE_DROP:
+                break
+    return np.array(sorted(points, key=lambda z: z[softest]))
+
+
+class JointSampler:
+    def __init__(self, problem: Problem, space: Space, best: Minimum, anchor: Anchor) -> None:
+        from scipy.interpolate import CubicSpline
+
+        self.problem, self.space, self.best, self._anchor = problem, space, best, anchor
+        self.profile = Profile(problem.quick, space, problem.group.noise_oversampling)
+        self.profile.tilt, self._size = best.tilt, len(space.names)
+        basis, widening = (
+            problem.calibrator(best.parameters).basis,
+            np.sqrt(problem.group.noise_oversampling),
+        )
+        self._offsets = basis @ np.linalg.inv(np.linalg.cholesky(anchor.hessian)).T * widening
+        self._centre, self._judged = basis @ anchor.offset, dict[bytes, tuple[Array, float, bool]]()
+        # z = y + shear(y[softest]) straightens the ridge, and keeps volumes.
+        shape, ridge = best.shape, anchor.ridge
+        slope = shape.root @ shape.root[anchor.softest] / shape.widths[anchor.softest] ** 2
+        bends = (
+            ridge
+            - shape.centre
+            - np.outer(ridge[:, anchor.softest] - shape.centre[anchor.softest], slope)
+        )
+        self._shear = (
+            CubicSpline(ridge[:, anchor.softest], bends)
+            if len(ridge) > 3
+            else CubicSpline([0, 1], np.zeros((2, self._size)))
+        )
+
+    @staticmethod
+    def anchor(problem: Problem, space: Space, best: Minimum) -> Anchor:
+        profile, calibrator = (
+            Profile(problem.quick, space, problem.group.noise_oversampling),
+            problem.calibrator(best.parameters),
+        )
+        theta, profile.tilt, softest = (
+            profile.solution(best.shape.centre)[1],
+            best.tilt,
+            int(np.argmax(best.shape.widths)),
+        )
+        hessian = positive_part(calibrator.hessian(problem.skies, theta, REGION, problem.team))
+        gradient = calibrator.sweep(problem.skies, theta, problem.team).gradient
+        offset = -np.linalg.solve(hessian, calibrator.basis.T @ gradient)
+        return Anchor(hessian, offset, softest, _trace_ridge(profile, best.shape, softest))
+
+    def _bent(self, position: Array) -> Array:
+        return position[..., : self._size] + self._shear(position[..., self._anchor.softest])
+
+    def _steering(self, position: Array) -> tuple[float, Array]:
+        (value, gradient), offset = self.profile(self._bent(position)), position[self._size :]
+        gradient[self._anchor.softest] += gradient @ self._shear(position[self._anchor.softest], 1)
+        return value - offset @ offset / 2, np.concatenate([gradient, -offset])
+
+    def _exact(self, position: Array) -> float:
+        problem, z = self.problem, self._bent(position)
+        if not np.isfinite(log_prior := self.space.log_prior(z)):
+            return -np.inf
+        _, theta, model = self.profile.solution(z)
+        theta, calibrator = (
+            theta + self._centre + self._offsets @ position[self._size :],
+            problem.calibrator_of(model),
+        )
+        sums = calibrator.sweep(
+            problem.skies, theta, problem.team, requests=problem.statistics.requests
+        )
+        solved = Solved(theta, sums.chi2, True, sums, self._anchor.hessian, 1)
+        fit = problem.describe(self.space.parameters(z), calibrator, solved, correlate=False)
+        value = self.profile.scale * sums.chi2 + log_prior
+        self._judged[np.float64(value).tobytes()] = (
+            np.append(fit.monopole, theta[len(fit.gain) :]),
+            sums.chi2,
+            fit.physical,
+        )
+        return value
+
+    def chain(self, settings: Joint, seed: int, index: int) -> JointChain:
+        size = self._size + self._offsets.shape[1]
+        centre, root = np.zeros(size), np.eye(size)
+        centre[: self._size], root[: self._size, : self._size] = (
+            np.clip(self.best.shape.centre, 1e-9, 1 - 1e-9),
+            self.best.shape.root,
+        )
+        hmc, self._judged = (
+            Hmc(draws=max(settings.draws, 20), warmup=settings.warmup, target_acceptance=0.7),
+            {},
+        )
+        chain = run_chain(
+            self._steering, Gaussian(centre, root), hmc, stream(seed, "joint", index), self._exact
+        )
+        theta, chi2, physical = map(
+            np.array,
+            zip(*(self._judged[value.tobytes()] for value in chain.log_densities), strict=True),
+        )
+        return JointChain(
+            self.space.values(self._bent(chain.positions)),
+            theta,
+            chi2,
+            physical,
+            chain.divergences,
+            len(self._judged),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class JointDraws:
+    """Over (chain, draw)."""
+
+    parameters: dict[str, Array]
+    chi2: Array
+    physical: Array
+    diagnostics: Diagnostics
+    passes: int
+
+
+def gather(
+    problem: Problem,
+    names: list[str],
+    chains: list[JointChain],
+    at_best: Posterior,
+    settings: Joint,
+) -> tuple[Posterior, JointDraws]:
+    values, theta = (
+        np.array([each.values for each in chains]),
+        np.array([each.theta for each in chains]),
+    )
+    flat_values, flat_theta = values.reshape(-1, len(names)), theta.reshape(-1, theta.shape[-1])
+    variations = []
+    for index in np.linspace(
+        0, len(flat_theta) - 1, min(settings.rms_draws, len(flat_theta))
+    ).astype(int):
+        parameters = dict(zip(names, flat_values[index].tolist(), strict=True))
+        variations.append(
+            (
+                parameters,
+                problem.sky.at(parameters).design(
+                    problem.sky.gains(flat_theta[index]), flat_theta[index]
+                ),
+            )
+        )
+    spread = covariance_root(np.atleast_2d(np.cov(flat_theta.T)))
+    watched = np.concatenate([values, theta[..., len(problem.sky.bands) :]], axis=2)
+    draws = JointDraws(
+        dict(zip(names, np.moveaxis(values, 2, 0), strict=True)),
+        np.array([each.chi2 for each in chains]),
+        np.array([each.physical for each in chains]),
+        diagnose(watched, sum(each.divergences for each in chains)),
+        sum(each.passes for each in chains),
+    )
+    acceptance = float((np.diff(values[..., 0], axis=1) != 0).mean())
+    return replace(
+        at_best, draws=theta, spread=spread, acceptance=acceptance, variations=tuple(variations)
+    ), draws

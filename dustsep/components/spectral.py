@@ -1,0 +1,304 @@
+"""χ² as a function of spectral parameters, with gains and monopoles at their best; and its minima.
+
+Temperatures are handled as 1/T. The log of a modified blackbody is nearly linear in 1/T and β, so
+the curved T-β valley is nearly straight in them.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dustsep.components.design import LinearModel
+from dustsep.components.problem import PointFit, Problem
+from dustsep.components.quick import QuickFitter
+from dustsep.errors import UserError
+from dustsep.physics.emission import Dust, Law, parameters_of
+from dustsep.sampling.density import Gaussian
+from dustsep.sampling.maxima import Maximum, climb
+from dustsep.settings import Array
+
+Bounds = Mapping[str, tuple[float, float]]
+
+_BETA_BOUNDS = (0.5, 3.5)
+_WALL = 1e5  # the stiffness of the bounds on the stand-in sky, where a range has length 1
+_STEP = 1e-5
+_STARTS = 16
+_POLISHED = 4
+_MAX_POLISHES = 12
+_RIVAL_CHI2 = 1000.0  # on the stand-in sky, times the reduced χ²
+
+
+def default_parameters(components: Mapping[str, Law], *, templates: bool = False) -> list[str]:
+    """T and β of the dust that is free in each pixel; with `templates`, every dust parameter."""
+    dust = {
+        name: law
+        for name, law in components.items()
+        if isinstance(law, Dust) and (templates or not law.template)
+    }
+    return list(parameters_of(dust))
+
+
+def check_parameters(
+    names: Sequence[str], bounds: Bounds, components: Mapping[str, Law], key: str
+) -> None:
+    known = parameters_of(components)
+    for name in (*names, *bounds):
+        if name not in known:
+            raise UserError(
+                f"{key}: the model has no parameter {name}. It has: {', '.join(known)}."
+            )
+    if not names or len(set(names)) < len(names):
+        raise UserError(
+            f"{key}: name each parameter to fit once. The model has: {', '.join(known)}."
+        )
+
+
+class Space:
+    """Coordinates z in which each parameter's prior range runs from 0 to 1."""
+
+    def __init__(
+        self, problem: Problem, names: Sequence[str], bounds: Bounds | None = None
+    ) -> None:
+        self.names, laws = list(names), problem.sky.components
+        self.own = np.array([parameters_of(laws)[name] for name in names])
+        owners = [name.rpartition("_") for name in names]
+        is_dust = np.array([isinstance(laws[owner], Dust) for owner, _, _ in owners])
+        self.is_inverse = is_dust & np.array([key == "T" for _, _, key in owners])
+        limits = []
+        for name, (_, _, key), dust, value in zip(names, owners, is_dust, self.own, strict=True):
+            of_dust = {
+                "T": (problem.physicality.min_T, problem.physicality.max_T),
+                "beta": _BETA_BOUNDS,
+            }
+            reach = {"beta": 2.0, "curvature": 1.0, "scale": 2 * abs(value or 1)}.get(
+                key, abs(value) / 2
+            )
+            usual = of_dust[key] if dust and key in of_dust else (value - reach, value + reach)
+            limits.append((bounds or {}).get(name, usual))
+        self.limits = np.array(limits, float)
+        if (self.limits[:, 0] >= self.limits[:, 1]).any() or (
+            self.limits[self.is_inverse] <= 0
+        ).any():
+            raise UserError("each of `bounds` is [low, high], and temperatures are positive.")
+        ends = self._inverted(self.limits.T)
+        self._origin, self._span = ends[0], ends[1] - ends[0]
+        # Free dust components can trade places, so those whose T and β are both fitted keep their order.
+        ranks = {
+            name: ({"cold": -1, "hot": 1}.get(name, 0), law.T)
+            for name, law in laws.items()
+            if isinstance(law, Dust)
+            and not law.template
+            and {f"{name}_T", f"{name}_beta"} <= {*names}
+        }
+        free = sorted(ranks, key=ranks.__getitem__)
+        self._exchangeable = np.array(
+            [[self.names.index(f"{name}_{key}") for key in ("T", "beta")] for name in free], int
+        ).reshape(-1, 2)
+
+    def _inverted(self, values: Array) -> Array:
+        return np.where(self.is_inverse, 1 / np.where(self.is_inverse, values, 1), values)
+
+    def values(self, z: Array) -> Array:
+        return self._inverted(self._origin + self._span * z)
+
+    def parameters(self, z: Array) -> dict[str, float]:
+        return dict(zip(self.names, self.values(z).tolist(), strict=True))
+
+    def position(self, values: Array) -> Array:
+        return (self._inverted(values) - self._origin) / self._span
+
+    def slopes(self, z: Array) -> Array:
+        """d(value)/dz."""
+        return self._span * np.where(self.is_inverse, -(self.values(z) ** 2), 1)
+
+    def log_prior(self, z: Array) -> float:
+        """Flat in the parameters themselves."""
+        is_allowed = ((z >= 0) & (z <= 1)).all() and np.array_equal(self.ordered(z), z)
+        return float(np.log(np.abs(self.slopes(z))).sum()) if is_allowed else -np.inf
+
+    def ordered(self, z: Array) -> Array:
+        """With the colder of two exchangeable components first."""
+        values, places = self.values(z), self._exchangeable
+        order = np.argsort(values[places[:, 0]], kind="stable")
+        if (np.diff(order) > 0).all():
+            return z
+        values[places] = values[places[order]]
+        return self.position(values)
+
+
+class Profile:
+    """-χ²/2 on a stand-in sky, per independent pixel, with its gradient in z."""
+
+    def __init__(self, quick: QuickFitter, space: Space, oversampling: float = 1.0) -> None:
+        self.quick, self.space, self.scale = quick, space, -0.5 / oversampling
+        self.tilt = np.zeros(len(space.names))  # what the real sky's gradient has more
+        self._offsets = _STEP * np.vstack([np.eye(len(space.names)), -np.eye(len(space.names))])
+        self._last: tuple[bytes, float, Array, LinearModel] | None = None
+
+    def solution(self, z: Array) -> tuple[float, Array, LinearModel]:
+        """χ², θ and the linear model."""
+        if self._last is None or self._last[0] != z.tobytes():
+            found = self.quick.fit(self.space.names, self.space.values(z)[None], tolerance=1e-7)
+            model = LinearModel(
+                found.responses[0], found.template_responses[0], self.quick.sky.shapes
+            )
+            self._last = z.tobytes(), float(found.chi2[0]), found.theta[0], model
+        return self._last[1:]
+
+    def __call__(self, z: Array) -> tuple[float, Array]:
+        outside, sky = z - np.clip(z, 0, 1), self.quick.sky
+        chi2, theta, model = self.solution(z) if np.abs(outside).max() < 0.05 else (np.nan, z, None)
+        if model is None or not np.isfinite(chi2):
+            return -np.inf, np.zeros(len(z))
+        # θ is at its best, so only the responses' own change counts.
+        by_response = self.quick.chi2_slopes(model.design(sky.gains(theta), theta, len(sky.bands)))
+        ahead, behind = np.split(
+            np.concatenate(
+                sky.responses(self.space.names, self.space.values(z + self._offsets)), axis=2
+            ),
+            2,
+        )
+        gradient = ((ahead - behind) * by_response).sum(axis=(1, 2)) / (2 * _STEP)
+        value = self.scale * chi2 + self.tilt @ z - (_WALL * outside) @ (_WALL * outside) / 2
+        return value, self.scale * gradient + self.tilt - _WALL**2 * outside
+
+    def climb(self, start: Array, tolerance: float = 1e-3, max_steps: int = 200) -> Maximum:
+        return climb(
+            self, start, 1e-4, tolerance=tolerance, reach=0.15, max_steps=max_steps, difference=1e-2
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Minimum:
+    """Of the real sky's χ²."""
+
+    parameters: dict[str, float]
+    fit: PointFit
+    shape: Gaussian  # in z
+    tilt: Array
+    widths: dict[str, float]  # from the curvature
+    at_bounds: list[str]
+    is_stationary: bool  # or else it is as far as a descent stayed physical
+
+
+def _set_tilt(problem: Problem, profile: Profile, shape: Gaussian) -> None:
+    """Give the stand-in's χ² the real one's gradient at the centre of `shape`."""
+    root, gaps = shape.root * np.minimum(1, 0.01 / np.abs(shape.root).max(axis=0)), []
+    for z in np.vstack([shape.centre + root.T, shape.centre - root.T]):
+        parameters = profile.space.parameters(z)
+        exact = problem.calibrate(parameters, problem.calibrator(parameters), 1e-4)
+        gaps.append(profile.scale * (exact.chi2 - profile.solution(z)[0]))
+    profile.tilt = np.linalg.solve(
+        root.T, np.nan_to_num(np.subtract(*np.split(np.array(gaps), 2))) / 2
+    )
+
+
+def polish(problem: Problem, profile: Profile, start: Array) -> Minimum:
+    """Climb on the tilted stand-in. A move stands only if the real sky is better for it, and is as physical."""
+    space, z = profile.space, np.clip(start, 0, 1)
+    fit, is_stationary = problem.fit(space.parameters(z)), False
+    for _ in range(_MAX_POLISHES):
+        _set_tilt(problem, profile, shape := replace(profile.climb(z, max_steps=1).shape, centre=z))
+        goal = np.clip(profile.climb(z).position, 0, 1)
+        is_stationary = bool(
+            np.linalg.norm(shape.whiten(goal)) < 3 * np.sqrt(max(1, fit.chi2 / fit.dof))
+        )
+        for share in 0.5 ** np.arange(1 if is_stationary else 6):
+            trial = problem.fit(space.parameters(moved := space.ordered(z + share * (goal - z))))
+            if trial.chi2 < fit.chi2 and trial.physical >= fit.physical:
+                z, fit = moved, trial
+                break
+        if is_stationary or fit is not trial:
+            break
+    shape, tilt, profile.tilt = (
+        replace(profile.climb(z, max_steps=1).shape, centre=z),
+        profile.tilt,
+        np.zeros(len(z)),
+    )
+    at_bounds = [
+        name
+        for name, gap in zip(space.names, np.minimum(z, 1 - z) / shape.widths, strict=True)
+        if gap < 1
+    ]
+    widths = dict(zip(space.names, (shape.widths * np.abs(space.slopes(z))).tolist(), strict=True))
+    return Minimum(
+        space.parameters(z), fit, shape, tilt, widths, at_bounds, is_stationary and not at_bounds
+    )
+
+
+def _are_apart(first: Array, second: Array) -> bool:
+    return bool(np.abs(first - second).max() > 0.02)
+
+
+def _distinct(maxima: Sequence[Maximum]) -> list[Maximum]:
+    kept: list[Maximum] = []
+    for each in sorted(maxima, key=lambda each: -each.log_density):
+        if np.isfinite(each.log_density) and all(
+            _are_apart(each.position, other.position) for other in kept
+        ):
+            kept.append(each)
+    return kept
+
+
+def rough_maxima(profile: Profile, starts: Sequence[Array]) -> list[Maximum]:
+    """Climb from each start on the stand-in sky."""
+    maxima = []
+    for start in starts:
+        found = profile.climb(np.clip(start, 1e-3, 1 - 1e-3), tolerance=0.02, max_steps=60)
+        maxima.append(
+            replace(found, shape=replace(found.shape, centre=profile.space.ordered(found.position)))
+        )
+    return _distinct([profile.climb(each.position) for each in _distinct(maxima)[: 2 * _POLISHED]])
+
+
+def spread_starts(size: int) -> list[Array]:
+    """Points that fill the prior evenly."""
+    from scipy.stats import qmc
+
+    return list(0.05 + 0.9 * qmc.Halton(size, scramble=False).random(_STARTS + 1)[1:])
+
+
+def find_minima(problem: Problem, space: Space, more_starts: Sequence[Array] = ()) -> list[Minimum]:
+    """The best physical minimum first, and then its rivals in order of χ²."""
+    if not problem.has_stand_in:
+        raise UserError(
+            "too few pixels have all of the bands for a search of the spectral parameters. Use a grid."
+        )
+    oversampling = problem.group.noise_oversampling
+    inner = [
+        name for name in space.names if name in default_parameters(problem.sky.components)
+    ] or space.names
+    # The free maps' own spectra come first, as they have the rival minima. The rest then follow.
+    places, own = [space.names.index(name) for name in inner], space.position(space.own)
+    small = Profile(
+        problem.quick,
+        Space(
+            problem,
+            inner,
+            {name: tuple(space.limits[place]) for name, place in zip(inner, places, strict=True)},
+        ),
+        oversampling,
+    )
+    maxima = rough_maxima(
+        small, [z[places] for z in (own, *more_starts)] + spread_starts(len(inner))
+    )
+    if not maxima:
+        raise UserError(
+            "no start inside the prior gives a fit. Check the model's values and the bounds."
+        )
+    allowed, minima = (
+        _RIVAL_CHI2 / 2 * max(1, maxima[0].log_density / small.scale / problem.dof),
+        [],
+    )
+    for each in maxima[:_POLISHED]:
+        if each.log_density > maxima[0].log_density - allowed or inner != space.names:
+            start = own.copy()
+            start[places] = each.position
+            minima.append(polish(problem, Profile(problem.quick, space, oversampling), start))
+    minima.sort(key=lambda each: (not each.fit.physical, np.nan_to_num(each.fit.chi2, nan=np.inf)))
+    return [
+        each
+        for index, each in enumerate(minima)
+        if all(_are_apart(each.shape.centre, other.shape.centre) for other in minima[:index])
+    ]

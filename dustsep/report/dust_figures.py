@@ -1,0 +1,217 @@
+"""The dust itself: the hot/cold paper's Figures 4, 5, 9, 10, 11, 14 to 19 and 20."""
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.figure import Figure
+from xarray import Dataset, DataTree
+
+from dustsep.report.drawing import COLOURS, Picture, log_axis, picture
+from dustsep.report.sky_figures import colour_scale, displayed, map_figure, panel_figure
+from dustsep.report.text import unit_label
+
+_SIZE = (4.45, 3.6)
+_PANELS_ACROSS = 5
+
+
+def _sed(dust: Dataset, frequencies: np.ndarray) -> Figure:
+    figure = Figure(_SIZE)
+    axes = figure.add_axes((0.16, 0.14, 0.8, 0.78))
+    for index, name in enumerate(dust["dust"].values):
+        low, high = dust["sed"].sel(dust=name).values
+        axes.fill_between(
+            dust["frequency"], low, high, color=COLOURS[index % len(COLOURS)], alpha=0.5, label=name
+        )
+    for ghz in frequencies:
+        axes.axvline(ghz, color="0.75", linewidth=0.6, zorder=0)
+    top = float(dust["sed"].max())
+    axes.set(
+        xlabel="frequency (GHz)", ylabel="rms (µK_RJ)", title="Spectra", ylim=(top / 1e4, 2 * top)
+    )
+    log_axis(
+        axes,
+        "x",
+        [
+            tick
+            for tick in (10, 30, 100, 300, 1000, 3000)
+            if dust["frequency"][0] < tick < dust["frequency"][-1]
+        ],
+    )
+    log_axis(axes, "y")
+    axes.legend(loc="lower center", fontsize=8, ncols=2)
+    return figure
+
+
+def _matrix(dust: Dataset) -> Figure:
+    figure, names, values = Figure(_SIZE), dust["map"].values, dust["correlation_matrix"].values
+    axes = figure.add_axes((0.2, 0.17, 0.75, 0.75))
+    axes.imshow(values, cmap="RdBu_r", vmin=-1, vmax=1)
+    for (row, column), value in np.ndenumerate(values):
+        axes.text(
+            column,
+            row,
+            f"{value:.2f}",
+            ha="center",
+            va="center",
+            size=8,
+            color="white" if abs(value) > 0.6 else "black",
+        )
+    axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
+    axes.set_yticks(range(len(names)), names)
+    axes.set_title("Pearson's correlation")
+    return figure
+
+
+def _scatter(dust: Dataset, name: str, tracer: str, unit: str) -> Figure:
+    x, y = (
+        dust["tracer_map"].sel(tracer=tracer).values,
+        dust["dust_at_tracer"].sel(dust_map=name, tracer=tracer).values,
+    )
+    figure, shown = Figure(_SIZE), (x > 0) & (y > 0)
+    axes = figure.add_axes((0.16, 0.14, 0.66, 0.78))
+    axes.set(
+        xlabel=f"{tracer} ({unit})", ylabel=f"{name} (µK_RJ)", title=f"{name} against {tracer}"
+    )
+    if shown.sum() > 10:
+        edges = [
+            np.geomspace(*np.percentile(values[shown], [0.1, 100]) * np.array([0.99, 1.01]), 70)
+            for values in (x, y)
+        ]
+        counts = np.histogram2d(x[shown], y[shown], edges)[0]
+        mesh = axes.pcolormesh(*edges, counts.T, norm=LogNorm(1, max(2, counts.max())))
+        log_axis(
+            figure.colorbar(mesh, figure.add_axes((0.84, 0.14, 0.03, 0.78)), label="pixels").ax, "y"
+        )
+        log_axis(axes, "x")
+        log_axis(axes, "y")
+    return figure
+
+
+def _tracer_pictures(dust: Dataset) -> list[Picture]:
+    """Each free dust map with the tracer that it follows best."""
+    pictures, tracers = [], list(dust["tracer"].values)
+    for name in dust["dust_map"].values if tracers else ():
+        tracer = tracers[
+            int(
+                np.argmax(
+                    np.nan_to_num(
+                        dust["correlation_matrix"].sel(map=name, other_map=tracers).values
+                    )
+                )
+            )
+        ]
+        unit = "1e20 cm⁻²" if tracer == "hi" else "its own unit"
+        figure = map_figure(
+            tracer, displayed(dust["tracer_map"].sel(tracer=tracer)), "" if tracer != "hi" else unit
+        )
+        pictures.append(picture(f"tracer_{name}", f"The tracer that {name} follows best.", figure))
+        caption = "At the tracer's resolution, where both are positive."
+        pictures.append(picture(f"scatter_{name}", caption, _scatter(dust, name, tracer, unit)))
+    return pictures
+
+
+def _single_pictures(tree: DataTree) -> list[Picture]:
+    pictures, nodes = [], tree["single_dust"].children if "single_dust" in tree.children else {}
+    for key, title in (("T", "T"), ("beta", "β")):
+        maps = {
+            source: displayed(nodes[source].to_dataset()[key])
+            for source in ("model", "data")
+            if source in nodes
+        }
+        if not maps or not np.isfinite(first := next(iter(maps.values()))).any():
+            continue
+        scale = Normalize(*np.nanpercentile(first, [1, 99]) + np.array([-1e-3, 1e-3])), "viridis"
+        for source, values in maps.items():
+            about = "the sum of the dust components" if source == "model" else "the cleaned bands"
+            figure = map_figure(f"{title} of the {source}", values, "K" * (key == "T"), scale)
+            pictures.append(
+                picture(
+                    f"single_{key}_{source}", f"One modified blackbody, fitted to {about}.", figure
+                )
+            )
+    return pictures
+
+
+def _kept_pictures(tree: DataTree, dust_maps: list[str]) -> list[Picture]:
+    pictures = []
+    for scan, node in tree["kept"].children.items() if "kept" in tree.children else ():
+        for name in dust_maps:
+            kept = node.to_dataset()[name]
+            axes = [str(axis) for axis in kept.dims[:-1]]
+            places = np.argwhere(
+                np.isfinite(
+                    kept.isel(pixel=slice(0, None, max(1, kept.sizes["pixel"] // 12))).values
+                ).any(axis=-1)
+            )
+            for axis in range(len(axes)):  # a few values of each axis, evenly
+                values = np.unique(places[:, axis])
+                places = (
+                    places[
+                        np.isin(
+                            places[:, axis],
+                            values[
+                                np.linspace(0, len(values) - 1, _PANELS_ACROSS).round().astype(int)
+                            ],
+                        )
+                    ]
+                    if len(values)
+                    else places
+                )
+            if not len(places := places[np.lexsort(places.T)][: _PANELS_ACROSS**2]):
+                continue
+            panels = [
+                (
+                    ", ".join(
+                        f"{float(kept[axis][index]):.5g}"
+                        for axis, index in zip(axes, place, strict=True)
+                    ),
+                    displayed(kept[tuple(place)]),
+                )
+                for place in places
+            ]
+            norm, colours = colour_scale(panels[len(panels) // 2][1])
+            scale = (
+                norm,
+                colormaps[colours].with_extremes(under="cyan") if colours == "inferno" else colours,
+            )
+            norm.vmin = min(norm.vmin or 0, 0)
+            figure = panel_figure(
+                panels,
+                max(2, len(np.unique(places[:, 0]))),
+                f"{name} ({unit_label(kept.units)})",
+                scale,
+            )
+            pictures.append(
+                picture(
+                    f"kept_{scan}_{name}",
+                    f"{name} at each ({', '.join(axes)}). Cyan is below zero.",
+                    figure,
+                )
+            )
+    return pictures
+
+
+def dust_sections(tree: DataTree) -> dict[str, list[Picture]]:
+    if "dust" not in tree.children:
+        return {}
+    dust = tree["dust"].to_dataset().load()
+    caption = "Each component's rms on the faintest 70% to 94% of the sky. Lines mark the bands."
+    pictures = [
+        picture("sed", caption, _sed(dust, np.unique(tree["best/frequency"]))),
+        picture(
+            "correlations", "On the region, at the coarser resolution of each pair.", _matrix(dust)
+        ),
+        *_tracer_pictures(dust),
+    ]
+    if dust.sizes["dust"] > 1:
+        panels = [(name, displayed(dust["share"].sel(dust=name))) for name in dust["dust"].values]
+        figure = panel_figure(
+            panels, 2, "share of the dust at 545 GHz", (Normalize(-0.8, 0.8), "RdBu_r")
+        )
+        pictures.append(picture("shares", "Each component's part in all the dust.", figure))
+    kept = _kept_pictures(tree, list(dust["dust_map"].values))
+    return {
+        "Dust and its tracers": pictures,
+        "One modified blackbody": _single_pictures(tree),
+        "Maps across the scans": kept,
+    }

@@ -1,0 +1,109 @@
+"""How well the model fits: the hot/cold paper's Figures 7, 8 and 13, and the chains."""
+
+import numpy as np
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+from xarray import Dataset, DataTree
+
+from dustsep.report.chain_figures import corner_figure, trace_figure
+from dustsep.report.drawing import Picture, log_axis, picture
+from dustsep.report.sky_figures import displayed, panel_figure
+from dustsep.sky import harmonics, sphere
+
+_SMOOTHING_ARCMIN = 120.0
+_SHOWN_NSIDE = 64
+
+
+def _efficiency(best: Dataset) -> Figure:
+    figure = Figure((4.45, 3.6))
+    axes = figure.add_axes((0.18, 0.14, 0.78, 0.78))
+    axes.plot(
+        best["frequency"],
+        np.maximum(100 * (1 - best["efficiency"]), 1e-9),
+        "o",
+        markersize=4,
+        alpha=0.7,
+    )
+    axes.set(
+        xlabel="frequency (GHz)", ylabel="dust variance left unexplained (%)", title="Efficiency"
+    )
+    ticks = np.unique(best["frequency"]).round()
+    log_axis(axes, "x", ticks[np.diff(np.log(ticks), prepend=-np.inf) > 0.25])
+    log_axis(axes, "y")
+    return figure
+
+
+def _small(values: np.ndarray) -> np.ndarray:
+    return sphere.degrade(values, min(_SHOWN_NSIDE, sphere.nside_of(values)))
+
+
+def _frequencies(residuals: Dataset) -> Figure:
+    """Above, the dust; below, the residual on a scale a hundred times finer."""
+    rows: list[list[tuple[str, np.ndarray]]] = [[], []]
+    for ghz in residuals["frequency"].values:
+        dust, left = (
+            harmonics.smooth(
+                _small(residuals[key].sel(frequency=ghz).values.astype(float)), _SMOOTHING_ARCMIN
+            )
+            for key in ("frequency_dust", "frequency_residual")
+        )
+        top = float(np.nanpercentile(np.abs(dust), 90)) if np.isfinite(dust).any() else 1.0
+        rows[0].append((f"{ghz:g} GHz dust, ±{top:.2g} MJy/sr", dust / top))
+        rows[1].append((f"residual, ±{top / 100:.2g}", 100 * left / top))
+    panels = [
+        panel
+        for start in range(0, len(rows[0]), 6)
+        for row in rows
+        for panel in row[start : start + 6]
+    ]
+    return panel_figure(
+        panels, min(6, len(rows[0])), "share of each panel's range", (Normalize(-1, 1), "RdBu_r")
+    )
+
+
+def _horns(residuals: Dataset) -> Figure:
+    panels = [
+        (
+            name,
+            displayed(residuals["residual"].sel(band=name))
+            / float(residuals["noise_rms"].sel(band=name)),
+        )
+        for name in residuals["band"].values
+    ]
+    return panel_figure(
+        panels,
+        min(6, len(panels)),
+        "residual over the band's median noise",
+        (Normalize(-3, 3), "RdBu_r"),
+    )
+
+
+def _chain_pictures(tree: DataTree) -> list[Picture]:
+    best, posterior = tree["best"].to_dataset(), tree["posterior"].to_dataset()
+    draws = {str(name): values.values for name, values in posterior.items() if values.ndim == 2}
+    gains = {
+        f"gain {name}": posterior["gain"].sel(band=name).values
+        for name in best["band"].values[best["gain_rms"].values > 0][:4]
+    }
+    if "sampler_converged" not in best or not (draws or gains):
+        return []
+    pictures = [picture("trace", "The chains.", trace_figure(draws | gains))]
+    return pictures + ([picture("corner", "The posterior.", corner_figure(draws))] if draws else [])
+
+
+def fit_sections(tree: DataTree) -> dict[str, list[Picture]]:
+    residuals = tree["residuals"].to_dataset().load()
+    pictures = [
+        picture(
+            "frequencies",
+            "Data less every term but dust, and the residual, smoothed to 2°.",
+            _frequencies(residuals),
+        ),
+        picture("residuals", "Each band's residual.", _horns(residuals)),
+        picture(
+            "efficiency",
+            "One point for each band. Noise counts as unexplained.",
+            _efficiency(tree["best"].to_dataset()),
+        ),
+    ]
+    return {"Residuals": pictures, "Chains": _chain_pictures(tree)}

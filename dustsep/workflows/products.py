@@ -1,0 +1,225 @@
+"""The hot/cold paper's further products, at an nside of their own: residuals, correlations, spectra,
+shares, and the single modified blackbody."""
+
+from itertools import combinations
+
+import numpy as np
+
+from dustsep.components.amplitudes import amplitudes
+from dustsep.components.cleaning import dust_shares
+from dustsep.components.design import REGION
+from dustsep.components.maps import efficiency, emission
+from dustsep.components.moments import band_rows
+from dustsep.components.problem import Problem
+from dustsep.components.single_dust import SingleDust, fit_single_dust
+from dustsep.components.statistics import pearson
+from dustsep.physics.emission import Dust, Law, with_parameters
+from dustsep.physics.mixing import Instrument
+from dustsep.results.store import Store, Variable, labels, map_attributes, pair_name
+from dustsep.settings import Array
+from dustsep.sky import harmonics, sphere
+from dustsep.workflows.best_maps import MapSummary
+from dustsep.workflows.component_nodes import BAND_UNIT, band_labels
+from dustsep.workflows.config import RunConfig
+from dustsep.workflows.posteriors import BestPoint
+
+_SKY_FRACTIONS = (0.70, 0.94)
+_SINGLE_UNITS = {"amplitude": "uK_RJ", "T": "K"}
+_BAND_MAP = ("band", "pixel")
+
+
+def single_dust_variables(fit: SingleDust) -> dict[str, Variable]:
+    return {
+        name: Variable(("pixel",), values, _SINGLE_UNITS.get(name.removesuffix("_rms"), "1"))
+        for name, values in fit._asdict().items()
+    }
+
+
+def _store_residuals(store: Store, problem: Problem, gain: Array, summary: MapSummary) -> None:
+    bands = problem.group.bands
+    ghz, to_mjy = (
+        np.array([band.frequency_ghz for band in bands]),
+        np.array([band.conversion(band.unit, "MJy/sr") for band in bands]),
+    )
+    weights = (ghz == np.unique(ghz)[:, None]) * problem.group.typical_weights / to_mjy**2
+    factors = (weights / weights.sum(axis=1, keepdims=True) * to_mjy / gain).astype(np.float32)
+    coadded = [
+        np.array([row[row != 0] @ maps[row != 0] for row in factors]) for maps in summary.bands[:2]
+    ]
+    by_frequency = ("frequency", "pixel")
+    node = {
+        **band_labels(problem, slice(len(bands))),
+        "frequency": Variable(("frequency",), np.unique(ghz), "GHz"),
+        "residual": Variable(_BAND_MAP, summary.bands[1], BAND_UNIT, "data less model"),
+        "noise_rms": Variable(
+            ("band",),
+            np.sqrt(np.nanmedian(summary.bands[2], axis=1)),
+            BAND_UNIT,
+            "median, in these pixels",
+        ),
+        "frequency_dust": Variable(
+            by_frequency, coadded[0], "MJy/sr", "data less every term but dust"
+        ),
+        "frequency_residual": Variable(by_frequency, coadded[1], "MJy/sr"),
+    }
+    store.write("residuals", node, map_attributes(summary.nside))
+
+
+def _store_low_resolution(store: Store, problem: Problem, best: BestPoint) -> Array:
+    """Returns those bands' efficiencies."""
+    pixels, count = problem.survey.low, problem.sky.main_count
+    if pixels is None or problem.low is None:
+        return np.empty(0)
+    # The amplitudes are fitted to all bands, so the residuals are those that χ² counts.
+    design, part = (
+        best.posterior.calibrator.design(best.posterior.theta, len(problem.sky.bands)),
+        slice(0, len(pixels.flags)),
+    )
+    dust, other = (
+        each[count:]
+        for each in emission(problem, design, amplitudes(pixels, design, part)[0], part, pixels)
+    )
+    data, weight = (each[count:] for each in band_rows(pixels, part))
+    data[(weight == 0) | (pixels.flags == 0)] = np.nan
+    maps = {"data": data, "model": dust + other, "residual": data - dust - other}
+    node = {
+        name: Variable(_BAND_MAP, values[:, : problem.low.pixel_count], BAND_UNIT)
+        for name, values in maps.items()
+    }
+    store.write(
+        "low_resolution",
+        band_labels(problem, slice(count, None)) | node,
+        map_attributes(problem.low.nside),
+    )
+    r, s = (
+        np.nan_to_num(values * (pixels.flags & REGION > 0))
+        for values in (maps["residual"], data - other)
+    )
+    members = np.isfinite(data) & (pixels.flags & REGION > 0)
+    return efficiency(np.array([members, r, r * r, s, s * s]).sum(axis=2))
+
+
+def _coarse_map(values: Array, nside: int) -> Array:
+    children = len(values) // sphere.pixel_count(nside)
+    return np.concatenate(
+        [
+            sphere.average_children(values[part], children)
+            for part in sphere.chunks(len(values), max(sphere.CHUNK, children))
+        ]
+    )
+
+
+def _comparisons(
+    problem: Problem, best: BestPoint, summary: MapSummary, dust: dict[str, Law]
+) -> dict[str, Variable]:
+    """The correlation matrix, and each free dust map at each tracer's resolution."""
+    group, templates = problem.group, {law.template: name for name, law in dust.items()}
+    tracers = [
+        name for name in problem.statistics.tracers if name not in templates and name not in dust
+    ]
+    maps = {name: summary.components[name] for name in dust} | {
+        name: _coarse_map(group.map(name), summary.nside) for name in tracers
+    }
+    blurs = {
+        name: group.map_info[source].blur_arcmin
+        if (source := dust[name].template if name in dust else name)
+        else 0.0
+        for name in maps
+    }
+    region = (
+        _coarse_map(problem.pixels.flags[: group.pixel_count] & REGION > 0, summary.nside) > 0.5
+    )
+    exact = dict(zip(problem.statistics.pairs, best.posterior.point.correlation, strict=True))
+    matrix, seen = np.eye(len(maps)), {}
+    for (i, first), (j, second) in combinations(enumerate(maps), 2):
+        blur = max(blurs[first], blurs[second])
+        x, y = (
+            harmonics.smooth(maps[name], np.sqrt(blur**2 - blurs[name] ** 2), problem.team.threads)
+            for name in (first, second)
+        )
+        seen[first, second] = x = np.where(region, x, np.nan)
+        x, y = (values[np.isfinite(x + y)].astype(float) for values in (x, y))
+        matrix[i, j] = matrix[j, i] = exact.get(
+            pair_name(first, second),
+            pearson(np.array([len(x), x.sum(), y.sum(), x @ x, x @ y, y @ y])),
+        )
+    free, shape = list(problem.statistics.dust), (len(tracers), len(region))
+    smoothed = np.reshape(
+        [seen[name, tracer] for name in free for tracer in tracers], (len(free), *shape)
+    )
+    return {
+        **labels("map", list(maps)),
+        **labels("other_map", list(maps)),
+        **labels("tracer", tracers),
+        **labels("dust_map", free),
+        "correlation_matrix": Variable(
+            ("map", "other_map"), matrix, "1", "at the coarser resolution of each pair"
+        ),
+        "tracer_map": Variable(
+            ("tracer", "pixel"),
+            np.reshape([maps[name] for name in tracers], shape).astype(np.float32),
+            "the tracer's",
+        ),
+        "dust_at_tracer": Variable(
+            ("dust_map", "tracer", "pixel"), smoothed.astype(np.float32), "uK_RJ", "on the region"
+        ),
+    }
+
+
+def _spectra(problem: Problem, summary: MapSummary, dust: dict[str, Law]) -> dict[str, Variable]:
+    frequencies = [band.frequency_ghz for band in problem.sky.bands]
+    ghz = np.geomspace(min(frequencies) / 1.5, max(frequencies) * 1.5, 100)
+    brightness = summary.bands[0, np.argmax(frequencies[: problem.sky.main_count])]
+    cuts = [brightness <= np.nanquantile(brightness, fraction) for fraction in _SKY_FRACTIONS]
+    rms = [
+        [
+            np.sqrt(np.nanmean(summary.components[name][cut] ** 2)) * 1e6 * law.spectrum(ghz)
+            for cut in cuts
+        ]
+        for name, law in dust.items()
+    ]
+    shares = np.array(list(dust_shares(dust, summary.components).values()), np.float32)
+    return {
+        **labels("dust", list(dust)),
+        "frequency": Variable(("frequency",), ghz, "GHz"),
+        "sky_fraction": Variable(("sky_fraction",), _SKY_FRACTIONS),
+        "sed": Variable(
+            ("dust", "sky_fraction", "frequency"),
+            rms,
+            "uK_RJ",
+            "rms on the faintest part of the sky",
+        ),
+        "share": Variable(("dust", "pixel"), shares, "1", "of all the dust at 545 GHz"),
+    }
+
+
+def store_products(
+    store: Store, config: RunConfig, problem: Problem, best: BestPoint, summary: MapSummary
+) -> Array:
+    """Returns every band's efficiency."""
+    gain, attributes = (
+        best.posterior.point.gain[: problem.sky.main_count],
+        map_attributes(summary.nside),
+    )
+    _store_residuals(store, problem, gain, summary)
+    dust = {
+        name: law
+        for name, law in with_parameters(problem.sky.components, best.parameters).items()
+        if isinstance(law, Dust)
+    }
+    if dust:
+        laws: dict[str, Law] = dict(dust)
+        store.write(
+            "dust",
+            _comparisons(problem, best, summary, laws) | _spectra(problem, summary, laws),
+            attributes,
+        )
+    if dust and len({band.frequency_ghz for band in problem.group.bands}) >= 3:
+        cleaned, residual, variance = summary.bands
+        for source in config.component_model.products.single_dust:
+            values = (cleaned - residual if source == "model" else cleaned) / gain[:, None]
+            fit = fit_single_dust(
+                Instrument(problem.group.bands), values, variance / gain[:, None] ** 2, problem.team
+            )
+            store.write(f"single_dust/{source}", single_dust_variables(fit), attributes)
+    return np.append(efficiency(summary.band_sums), _store_low_resolution(store, problem, best))
