@@ -59,7 +59,7 @@ def test_users_files_win_and_extend(tmp_path):
     assert (config.mask.sky_fraction, config.dataset.nside, len(config.dataset.bands)) == (
         0.9,
         8,
-        34,
+        40,
     )
     assert list(config.model.components) == ["dust"]
     assert config.dataset.bands["hfi545_1"].gain == "fit"

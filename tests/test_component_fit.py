@@ -17,11 +17,12 @@ from dustsep.components.survey import survey_sky
 from dustsep.simulate.skies import observation_of
 from dustsep.workflows.component_setup import set_up
 
+NO_FIRAS = "dataset.use_low_resolution=false"
 FREE = ("cmb", "cold", "hot", "co10", "co21", "co32")
 
 
 def holed_problem(cache, strike):
-    config, context = configured(cache, "dataset.nside=4", "mask=full")
+    config, context = configured(cache, "dataset.nside=4", "mask=full", NO_FIRAS)
     setup = set_up(config, context)
     blocks = setup.dataset.main.blocks.copy()
     blocks[np.broadcast_to(strike(np.random.default_rng(0))[:, :, None], blocks.shape)] = 0
@@ -67,9 +68,9 @@ def test_calibration_matches_a_general_optimiser(cache, strike, parameters):
 
 
 def test_split_masks_solve_each_parameter_on_its_own_pixels(cache):
-    setup = set_up(*configured(cache, "dataset.nside=8", "mask=cosmoglobe"))
+    setup = set_up(*configured(cache, "dataset.nside=8", "mask=cosmoglobe", NO_FIRAS))
     problem, masks, parameters = setup.problem, setup.masks, {"cold_T": 11.5}
-    assert [round(mask.mean(), 2) for mask in masks] == [0.99, 0.95, 0.48]
+    assert [round(mask.mean(), 2) for mask in masks[:3]] == [0.99, 0.95, 0.48]
     fit, model = problem.fit(parameters), problem.sky.at(parameters)
     data, weight = (unblock(problem.pixels.blocks, row) for row in (0, 1))
     templates = model.template_response @ problem.pixels.maps[list(problem.sky.template_rows)]
@@ -90,7 +91,7 @@ def test_split_masks_solve_each_parameter_on_its_own_pixels(cache):
 
 
 def test_zero_levels_and_statistics_describe_the_stored_maps(run, cache):
-    tree = run("dataset.nside=64", "grid=single", "model.components.cold.T=11.5")
+    tree = run("dataset.nside=64", "grid=single", "model.components.cold.T=11.5", NO_FIRAS)
     sky = observation_of(configured(cache)[0].dataset).sky
     maps, region = (
         {name: values.values.astype(float) for name, values in tree["maps"].items()},
@@ -134,7 +135,7 @@ def test_known_monopoles_take_precedence_over_the_rules(run):
 
 def test_with_every_monopole_known_the_maps_have_their_true_levels(run, cache):
     bands = configured(cache)[0].dataset.bands
-    tree = run("grid=single", *(f"dataset.bands.{name}.monopole=0" for name in bands))
+    tree = run("grid=single", NO_FIRAS, *(f"dataset.bands.{name}.monopole=0" for name in bands))
     sky = observation_of(configured(cache, "dataset.nside=16")[0].dataset).sky
     assert tree["best/dof"] == 28 * tree["best/region_pixels"] - 4
     for name in FREE:
@@ -154,17 +155,16 @@ def test_weak_gain_draws_follow_the_exact_posterior(cache):
         f"dataset.bands.hfi857_{horn}.gain={gain}"
         for horn, gain in ((2, 1.10242), (3, 1.02393), (4, 1.1347))
     ]
-    deep = ["dataset.nside=4", "mask=full", "dataset.bands.hfi857_1.depth=700", *held]
+    deep = ["dataset.nside=4", "mask=full", "dataset.bands.hfi857_1.depth=700", NO_FIRAS, *held]
     config, context = configured(cache, *deep)
     problem = set_up(config, context).problem
     posterior = sample_point(problem, {}, Gibbs(chains=2, draws=1000), 0)
     gains = np.linspace(0.05, 2.5, 200)
-    chi2 = []
-    for gain in gains:
-        bands = tuple(replace(b, gain=gain) if b.gain is None else b for b in problem.group.bands)
-        group = replace(problem.group, bands=bands)
-        sky = SkyModel(group, config.model.components)
-        chi2.append(Problem(group, sky, problem.survey, Physicality()).fit({}).chi2)
+    held = (
+        problem.variation({}, lambda band, gain=gain: replace(band, gain=band.gain or gain))
+        for gain in gains
+    )
+    chi2 = [each.fit({}).chi2 for each in held]
     density = np.exp((min(chi2) - np.array(chi2)) / 2)
     mean = np.average(gains, weights=density)
     width = np.sqrt(np.average((gains - mean) ** 2, weights=density))
@@ -195,7 +195,9 @@ def test_errors_over_many_seeds_have_the_reported_widths(run, cache, mask):
         # Here the gain's error dominates the noise.
         pulls["brightest"].append(pulls["hot"][-1][np.argmax(truth.sky["hot"])])
         true_gain = [band.true_gain for band in bands.values()]
-        pulls["gain"].append((best["gain"].values - true_gain)[-4:] / best["gain_rms"].values[-4:])
+        pulls["gain"].append(
+            (best["gain"].values - true_gain)[30:34] / best["gain_rms"].values[30:34]
+        )
         true_monopole = [truth.true_monopole(name) for name in bands]
         pulls["monopole"].append(
             (best["monopole"].values - true_monopole) / best["monopole_rms"].values

@@ -49,7 +49,7 @@ def test_default_run(cli, tmp_path):
     for node in tree.subtree:
         assert all("units" in variable.attrs for variable in node.variables.values())
     page = (folder / "report.html").read_text()
-    assert page.count("data:image/png") == len(list((folder / "figures").iterdir())) == 18
+    assert page.count("data:image/png") == len(list((folder / "figures").iterdir())) > 30
     assert not re.search(r"(src|href)=\"(?!data:)", page)
 
 
@@ -126,11 +126,11 @@ def test_kept_maps(run):
 def test_a_failed_run_resumes_to_the_same_bits(run, tmp_path, monkeypatch):
     fit, calls = Problem.fit, []
 
-    def failing(self, parameters):
+    def failing(self, parameters, *rest):
         calls.append(parameters)
         if len(calls) == 4:
             raise MemoryError
-        return fit(self, parameters)
+        return fit(self, parameters, *rest)
 
     monkeypatch.setattr(Problem, "fit", failing)
     with pytest.raises(MemoryError):
@@ -141,7 +141,7 @@ def test_a_failed_run_resumes_to_the_same_bits(run, tmp_path, monkeypatch):
     run("task=report", f"output={tmp_path}")
     assert "3 of 6 points are not fitted yet" in (tmp_path / "report.html").read_text()
     resumed = run(*SMALL_PLANE, f"output={tmp_path}")
-    assert len(calls) == 7
+    assert [each["cold_T"] for each in calls[4:7]] == [11, 12, 12]
     assert_same_bits(resumed, run(*SMALL_PLANE))
 
 

@@ -18,9 +18,10 @@ from dustsep.components.design import (
     SOLVABLE,
     LinearModel,
     Pixels,
+    design_shape,
     read_only,
 )
-from dustsep.components.moments import stand_in_sky, unblock
+from dustsep.components.moments import take_moments, unblock
 from dustsep.components.pixel_pass import Requests, pixel_pass
 from dustsep.sky.prepared import to_blocks
 
@@ -47,7 +48,10 @@ def random_problem(seed, shape, count=192, holes=0.15, bands=12, uneven=0.5):
     data[random.random(data.shape) < holes] = np.nan
     data[:, : 2 * (holes > 0)] = np.nan
     blocks = to_blocks(data, variance)
-    model = LinearModel(response, template_response, rows, np.array([3, bands - 1]), is_line)
+    shapes = {
+        bands: design_shape(response, is_line, rows, np.ones(bands), np.array([3, bands - 1]))
+    }
+    model = LinearModel(response, template_response, shapes)
     problem = SimpleNamespace(model=model, data=unblock(blocks, 0), weight=unblock(blocks, 1))
     problem.theta = np.concatenate([random.normal(size=bands), random.uniform(0.9, 1.1, 2)])
 
@@ -165,9 +169,9 @@ def test_threads_change_no_bit():
 def test_stand_in_sky_is_exact_for_separable_weights(seed):
     problem = random_problem(seed, HOTCOLD, count=640, holes=0, uneven=0)
     design = problem.design(problem.theta)
-    stand_in = stand_in_sky(
+    stand_in = take_moments(
         problem.pixels, np.median(problem.weight, axis=1), design.templates, SERIAL
-    )
+    ).stand_in()
     exact, quick = (pixel_pass(pixels, design, SERIAL) for pixels in (problem.pixels, stand_in))
     assert quick.chi2 == pytest.approx(exact.chi2, rel=1e-5)
     assert quick.gradient == pytest.approx(exact.gradient, abs=1e-5 * np.abs(exact.gradient).max())

@@ -21,13 +21,13 @@ import sys
 from mpi4py import MPI
 import dustsep
 from dustsep.app.cli import main
-from dustsep.workflows.grid_search import GridSearch
+from dustsep.workflows.scanning import Scanner
 
 def fail(self, point):
     raise {error}("the fault's own words")
 
 if MPI.COMM_WORLD.rank == {rank}:
-    GridSearch._fit = fail
+    Scanner.fit_batch = fail
 sys.exit(main())
 """
 

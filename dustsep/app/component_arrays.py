@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 def _numbers(values: Any, name: str) -> Array:
     try:
-        array = np.ma.filled(np.ma.asarray(values, float), np.nan)
+        array: Array = np.ma.filled(np.ma.asarray(values, float), np.nan)
     except (TypeError, ValueError):
         raise UserError(f"{name} must be an array of numbers.") from None
     return np.where(
@@ -97,7 +97,8 @@ def fit_components(
     }
     if lengths != {sphere.pixel_count(nside)} or nside & (nside - 1) or nside < 4:
         raise UserError(
-            f"every map needs the same 12 nside² pixels, for an nside of 4 or more. They have {sorted(lengths)}."
+            f"every map needs the same 12 nside² pixels, for an nside of 4 or more. "
+            f"They have {sorted(lengths)}."
         )
     if (
         len({band.name for band in bands}) < len(bands)

@@ -45,8 +45,12 @@ class Posterior:
     draws: Array  # (chain, draw, θ)
     acceptance: float
     levelled: Array  # takes a step in θ to one that keeps the zero-level rules
+    level_noise: Array  # the rows of `spread` that come from noise in those rules' own sums
     # Where spectral parameters were drawn too: some draws, whose scatter then replaces `spread` in maps.
     variations: tuple[tuple[dict[str, float], Design], ...] = ()
+
+    def level_scatter(self, count: int, random: np.random.Generator) -> Array:
+        return random.standard_normal((count, len(self.level_noise))) @ self.level_noise
 
     @property
     def design(self) -> Design:
@@ -144,4 +148,5 @@ def sample_point(
         np.array(draws),
         acceptance,
         levelled,
+        level_noise,
     )

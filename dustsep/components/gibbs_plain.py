@@ -123,4 +123,8 @@ def plain_chain(
             precision, (pulls + low_pull[:bands])[monopoles], oversampling, random
         )
         draw[:] = theta
-    return blocked.theta + (draws[settings.warmup :] - blocked.theta) @ blocked.levelled
+    return (
+        blocked.theta
+        + (draws[settings.warmup :] - blocked.theta) @ blocked.levelled
+        + blocked.level_scatter(settings.draws, random)
+    )

@@ -52,6 +52,8 @@ class Anchor:
     offset: Array  # its best θ less the stand-in's
     softest: int  # the coordinate that is least constrained
     ridge: Array  # (point, coordinate): the best z along it
+    heights: Array  # the real sky's log posterior there, less the peak's
+    corrections: Array  # that, less the stand-in's
 
 
 def _trace_ridge(profile: Profile, shape: Gaussian, softest: int) -> Array:
@@ -100,11 +102,22 @@ class JointSampler:
             - shape.centre
             - np.outer(ridge[:, anchor.softest] - shape.centre[anchor.softest], slope)
         )
-        self._shear = (
-            CubicSpline(ridge[:, anchor.softest], bends)
-            if len(ridge) > 3
-            else CubicSpline([0, 1], np.zeros((2, self._size)))
+        along, self._shape = (
+            ridge[:, anchor.softest],
+            replace(shape, centre=np.clip(shape.centre, 1e-9, 1 - 1e-9)),
         )
+        # Its last column is what the stand-in's log posterior lacks along the ridge.
+        self._shear = CubicSpline([0, 1], np.zeros((2, self._size + 1)))
+        if len(ridge) > 4 and best.is_stationary:
+            self._shear = CubicSpline(along, np.column_stack([bends, anchor.corrections]))
+            # The posterior along the ridge may be far wider than its curvature at the peak says.
+            mean = np.average(along, weights=np.exp(anchor.heights))
+            width = np.sqrt(np.average((along - mean) ** 2, weights=np.exp(anchor.heights)))
+            extra = max(width**2 - shape.widths[anchor.softest] ** 2, 0) * np.outer(slope, slope)
+            self._shape = Gaussian(
+                shape.centre + slope * (mean - shape.centre[anchor.softest]),
+                np.linalg.cholesky(shape.root @ shape.root.T + extra),
+            )
 
     @staticmethod
     def anchor(problem: Problem, space: Space, best: Minimum) -> Anchor:
@@ -120,15 +133,32 @@ class JointSampler:
         hessian = positive_part(calibrator.hessian(problem.skies, theta, REGION, problem.team))
         gradient = calibrator.sweep(problem.skies, theta, problem.team).gradient
         offset = -np.linalg.solve(hessian, calibrator.basis.T @ gradient)
-        return Anchor(hessian, offset, softest, _trace_ridge(profile, best.shape, softest))
+        ridge = _trace_ridge(profile, best.shape, softest)
+        heights = np.array([profile.scale * problem.fit(space.parameters(z)).chi2 for z in ridge])
+        corrections = heights - [profile(z)[0] for z in ridge]
+        is_known = np.isfinite(heights)
+        ridge, heights, corrections = ridge[is_known], heights[is_known], corrections[is_known]
+        return Anchor(
+            hessian,
+            offset,
+            softest,
+            ridge,
+            heights - heights.max(),
+            corrections - corrections[heights.argmax()],
+        )
 
     def _bent(self, position: Array) -> Array:
-        return position[..., : self._size] + self._shear(position[..., self._anchor.softest])
+        return (
+            position[..., : self._size] + self._shear(position[..., self._anchor.softest])[..., :-1]
+        )
 
     def _steering(self, position: Array) -> tuple[float, Array]:
         (value, gradient), offset = self.profile(self._bent(position)), position[self._size :]
-        gradient[self._anchor.softest] += gradient @ self._shear(position[self._anchor.softest], 1)
-        return value - offset @ offset / 2, np.concatenate([gradient, -offset])
+        along = position[self._anchor.softest]
+        gradient[self._anchor.softest] += np.append(gradient, 1) @ self._shear(along, 1)
+        return value + self._shear(along)[-1] - offset @ offset / 2, np.concatenate(
+            [gradient, -offset]
+        )
 
     def _exact(self, position: Array) -> float:
         problem, z = self.problem, self._bent(position)
@@ -156,8 +186,8 @@ class JointSampler:
         size = self._size + self._offsets.shape[1]
         centre, root = np.zeros(size), np.eye(size)
         centre[: self._size], root[: self._size, : self._size] = (
-            np.clip(self.best.shape.centre, 1e-9, 1 - 1e-9),
-            self.best.shape.root,
+            self._shape.centre,
+            self._shape.root,
         )
         hmc, self._judged = (
             Hmc(draws=max(settings.draws, 20), warmup=settings.warmup, target_acceptance=0.7),
@@ -197,11 +227,13 @@ def gather(
     chains: list[JointChain],
     at_best: Posterior,
     settings: Joint,
+    seed: int,
 ) -> tuple[Posterior, JointDraws]:
     values, theta = (
         np.array([each.values for each in chains]),
         np.array([each.theta for each in chains]),
     )
+    theta += at_best.level_scatter(theta[..., 0].size, stream(seed, "levels")).reshape(theta.shape)
     flat_values, flat_theta = values.reshape(-1, len(names)), theta.reshape(-1, theta.shape[-1])
     variations = []
     for index in np.linspace(

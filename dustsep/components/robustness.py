@@ -15,6 +15,7 @@ from dustsep.physics.emission import Dust, Line
 from dustsep.settings import Array, Nside, Settings
 
 _MIN_REGIONS = 8
+_MAX_STEPS = 40
 
 
 class Systematics(Settings):
@@ -49,18 +50,21 @@ class Refitter:
     def __init__(self, problem: Problem, best: Mapping[str, float], names: list[str]) -> None:
         self.problem, self.names = problem.variation(best), names
         self.space = Space(self.problem, names) if names else None
-        self.start = self.space.position(self.space.own) if self.space else np.empty(0)
+        self.shape = (
+            self.space
+            and Profile(self.problem.quick, self.space)
+            .climb(np.clip(self.space.position(self.space.own), 0, 1))
+            .shape
+        )
         self.reference = self._refit(self.problem.quick)
-        if self.space:
-            self.start = self.space.position(self.reference.values)
 
     def _refit(self, quick: QuickFitter) -> Refit:
-        if self.space is None:
+        if self.space is None or self.shape is None:
             return Refit(
                 np.empty(0), quick.sky.gains(quick.fit([], np.empty((1, 0)), 1e-6).theta[0])
             )
         profile = Profile(quick, self.space)
-        z = profile.climb(np.clip(self.start, 0, 1)).position
+        z = profile.climb(self.shape.centre, self.shape.root, max_steps=_MAX_STEPS).position
         return Refit(self.space.values(z), quick.sky.gains(profile.solution(z)[1]))
 
     def jackknife(self) -> Refit | None:

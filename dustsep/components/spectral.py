@@ -15,7 +15,7 @@ from dustsep.components.quick import QuickFitter
 from dustsep.errors import UserError
 from dustsep.physics.emission import Dust, Law, parameters_of
 from dustsep.sampling.density import Gaussian
-from dustsep.sampling.maxima import Maximum, climb
+from dustsep.sampling.maxima import Maximum, climb, shape_at
 from dustsep.settings import Array
 
 Bounds = Mapping[str, tuple[float, float]]
@@ -23,6 +23,7 @@ Bounds = Mapping[str, tuple[float, float]]
 _BETA_BOUNDS = (0.5, 3.5)
 _WALL = 1e5  # the stiffness of the bounds on the stand-in sky, where a range has length 1
 _STEP = 1e-5
+_REACH = 0.15
 _STARTS = 16
 _POLISHED = 4
 _MAX_POLISHES = 12
@@ -163,10 +164,17 @@ class Profile:
         value = self.scale * chi2 + self.tilt @ z - (_WALL * outside) @ (_WALL * outside) / 2
         return value, self.scale * gradient + self.tilt - _WALL**2 * outside
 
-    def climb(self, start: Array, tolerance: float = 1e-3, max_steps: int = 200) -> Maximum:
-        return climb(
-            self, start, 1e-4, tolerance=tolerance, reach=0.15, max_steps=max_steps, difference=1e-2
-        )
+    def climb(
+        self,
+        start: Array,
+        widths: Array | float = 1e-4,
+        tolerance: float = 1e-3,
+        max_steps: int = 200,
+    ) -> Maximum:
+        return climb(self, start, widths, tolerance=tolerance, reach=_REACH, max_steps=max_steps)
+
+    def shape_at(self, z: Array) -> Gaussian:
+        return shape_at(self, z, 1e-4, _REACH)
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,12 +203,12 @@ def _set_tilt(problem: Problem, profile: Profile, shape: Gaussian) -> None:
 
 
 def polish(problem: Problem, profile: Profile, start: Array) -> Minimum:
-    """Climb on the tilted stand-in. A move stands only if the real sky is better for it, and is as physical."""
+    """Climb on the tilted stand-in. A move stands only if the real sky is better, and as physical."""
     space, z = profile.space, np.clip(start, 0, 1)
     fit, is_stationary = problem.fit(space.parameters(z)), False
     for _ in range(_MAX_POLISHES):
-        _set_tilt(problem, profile, shape := replace(profile.climb(z, max_steps=1).shape, centre=z))
-        goal = np.clip(profile.climb(z).position, 0, 1)
+        _set_tilt(problem, profile, shape := profile.shape_at(z))
+        goal = np.clip(profile.climb(z, shape.root).position, 0, 1)
         is_stationary = bool(
             np.linalg.norm(shape.whiten(goal)) < 3 * np.sqrt(max(1, fit.chi2 / fit.dof))
         )
@@ -212,7 +220,7 @@ def polish(problem: Problem, profile: Profile, start: Array) -> Minimum:
         if is_stationary or fit is not trial:
             break
     shape, tilt, profile.tilt = (
-        replace(profile.climb(z, max_steps=1).shape, centre=z),
+        profile.shape_at(z),
         profile.tilt,
         np.zeros(len(z)),
     )
@@ -296,6 +304,8 @@ def find_minima(problem: Problem, space: Space, more_starts: Sequence[Array] = (
             start = own.copy()
             start[places] = each.position
             minima.append(polish(problem, Profile(problem.quick, space, oversampling), start))
+    lowest = np.nanmin([each.fit.chi2 for each in minima])
+    minima = [each for each in minima if each.fit.chi2 < lowest + 2 * allowed * oversampling]
     minima.sort(key=lambda each: (not each.fit.physical, np.nan_to_num(each.fit.chi2, nan=np.inf)))
     return [
         each

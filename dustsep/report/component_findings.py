@@ -78,8 +78,9 @@ def _add_fit_quality(best: Dataset, findings: Findings) -> None:
     if abs(chi2 / dof - 1) > max(_POOR_FIT_SIGMAS * scatter, _POOR_FIT_EXCESS):
         if chi2 > dof:
             findings.lead.append(
-                f"The model does not fit to the noise (reduced χ² = {chi2 / dof:.3g}), so its faults outweigh the "
-                "noise. Quote the ranges, which are widened for that, or the jackknife; not the noise rms."
+                f"The model does not fit to the noise (reduced χ² = {chi2 / dof:.3g}), "
+                "so its faults outweigh the noise. "
+                "Quote the ranges, which are widened for that, or the jackknife; not the noise rms."
             )
         else:
             findings.cautions.append(

@@ -73,10 +73,8 @@ def _scatter(dust: Dataset, name: str, tracer: str, unit: str) -> Figure:
         xlabel=f"{tracer} ({unit})", ylabel=f"{name} (µK_RJ)", title=f"{name} against {tracer}"
     )
     if shown.sum() > 10:
-        edges = [
-            np.geomspace(*np.percentile(values[shown], [0.1, 100]) * np.array([0.99, 1.01]), 70)
-            for values in (x, y)
-        ]
+        ends = [np.percentile(values[shown], [0.1, 100]) for values in (x, y)]
+        edges = [np.geomspace(0.99 * low, 1.01 * high, 70) for low, high in ends]
         counts = np.histogram2d(x[shown], y[shown], edges)[0]
         mesh = axes.pcolormesh(*edges, counts.T, norm=LogNorm(1, max(2, counts.max())))
         log_axis(

@@ -28,7 +28,7 @@ def _efficiency(best: Dataset) -> Figure:
         xlabel="frequency (GHz)", ylabel="dust variance left unexplained (%)", title="Efficiency"
     )
     ticks = np.unique(best["frequency"]).round()
-    log_axis(axes, "x", ticks[np.diff(np.log(ticks), prepend=-np.inf) > 0.25])
+    log_axis(axes, "x", ticks[np.diff(np.log(ticks), prepend=-np.inf) > 0.37])
     log_axis(axes, "y")
     return figure
 

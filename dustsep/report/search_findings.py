@@ -29,7 +29,8 @@ def _add_sampler(tree: DataTree, best: Dataset, findings: Findings) -> None:
             else "Raise sampler.draws, or free fewer parameters."
         )
         findings.cautions.append(
-            f"The {kind} sampler has not converged: {figures}, {int(best['divergences'])} divergences. {remedy}"
+            f"The {kind} sampler has not converged: {figures}, "
+            f"{int(best['divergences'])} divergences. {remedy}"
         )
     if "sample_stats" in tree.children:
         findings.statements.append(

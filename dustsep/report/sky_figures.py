@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.colors import AsinhNorm, Normalize
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from xarray import DataArray, DataTree
 
 from dustsep.report.drawing import Picture, picture, plain_numbers
@@ -88,11 +89,16 @@ def draw_map(axes: Any, values: Array, norm: Normalize, colours: Any) -> Any:
 
 def _ticks(norm: Normalize) -> list[float]:
     """Round values that are spread evenly along the colour bar."""
-    values = np.asarray(norm.inverse(np.linspace(0.06, 0.94, 5)))
-    digits = 1 if isinstance(norm, AsinhNorm) else 2
-    values[np.abs(values) < 1e-9 * np.abs(values).max()] = 0
-    rounded = {float(f"{value:.{digits}g}") for value in values}
-    return sorted(tick for tick in rounded if 0 <= norm(tick) <= 1)
+    if isinstance(norm, AsinhNorm):
+        ticks = {
+            float(f"{value:.1g}") for value in np.asarray(norm.inverse(np.linspace(0.06, 0.94, 5)))
+        }
+    else:
+        ticks = {
+            float(f"{value:.8g}")
+            for value in np.round(MaxNLocator(4).tick_values(norm.vmin or 0, norm.vmax or 0), 12)
+        }
+    return sorted(tick for tick in ticks if 0 <= norm(tick) <= 1)
 
 
 def map_figure(

@@ -7,7 +7,8 @@ import numpy as np
 from dustsep.sampling.density import Density, Gaussian
 from dustsep.settings import Array
 
-_LARGEST_DIFFERENCE = 1e-5
+_DIFFERENCE = 0.01  # in σ
+_LARGEST_DIFFERENCE = 1e-4
 _MAX_HALVINGS = 25
 
 
@@ -26,18 +27,39 @@ class Maximum:
         return self.log_density + self.shape.log_volume
 
 
-def _curvature(density: Density, position: Array, gradient: Array, steps: Array) -> Array:
-    shifted = position + np.diag(steps)
-    rows = (gradient - np.array([density(point)[1] for point in shifted])) / steps[:, None]
-    return np.nan_to_num((rows + rows.T) / 2, posinf=0, neginf=0)
+def _root(density: Density, position: Array, gradient: Array, guess: Array, reach: float) -> Array:
+    """A root of the inverse curvature, with saddles turned over and no width beyond `reach`.
 
-
-def _root(curvature: Array, reach: float) -> Array:
-    """A root of the inverse, with saddles turned over and no width beyond `reach`."""
-    scale = np.sqrt(np.abs(np.diag(curvature)) + reach**-2)
+    Differences are taken along the columns of `guess`, an earlier root. Along the coordinates,
+    rounding would swamp the shallow directions of a narrow valley.
+    """
+    steps = guess * np.minimum(_DIFFERENCE, _LARGEST_DIFFERENCE / np.abs(guess).max(axis=0))
+    rows = (gradient - np.array([density(point)[1] for point in position + steps.T])) @ steps
+    curvature, floor = (
+        np.nan_to_num((rows + rows.T) / 2, posinf=0, neginf=0),
+        steps.T @ steps / reach**2,
+    )
+    scale = np.sqrt(np.abs(np.diag(curvature)) + np.diag(floor))
     values, vectors = np.linalg.eigh(curvature / scale / scale[:, None])
-    turned = (vectors * np.abs(values)) @ vectors.T + np.diag((reach * scale) ** -2.0 + 1e-13)
-    return np.linalg.inv(np.linalg.cholesky(turned)).T / scale[:, None]
+    turned = (vectors * (np.abs(values) + 1e-13)) @ vectors.T + floor / scale / scale[:, None]
+    root = steps @ (np.linalg.inv(np.linalg.cholesky(turned)).T / scale[:, None])
+    return np.linalg.qr(
+        root.T, mode="r"
+    ).T  # the same covariance, with columns that cannot collapse
+
+
+def _first_guess(widths: Array | float, size: int) -> Array:
+    return np.asarray(widths) if np.ndim(widths) == 2 else np.diag(0.1 * widths * np.ones(size))
+
+
+def shape_at(
+    density: Density, position: Array, widths: Array | float, reach: float = 3.0
+) -> Gaussian:
+    """The Gaussian that has the density's curvature here."""
+    gradient, root = density(position)[1], _first_guess(widths, len(position))
+    for _ in range(3):
+        root = _root(density, position, gradient, root, 10 * reach)
+    return Gaussian(position, root)
 
 
 def climb(
@@ -48,23 +70,15 @@ def climb(
     tolerance: float = 1e-3,
     reach: float = 3.0,
     max_steps: int = 100,
-    difference: float = 0.01,
 ) -> Maximum:
     """Rise until a step promises less than `tolerance` in log density.
 
-    `widths` is a first guess at how far each coordinate may move before the density changes shape.
-    No step moves a coordinate by more than `reach`. `difference` is the step, in σ, that gives the
-    curvature.
+    `widths` is a first guess at how far each coordinate may move before the density changes shape,
+    or a root of the covariance. No step moves a coordinate by more than `reach`.
     """
-    position, (value, gradient) = start, density(start)
-    differences = np.minimum(_LARGEST_DIFFERENCE, 1e-3 * widths * np.ones_like(start))
-    root = np.diag(differences)
+    position, (value, gradient), root = start, density(start), _first_guess(widths, len(start))
     for _ in range(max_steps if np.isfinite(value) else 0):
-        curvature = _curvature(density, position, gradient, differences)
-        root = _root(curvature, 10 * reach)
-        differences = np.minimum(
-            _LARGEST_DIFFERENCE, difference / np.sqrt(np.abs(np.diag(curvature)) + 1)
-        )
+        root = _root(density, position, gradient, root, 10 * reach)
         white = gradient @ root
         step, promise = root @ white, white @ white / 2
         step /= max(1, np.abs(step).max() / reach)

@@ -88,7 +88,7 @@ def _joint(
         return None
     parameters = parameters | minima[0].parameters
     at_best = sample_point(problem, parameters, settings.model_copy(update={"draws": 10}), seed)
-    posterior, draws = gather(problem, space.names, chains, at_best, settings)
+    posterior, draws = gather(problem, space.names, chains, at_best, settings, seed)
     return BestPoint(parameters, posterior, draws.diagnostics, draws, minima)
 
 

@@ -60,7 +60,7 @@ def predict(folder: Path, settings: Prediction) -> list[Path]:
         values = np.zeros(maps.sizes["pixel"])
         for name, response in zip(laws, responses, strict=True):
             values += response * maps[name].values
-        cards = {
+        cards: dict[str, str | float] = {
             "FREQ": band.frequency_ghz,
             "COMMENT": "Dust alone, at the best point of a dustsep fit.",
         }

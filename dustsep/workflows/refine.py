@@ -65,10 +65,10 @@ class _Refiner:
 
     def _wide_grid(self) -> Grid:
         scans: dict[str, dict[str, dict[str, list[float]]]] = {}
-        for name, limits in zip(self.space.names, self.space.limits, strict=True):
+        for name, (low, high) in zip(self.space.names, self.space.limits, strict=True):
             component, _, key = name.rpartition("_")
             axes = scans.setdefault(f"wide_{component}", {}).setdefault(component, {})
-            axes[key] = np.linspace(*limits, self.settings.wide_points).round(6).tolist()
+            axes[key] = np.linspace(low, high, self.settings.wide_points).round(6).tolist()
         return Grid.model_validate({"scans": scans})
 
     def _with_templates_freed(self, best: Minimum) -> Minimum:

@@ -72,7 +72,7 @@ class Scanner:
             np.float32
         )
 
-    def _fit_batch(self, batch: Batch) -> tuple[Columns, dict[int, Array]]:
+    def fit_batch(self, batch: Batch) -> tuple[Columns, dict[int, Array]]:
         """The points' values, and the maps of those that keep them."""
         each = [dict(zip(batch.names, row, strict=True)) for row in batch.points.tolist()]
         fits = (
@@ -120,7 +120,7 @@ class Scanner:
         store.consolidate()
         return table
 
-    def _batches(self, plan: Plan, pending: Array, *, is_exact: bool) -> list[Batch]:
+    def batches(self, plan: Plan, pending: Array, *, is_exact: bool) -> list[Batch]:
         keeps_maps, groups = np.zeros(len(plan.points), bool), list[Array]()
         for name, kept in plan.kept.items():
             keeps_maps[plan.layout[name][kept]] = True
@@ -153,7 +153,7 @@ class Scanner:
             with self.context.progress(
                 "Fitting points", sum(len(batch.numbers) for batch in batches)
             ) as advance:
-                share_out(self.context.world, batches, self._fit_batch, collect)
+                share_out(self.context.world, batches, self.fit_batch, collect)
         finally:
             table.flush()
 
@@ -162,13 +162,13 @@ class Scanner:
         columns, pending = table.columns, np.flatnonzero(~table.columns["done"])
         if 0 < len(pending) < len(plan.points):
             self.context.say(f"Resuming with {len(pending):,} points left")
-        yield self._batches(plan, pending, is_exact=not self.quick)
+        yield self.batches(plan, pending, is_exact=not self.quick)
         if not self.quick:
             return
         ranked = np.lexsort((columns["chi2_moments"], np.isnan(columns["chi2_moments"])))
         wanted, is_exact = ranked[: self.recomputed], columns["exact"]
         for _ in range(self.recomputed):
-            yield self._batches(plan, wanted[~is_exact[wanted]], is_exact=True)
+            yield self.batches(plan, wanted[~is_exact[wanted]], is_exact=True)
             if (
                 len(wanted := ranked[columns["physical"][ranked]][: self.recomputed]) == 0
                 or is_exact[wanted].all()
@@ -187,7 +187,7 @@ class Scanner:
         world = self.context.world
         if store is None or plan is None:
             while world.from_root(bool):
-                share_out(world, [], self._fit_batch, lambda *_: None)
+                share_out(world, [], self.fit_batch, lambda *_: None)
             return {}
         table = self._open_table(store, plan)
         for batches in self._rounds(plan, table):

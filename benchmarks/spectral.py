@@ -1,0 +1,132 @@
+"""The moments, joint and plain samplers, and the single spectrum in each pixel."""
+
+import time
+
+import numpy as np
+from components import numpy_pass
+from harness import Row, configured, fastest
+from scipy.optimize import least_squares
+
+from dustsep.components.gibbs import Gibbs, sample_point
+from dustsep.components.gibbs_plain import GibbsPlain, plain_chain
+from dustsep.components.single_dust import fit_single_dust
+from dustsep.physics.emission import modified_blackbody
+from dustsep.physics.mixing import Instrument
+from dustsep.sampling.diagnostics import diagnose
+from dustsep.workflows.component_setup import set_up
+from dustsep.workflows.posteriors import sample_best
+from dustsep.workflows.scanning import Scanner
+
+
+def moments():
+    calls, counts = {}, {}
+    for nside in (64, 1024):
+        config, context = configured(f"dataset.nside={nside}", "sampler=moments", "grid=dense")
+        setup = set_up(config, context)
+        scanner, counts[nside] = Scanner(config, setup, context), len(setup.plan.points)
+        batches = scanner.batches(setup.plan, np.arange(counts[nside]), is_exact=False)
+        calls[str(nside)] = lambda scanner=scanner, batches=batches: [
+            scanner.fit_batch(each) for each in batches
+        ]
+    problem = set_up(*configured("dataset.nside=256")).problem
+    baseline = numpy_pass(
+        problem, problem.sky.at({}).design(problem.sky.start_gain, problem.sky.start_theta)
+    )
+    seconds = fastest(5, numpy=baseline, **calls)
+    return [
+        Row(
+            "`sampler=moments`: a point at nside 1024 against 64",
+            f"{seconds['1024'] / seconds['64']:.2f}× as long",
+            "1×",
+        ),
+        Row(
+            "Its points in the time of one NumPy pass at nside 256",
+            f"{counts[1024] * seconds['numpy'] / seconds['1024']:,.0f}",
+            "1,000",
+        ),
+    ]
+
+
+def joint():
+    rows = []
+    for nside in (64, 256):
+        config, context = configured(f"dataset.nside={nside}", "sampler=joint", "sampler.draws=150")
+        problem = set_up(config, context).problem
+        point = fastest(10, fit=lambda problem=problem: problem.fit({"cold_T": 11.1}))["fit"]
+        start = time.perf_counter()
+        best = sample_best(problem, {}, config.sampler, 0, context)
+        points, effective = (
+            (time.perf_counter() - start) / point,
+            best.diagnostics.effective_draws.min(),
+        )
+        what = f"`sampler=joint` at nside {nside}, search included, in grid points"
+        rows.append(
+            Row(what, f"{points:,.0f} for {effective:.0f} effective draws", "2,000 for 400")
+        )
+    return rows
+
+
+def plain_gibbs():
+    """On a sky so small that the plain chain can be run until its mixing is measured."""
+    problem = set_up(*configured("dataset.nside=8", "dataset.use_low_resolution=false")).problem
+    blocked, settings = sample_point(problem, {}, Gibbs(), 0), GibbsPlain(draws=100_000)
+    plain_chain(problem, blocked, GibbsPlain(draws=10, warmup=0), 0, 0)
+    rates = []
+    for draw in (
+        lambda: sample_point(problem, {}, Gibbs(), 0).draws,
+        lambda: np.array([plain_chain(problem, blocked, settings, 0, chain) for chain in range(2)]),
+    ):
+        start, draws = time.perf_counter(), draw()
+        seconds = time.perf_counter() - start
+        rates.append(
+            diagnose(draws[..., -4:].mean(axis=2, keepdims=True)).effective_draws[0] / seconds
+        )
+    return [
+        Row(
+            "`gibbs` against `gibbs_plain`, effective draws a second of the common 857 GHz gain",
+            f"{rates[0] / rates[1]:,.0f}×",
+            "100×",
+        )
+    ]
+
+
+def single_dust():
+    group = set_up(*configured("dataset.nside=64")).problem.group
+    instrument, random = Instrument(group.bands), np.random.default_rng(0)
+    rms, truth = (
+        group.typical_weights**-0.5,
+        random.uniform([50, 14, 1.3], [2000, 25, 2.0], (49152, 3)),
+    )
+
+    def model(values):
+        return instrument.weights @ (
+            1e-6 * values[0] * modified_blackbody(instrument.nodes, *values[1:], 545.0)
+        )
+
+    data = random.normal(np.transpose([model(row) for row in truth]), rms[:, None])
+    variance = np.broadcast_to(rms[:, None] ** 2, data.shape)
+
+    def scipy_fits():
+        return np.array(
+            [
+                least_squares(lambda p, d=d: (model(p) - d) / rms, [300, 19, 1.6], method="lm").x
+                for d in data.T[:300]
+            ]
+        )
+
+    seconds = fastest(3, ours=lambda: fit_single_dust(instrument, data, variance), scipy=scipy_fits)
+    ours = fit_single_dust(instrument, data, variance)
+    gap = (
+        np.abs(np.array(ours[:3])[:, :300] - scipy_fits().T) / np.array(ours[3:6])[:, :300]
+    ).max()
+    ratio = seconds["scipy"] / 300 / (seconds["ours"] / len(truth))
+    return [
+        Row(
+            "One modified blackbody in each pixel, against `least_squares`",
+            f"{ratio:.0f}× (they agree to {gap:.0e}σ)",
+            "100×",
+        )
+    ]
+
+
+BENCHMARKS = [moments, joint, plain_gibbs, single_dust]
