@@ -195,11 +195,12 @@ def test_a_posterior_against_its_bound_is_named():
     assert mean(freed, "offset") == pytest.approx(2.05, abs=0.01)
 
 
-def test_a_rival_maximum_is_kept_in_view():
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rival_maximum_is_kept_in_view(seed):
     """Three parallel lines, mirrored about the middle one, which two can share in either way."""
     x, y, *_ = lines(8, [60, 60], [0.1, 0.1], offsets=[0.0, 0.1], sigma=(1e-4, 0.005))
     mirrored = np.concatenate([x, x]), np.concatenate([y, 0.2 * x - y])
-    fit = fit_mixture(*mirrored, 1e-4, 0.005, draws=200)
+    fit = fit_mixture(*mirrored, 1e-4, 0.005, draws=200, seed=seed)
     assert fit["rival_maxima"] >= 1
     assert fit["maximum_log_mass"][1] > -10
 

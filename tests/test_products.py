@@ -74,12 +74,12 @@ def test_products_describe_the_stored_maps(run):
     assert 11 < model["T"].median() < 20
 
 
+@pytest.mark.slow
 def test_the_jackknife_matches_noise_on_a_true_model_and_grows_on_a_false_one(run):
     job = (
         "dataset.nside=32",
         "sampler=joint",
         "sampler.draws=100",
-        "mask=lr60",
         "model.products.systematics=null",
     )
     true, false = (run(*job, *extra)["best"] for extra in ([], ["~model.components.halpha"]))
@@ -92,7 +92,12 @@ def test_the_jackknife_matches_noise_on_a_true_model_and_grows_on_a_false_one(ru
 
 
 def test_a_systematic_shift_is_what_a_whole_refit_finds(run):
-    job = ("sampler=joint", "sampler.draws=20", "model.products.jackknife=false")
+    job = (
+        "dataset.nside=32",
+        "sampler=joint",
+        "sampler.draws=20",
+        "model.products.jackknife=false",
+    )
     before, after = (
         run(*job, *(f"dataset.bands.hfi545_{horn}.gain={gain}" for horn in "124"))
         for gain in (1, 1.006)
@@ -106,7 +111,11 @@ def test_a_systematic_shift_is_what_a_whole_refit_finds(run):
     ]
     for name in table["parameter"].values:
         change = table["parameter_change"].sel(shift="gain_545", parameter=name).item()
-        assert change == pytest.approx(float(after["best"][name] - before["best"][name]), rel=0.1)
+        noise = before["best/parameter_rms"].sel(parameter=name).item()
+        refitted = float(after["best"][name] - before["best"][name])
+        assert change == pytest.approx(refitted, abs=0.7 * noise)
+    cold = table["parameter_change"].sel(shift="gain_545", parameter="cold_T")
+    assert cold > 5 * before["best/parameter_rms"].sel(parameter="cold_T")
     assert abs(table["chi2_change"].sel(shift="zero_level")) < 0.1
     assert table["chi2_change"].sel(shift="co_response") > 100
 

@@ -12,6 +12,7 @@ from dustsep.components.quick import QuickFitter
 from dustsep.components.spectral import Profile, Space
 from dustsep.physics.bands import Band, Bandpass
 from dustsep.physics.emission import Dust, Line
+from dustsep.sampling.density import Gaussian
 from dustsep.settings import Array, Nside, Settings
 
 _MIN_REGIONS = 8
@@ -50,12 +51,10 @@ class Refitter:
     def __init__(self, problem: Problem, best: Mapping[str, float], names: list[str]) -> None:
         self.problem, self.names = problem.variation(best), names
         self.space = Space(self.problem, names) if names else None
-        self.shape = (
-            self.space
-            and Profile(self.problem.quick, self.space)
-            .climb(np.clip(self.space.position(self.space.own), 0, 1))
-            .shape
-        )
+        self.shape: Gaussian | None = None
+        if self.space:
+            start = np.clip(self.space.position(self.space.own), 0, 1)
+            self.shape = Profile(self.problem.quick, self.space).climb(start).shape
         self.reference = self._refit(self.problem.quick)
 
     def _refit(self, quick: QuickFitter) -> Refit:

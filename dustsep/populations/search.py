@@ -62,6 +62,12 @@ def _starts(posterior: LinePosterior, random: np.random.Generator) -> Iterator[A
         yield posterior.coordinates.position(rows)
         rows[-1] = [0.0, points.y.mean(), points.y.var(), points.y.var(), 0.7, 0.05]  # and flat
         yield posterior.coordinates.position(rows)
+        residuals = points.y - slope * points.x
+        for level in np.quantile(residuals, [0.1, 0.9]) if posterior.model.offset else ():
+            rows = base.copy()  # a thin last line along either edge of the others
+            rows[:, SLOPE] += 0.1 * scatter / points.x.std() * np.arange(lines)[::-1]
+            rows[-1] = [slope, level, variance / 30, variance / 30, 0.7, 0.25]
+            yield posterior.coordinates.position(rows)
     for attempt in range(3 + _STARTS_PER_EXTRA_LINE * (lines - 1)):
         rows = base.copy()
         rows[:, LINK] = (0.7, 0.0, 0.95)[attempt % 3]

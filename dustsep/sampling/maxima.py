@@ -43,9 +43,8 @@ def _root(density: Density, position: Array, gradient: Array, guess: Array, reac
     values, vectors = np.linalg.eigh(curvature / scale / scale[:, None])
     turned = (vectors * (np.abs(values) + 1e-13)) @ vectors.T + floor / scale / scale[:, None]
     root = steps @ (np.linalg.inv(np.linalg.cholesky(turned)).T / scale[:, None])
-    return np.linalg.qr(
-        root.T, mode="r"
-    ).T  # the same covariance, with columns that cannot collapse
+    # The same covariance, with columns that cannot collapse.
+    return np.asarray(np.linalg.qr(root.T, mode="r")).T
 
 
 def _first_guess(widths: Array | float, size: int) -> Array:
