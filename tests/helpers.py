@@ -1,5 +1,7 @@
 """Small things that several test files need."""
 
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,8 +16,10 @@ from dustsep.cluster.team import Team
 from dustsep.cluster.world import World
 from dustsep.workflows.context import Context, user_console
 
-MPIEXEC = Path(sys.executable).with_name("mpiexec")
-needs_mpi = pytest.mark.skipif(not MPIEXEC.exists(), reason="the mpich extra is not installed")
+LAUNCHER = os.environ.get("DUSTSEP_TEST_LAUNCHER", "").split() or [
+    Path(sys.executable).with_name("mpiexec")
+]
+needs_mpi = pytest.mark.skipif(not shutil.which(LAUNCHER[0]), reason="there is no MPI launcher")
 
 
 def configured(*overrides, config_dirs=()):
@@ -24,7 +28,7 @@ def configured(*overrides, config_dirs=()):
 
 
 def launch(ranks, *arguments, program=("-m", "dustsep"), **options):
-    command = [MPIEXEC, "-n", str(ranks), sys.executable, *program, *arguments]
+    command = [*LAUNCHER, "-n", str(ranks), sys.executable, *program, *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
 
 

@@ -105,3 +105,29 @@ def test_a_launcher_from_another_mpi_is_refused(tmp_path, cache):
     done = run_alone(cache, f"output={tmp_path}", OMPI_COMM_WORLD_SIZE="4")
     assert done.returncode == 2
     assert "the launcher started 4 processes" in done.stderr
+
+
+@needs_mpi
+def test_spare_ranks_split_a_points_pixels_and_change_no_bit(tmp_path, cache, run):
+    job = ("dataset.nside=64", "grid=single", "grid.scans.two.cold.T=[11,12]", "report=false")
+    done = launch(4, *job, cache, f"output={tmp_path}")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert_same_bits(dustsep.open_result(tmp_path), run(*job))
+    program = """
+from dustsep.cluster.scheduler import share_in_groups
+from dustsep.cluster.team import Team
+from dustsep.cluster.world import join_world
+world, team = join_world(), Team()
+share_in_groups(world, team, "ab", lambda job: team.total_of(lambda _: 100**world.rank, 20, ()), print)
+"""
+    assert launch(4, program=("-c", program)).stdout == "a 100010.0\nb 10001000.0\n"
+
+
+@needs_mpi
+def test_a_killed_rank_ends_the_job(tmp_path, cache):
+    program = FAILING.format(rank=1, error="__import__('signal').raise_signal(9) or ValueError")
+    done = launch(
+        2, "dataset.nside=16", "grid=dense", cache, f"output={tmp_path}", program=("-c", program)
+    )
+    assert done.returncode != 0
+    assert dustsep.open_result(tmp_path).attrs["status"] == "running"

@@ -1,19 +1,25 @@
 """The command line, and what happens when a rank fails."""
 
 import argparse
+import errno
+import signal
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from dustsep.app.locations import BUILT_IN, group_options
 from dustsep.cluster.world import AgreedError, World, join_world
 from dustsep.errors import UserError
 
-_USER_ERROR, _CRASH, _INTERRUPTED = 2, 1, 130
+_USER_ERROR, _CRASH, _SIGNALLED = 2, 1, 128
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_SAVING_SECONDS = 10.0  # that a signalled rank leaves rank 0, to save finished work
 _ROOT_HEAD_START = 1.0  # seconds, so that a fault common to all ranks is reported once
 
+_RESUMES = "The same command with the same output resumes."
 _EXAMPLES = """\
 examples:
   dustsep                                          simulated sky, hot/cold model, report
@@ -35,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("overrides", nargs="*", help="group=option, key=value or ~key, as in Hydra")
     parser.add_argument("-h", "--help", action="store_true", help="show this text")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over key=a,b,c")
+    parser.add_argument("--only", type=int, metavar="N", help="do only run N of a sweep")
     parser.add_argument(
         "-cd",
         "--config-dir",
@@ -71,25 +78,48 @@ def _show_config(arguments: argparse.Namespace) -> None:
 
 
 def _run(arguments: argparse.Namespace, world: World) -> None:
-    from dustsep.app.tasks import execute, plan_runs
+    from dustsep.app.tasks import compare_runs, execute, plan_runs
     from dustsep.workflows.context import user_console
 
     console = user_console(quiet=not world.is_root)
     runs = world.from_root(
         lambda: plan_runs(arguments.overrides, arguments.config_dir, is_sweep=arguments.multirun)
     )
+    if arguments.only not in (None, *range(len(runs))):
+        raise UserError(f"--only {arguments.only}: the runs are numbered 0 to {len(runs) - 1}.")
     for number, (run, label) in enumerate(runs):
-        if arguments.multirun:
-            console.print(
-                f"Run {number} of 0 to {len(runs) - 1}: {label}", style="bold", soft_wrap=True
-            )
-        execute(run, world, console)
+        if arguments.only in (None, number):
+            if arguments.multirun:
+                console.print(
+                    f"Run {number} of 0 to {len(runs) - 1}: {label}", style="bold", soft_wrap=True
+                )
+            folder = execute(run, world, console)
+    if arguments.multirun and arguments.only is None and folder and world.is_root:
+        compare_runs(folder.parent, console)
+
+
+@contextmanager
+def _stopping_on_signals() -> Iterator[None]:
+    """Unwind as on Ctrl-C, which saves finished work. A second signal must not cut that short."""
+
+    def stop(number: int, _: object) -> None:
+        for each in _STOP_SIGNALS:
+            signal.signal(each, signal.SIG_IGN)
+        raise KeyboardInterrupt(number)
+
+    before = {number: signal.signal(number, stop) for number in _STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            if signal.getsignal(number) is stop:
+                signal.signal(number, handler)
 
 
 def _fail(world: World, message: str, status: int) -> int:
     """One rank's failure ends them all: the others would wait for it for ever."""
     if not world.is_root:
-        time.sleep(_ROOT_HEAD_START)
+        time.sleep(_SAVING_SECONDS if status > _SIGNALLED else _ROOT_HEAD_START)
         message = f"on rank {world.rank}: {message}"
     print(f"dustsep: {message}", file=sys.stderr)
     if world.size > 1:
@@ -109,17 +139,19 @@ def main(argv: Sequence[str] | None = None) -> int:
             _show_config(arguments)
         else:
             world = join_world()
-            _run(arguments, world)
+            with _stopping_on_signals():
+                _run(arguments, world)
     except AgreedError as error:
         if world.is_root:
             print(f"dustsep: {error}", file=sys.stderr)
         return _USER_ERROR
     except (UserError, OSError) as error:
-        return _fail(world, str(error), _USER_ERROR)
-    except KeyboardInterrupt:
-        return _fail(
-            world, "interrupted. The same command with the same output resumes.", _INTERRUPTED
-        )
+        is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        advice = f". The disk of `output` or `cache_dir` is full; make room. {_RESUMES}" * is_full
+        return _fail(world, f"{error}{advice}", _USER_ERROR)
+    except KeyboardInterrupt as stop:
+        number = signal.Signals(stop.args[0] if stop.args else signal.SIGINT)
+        return _fail(world, f"interrupted by {number.name}. {_RESUMES}", _SIGNALLED + number)
     except Exception:
         return _fail(world, f"internal error\n{traceback.format_exc()}", _CRASH)
     return 0

@@ -29,7 +29,7 @@ class StoredRun:
 
 
 def _validate(values: dict[str, Any]) -> RunConfig | StoredRun:
-    if (task := values.get("task")) in ("report", "predict"):
+    if (task := values.get("task")) in ("report", "export", "predict"):
         if not isinstance(values.get("output"), str):
             raise UserError(f"task={task} reads an earlier run. Name its folder with output=...")
         prediction = (
@@ -48,12 +48,15 @@ def plan_runs(
     if not is_sweep:
         return [(_validate(compose(expand(overrides, is_sweep=False)[0][0], config_dirs)), "")]
     from dustsep.results.run_folder import new_folder
+    from dustsep.results.store import stored_attributes
 
     runs = []
     for changes, swept in expand(overrides, is_sweep=True):
         with concerning(" ".join(swept) or "sweep"):
             runs.append((_validate(compose(changes, config_dirs)), " ".join(swept)))
     fresh = new_folder() if any(run.folder is None for run, _ in runs) else Path()
+    if held := [run.folder for run, _ in runs if run.folder and stored_attributes(run.folder)]:
+        raise UserError(f"{held[0]} holds a single run, not a sweep. Choose another `output`.")
     numbered: list[tuple[RunConfig | StoredRun, str]] = []
     for number, (run, label) in enumerate(runs):
         folder = (run.folder or fresh) / str(number)
@@ -77,10 +80,30 @@ def _conclude(folder: Path, context: Context, *, with_report: bool) -> None:
         context.say(f"Report: {write_report(tree, folder)}")
 
 
+def compare_runs(folder: Path, console: Console) -> None:
+    from dustsep.report.findings import print_findings
+    from dustsep.report.page import REPORT_NAME
+    from dustsep.report.sweep import sweep_runs, write_sweep
+
+    if sweep_runs(folder):
+        print_findings(write_sweep(folder), console)
+        console.print(f"Sweep: {folder / 'sweep.csv'} and {folder / REPORT_NAME}", soft_wrap=True)
+
+
 def _do_stored_task(run: StoredRun, context: Context) -> None:
+    from dustsep.report.sweep import sweep_runs
+    from dustsep.results.store import stored_attributes
+
     if run.prediction:
         for path in predict(run.folder, run.prediction):
             context.say(f"Wrote {path}")
+    elif run.task == "export":
+        from dustsep.results.export import export
+        from dustsep.sky.map_files import write_maps
+
+        context.say(f"Wrote {len(export(run.folder, write_maps))} files in {run.folder / 'export'}")
+    elif not stored_attributes(run.folder) and sweep_runs(run.folder):
+        compare_runs(run.folder, context.console)
     else:
         _conclude(run.folder, context, with_report=True)
 

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
+from dustsep.cluster.team import Team
 from dustsep.cluster.world import World, wait_until
 from dustsep.errors import UserError
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
-_JOB, _RESULT = 1, 2
+_JOB, _RESULT, _GROUP_RESULT = 1, 2, 3
 _POLL_SECONDS = 1e-3
 
 
@@ -21,19 +22,52 @@ def share_out(
     jobs: Sequence[Job],
     work: Callable[[Job], Result],
     collect: Callable[[Job, Result], None],
+    idle: Callable[[], None] = lambda: None,
 ) -> None:
     """Run `work` once on each job, on whichever rank is free, and `collect` on rank 0.
 
-    Only rank 0's `jobs` are read. Results arrive in no fixed order. An exception on another rank
-    is raised on rank 0; the caller must then abort the world.
+    Only rank 0's `jobs` are read, and it calls `idle` while it waits. Results arrive in no fixed
+    order. An exception on another rank is raised on rank 0; the caller must then abort the world.
     """
     if world.size == 1:
         for job in jobs:
             collect(job, work(job))
     elif world.is_root:
-        _Dispatcher(world, jobs, work, collect).run()
+        _Dispatcher(world, jobs, work, collect).run(idle)
     else:
         _serve(world.comm, work)
+
+
+def share_in_groups(
+    world: World,
+    team: Team,
+    jobs: Sequence[Job],
+    work: Callable[[Job], Result],
+    collect: Callable[[Job, Result], None],
+    idle: Callable[[], None] = lambda: None,
+) -> None:
+    """As `share_out`; but with ranks to spare, a group runs each job and splits `team`'s sums."""
+    few = world.from_root(lambda: jobs if 2 * len(jobs) <= world.size else [])
+    if not few:
+        return share_out(world, jobs, work, collect, idle)
+    group = world.comm.Split(world.rank % len(few), world.rank)
+    with team.spread_over(World(group)):
+        result = work(few[world.rank % len(few)])
+    group.Free()
+
+    def has_result() -> bool:
+        idle()
+        return world.comm.iprobe(tag=_GROUP_RESULT)
+
+    if world.is_root:
+        collect(few[0], result)
+        for _ in few[1:]:
+            wait_until(has_result)
+            leader, result = world.comm.recv(tag=_GROUP_RESULT)
+            collect(few[leader], result)
+    elif world.rank < len(few):
+        wait_until(world.comm.isend((world.rank, result), dest=0, tag=_GROUP_RESULT).Test)
+    return None
 
 
 def _serve(comm: Any, work: Callable[[Any], Any]) -> None:
@@ -44,7 +78,7 @@ def _serve(comm: Any, work: Callable[[Any], Any]) -> None:
             break
         try:
             result = work(order[0])
-        except UserError as error:
+        except (UserError, OSError) as error:
             result = error
         except Exception:
             result = RuntimeError(f"on rank {comm.rank}:\n{traceback.format_exc()}")
@@ -92,7 +126,7 @@ class _Dispatcher:
         self.collect(job, result)
         self.unfinished -= 1
 
-    def run(self) -> None:
+    def run(self, idle: Callable[[], None]) -> None:
         # Not a `with` block: after a failure, nothing should wait for the job in progress.
         helper = ThreadPoolExecutor(1)
         for rank in list(self.lent)[: max(len(self.waiting) - 1, 0)]:
@@ -113,6 +147,7 @@ class _Dispatcher:
                 self._supply(rank)
                 self._finish(job, result)
             else:
+                idle()
                 wait([self.own[0][1] if self.own else Future()], timeout=_POLL_SECONDS)
         helper.shutdown()
         self.sends += [self.comm.isend(None, dest=rank, tag=_JOB) for rank in self.lent]

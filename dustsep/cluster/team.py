@@ -1,12 +1,14 @@
-"""The threads that share one job's pixels."""
+"""The threads, and at times the ranks, that share one job's pixels."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
 
 import numpy as np
 
+from dustsep.cluster.world import World
 from dustsep.settings import Array
 
 Item = TypeVar("Item")
@@ -14,6 +16,7 @@ Value = TypeVar("Value")
 
 # Waking a thread costs about as much as one piece of a pixel pass.
 _PIECES_WORTH_A_THREAD = 4
+_PIECES_WORTH_A_MESSAGE = 12
 
 
 @cache
@@ -25,7 +28,16 @@ class Team:
     """Runs work that releases the GIL on several threads, with results that ignore their number."""
 
     def __init__(self, threads: int = 1) -> None:
-        self.threads = threads
+        self.threads, self._ranks = threads, World()
+
+    @contextmanager
+    def spread_over(self, ranks: World) -> Iterator[None]:
+        """Split each `total` among these ranks, which must all make the same calls meanwhile."""
+        self._ranks = ranks
+        try:
+            yield
+        finally:
+            self._ranks = World()
 
     def map(self, work: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
         """`work` on each item, in order. `work` must not use the team itself."""
@@ -34,23 +46,33 @@ class Team:
         return list(_pool(self.threads).map(work, items))
 
     def total(
-        self, work: Callable[[int, int, Array], None], pieces: int, shape: tuple[int, ...]
+        self,
+        work: Callable[[int, int, Array], None],
+        pieces: int,
+        shape: tuple[int, ...],
+        also: Sequence[Array] = (),
     ) -> Array:
         """Add partial sums in order. `work(first, last, partials)` fills `partials[first:last]`.
 
         Every sum over pixels goes through here. The pieces are fixed by the sky alone, so who
-        computes each one changes no bit.
+        computes each one changes no bit. `also` are arrays of zeros that `work` fills in part.
         """
         partials = np.zeros((pieces, *shape))
-        shares = max(1, min(self.threads, pieces // _PIECES_WORTH_A_THREAD))
-        edges = [pieces * share // shares for share in range(shares + 1)]
+        ranks, first, count = self._ranks, 0, pieces
+        if is_spread := ranks.size > 1 and pieces >= _PIECES_WORTH_A_MESSAGE:
+            first = pieces * ranks.rank // ranks.size
+            count = pieces * (ranks.rank + 1) // ranks.size - first
+        shares = max(1, min(self.threads, count // _PIECES_WORTH_A_THREAD))
+        edges = [first + count * share // shares for share in range(shares + 1)]
         others = [
             _pool(self.threads).submit(work, edges[share], edges[share + 1], partials)
             for share in range(1, shares)
         ]
-        work(0, edges[1], partials)
+        work(first, edges[1], partials)
         for other in others:
             other.result()
+        for values in (partials, *also) if is_spread else ():
+            ranks.add_up(values)  # only one rank's is not 0, so no bit changes
         return partials[0] if pieces == 1 else np.asarray(partials.sum(axis=0))
 
     def total_of(self, piece: Callable[[int], Array], pieces: int, shape: tuple[int, ...]) -> Array:

@@ -4,9 +4,12 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from dustsep.errors import UserError
+
+if TYPE_CHECKING:
+    from dustsep.settings import Array
 
 Value = TypeVar("Value")
 
@@ -57,6 +60,13 @@ class World:
         if complaint is not None:
             raise AgreedError(complaint)
         return cast(Value, value if self.is_root else shared)
+
+    def add_up(self, values: "Array") -> None:
+        """Replace `values` by their sum over the ranks."""
+        from mpi4py import MPI
+
+        wait_until(self.comm.Ibarrier().Test)
+        self.comm.Allreduce(MPI.IN_PLACE, values)
 
     def fair_threads(self) -> int:
         """The cores that this rank may use, divided among the ranks that may use them too."""

@@ -13,6 +13,7 @@ from dustsep.physics.emission import Dust, Law, parameters_of
 from dustsep.settings import Array, Name, Nside, Positive, Settings
 
 MAX_POINTS = 2_000_000
+MAX_KEPT = 5000  # each kept map is a file
 
 Axis = Annotated[
     tuple[float, ...],
@@ -157,6 +158,10 @@ class Plan:
         # For each scan, the number of the point at each place in it.
         self.layout = {s.name: p.reshape(s.shape) for s, p in zip(self.scans, places, strict=False)}
         self.kept = self._kept(grid.keep)
+        if (count := sum(int(kept.sum()) for kept in self.kept.values())) > MAX_KEPT:
+            raise UserError(
+                f"grid.keep asks for the maps of {count:,} points, and the limit is {MAX_KEPT:,}."
+            )
         self.preferred: int | None = (
             None  # the best point, if it lies within the range of the lowest
         )

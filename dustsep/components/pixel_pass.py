@@ -187,10 +187,11 @@ def pixel_pass(
     """One read of the sky. `masks` are the flag bits for χ², the monopoles and the gains."""
     bands, count = len(design.gain), len(pixels.flags)
     end = 2 + bands + len(design.gain_bands)
-    cells = np.empty(requests.cell_count(count) if len(requests.cells) else 0)
+    cells = np.zeros(requests.cell_count(count) if len(requests.cells) else 0)
     sums = team.total(
         lambda *share: sweep(pixels, design, masks, requests, cells, *share),
         -(-count // SLAB),
         (end + 6 * len(requests.comparisons),),
+        also=[cells],
     )
     return PassSums(sums[0], int(sums[1]), sums[2:end], sums[end:].reshape(-1, 6), cells)

@@ -1,6 +1,7 @@
 """`report.html`: one page that needs no other file and no network."""
 
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import matplotlib
@@ -14,6 +15,7 @@ from dustsep.report.fit_figures import fit_sections
 from dustsep.report.mixture_figures import mixture_sections
 from dustsep.report.scan_figures import scan_pictures
 from dustsep.report.sky_figures import component_pictures
+from dustsep.report.text import Findings
 
 REPORT_NAME = "report.html"
 
@@ -26,10 +28,14 @@ def _sections(tree: DataTree) -> dict[str, list[Picture]]:
     return {title: pictures for title, pictures in sections.items() if pictures}
 
 
-def write_report(tree: DataTree, folder: Path) -> Path:
+def write_page(
+    folder: Path,
+    findings: Findings,
+    sections: dict[str, list[Picture]],
+    versions: dict[str, str],
+    config: Any,
+) -> Path:
     """Write the page, and its figures again as files of their own."""
-    with matplotlib.rc_context(STYLE):
-        sections = _sections(tree)
     (folder / "figures").mkdir(exist_ok=True)
     for picture in (picture for pictures in sections.values() for picture in pictures):
         (folder / "figures" / f"{picture.name}.png").write_bytes(picture.png)
@@ -38,12 +44,19 @@ def write_report(tree: DataTree, folder: Path) -> Path:
     )
     page = environment.get_template("page.html").render(
         name=folder.absolute().name,
-        findings=findings_of(tree),
+        findings=findings,
         sections=sections,
-        versions=tree.attrs["versions"],
-        config=yaml.safe_dump(
-            tree.attrs["config"], sort_keys=False, default_flow_style=None, allow_unicode=True
-        ),
+        versions=versions,
+        config=config
+        and yaml.safe_dump(config, sort_keys=False, default_flow_style=None, allow_unicode=True),
     )
     (folder / REPORT_NAME).write_text(page, encoding="utf-8")
     return folder / REPORT_NAME
+
+
+def write_report(tree: DataTree, folder: Path) -> Path:
+    with matplotlib.rc_context(STYLE):
+        sections = _sections(tree)
+    return write_page(
+        folder, findings_of(tree), sections, tree.attrs["versions"], tree.attrs["config"]
+    )

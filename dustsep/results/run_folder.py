@@ -1,6 +1,7 @@
 """A run's folder: starting a result in it, resuming one, and refusing to mix two."""
 
 import fcntl
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -11,6 +12,8 @@ from typing import Any
 
 from dustsep.errors import UserError
 from dustsep.results.store import FORMAT_VERSION, Store, stored_attributes
+
+CHECKPOINTS = ".checkpoints"  # in the run folder, until the run is complete
 
 # Keys that change no number in a result.
 _FREE_KEYS = ("task", "output", "threads", "report", "cache_dir")
@@ -74,14 +77,14 @@ def _versions() -> dict[str, str]:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    # The kernel drops this lock when its holder dies, so a dead job blocks no successor.
-    with (folder / ".lock").open("a") as lock:
+def locked(path: Path, *, wait: bool = False) -> Iterator[None]:
+    """The kernel drops this lock when its holder dies, so a dead job blocks no successor."""
+    with path.open("a") as lock:
         try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except (BlockingIOError, PermissionError):
             raise UserError(
-                f"another job is writing to {folder}. Choose another `output`."
+                f"another job is writing to {path.parent}. Choose another `output`."
             ) from None
         yield
 
@@ -92,7 +95,7 @@ def writing(
 ) -> Iterator[Store | None]:
     """The store to fill, new or resumed; or None if the same run is already complete there."""
     folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
+    with locked(folder / ".lock"):
         check_same_config(folder, config)
         stored = stored_attributes(folder) or {}
         old = stored.get("input_checksums", checksums)
@@ -108,6 +111,9 @@ def writing(
             yield None
             return
         store = Store(folder)
+        store.clear_debris()
+        if not stored:
+            shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
         store.set_attributes(
             format_version=FORMAT_VERSION,
             status="running",
@@ -120,10 +126,7 @@ def writing(
             yield store
         except Exception:
             with suppress(OSError):  # the disk may be what failed
-                store.set_attributes(status="failed")
-                store.consolidate()
+                store.consolidate(status="failed")
             raise
-        # Index first: a result that says it is complete must show all its nodes.
-        store.consolidate()
-        store.set_attributes(status="complete")
-        store.consolidate()
+        shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+        store.consolidate(status="complete")

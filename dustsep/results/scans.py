@@ -81,6 +81,9 @@ class ScanTable:
         for name, value in values.items():
             self.columns[name][point] = value
         self.columns["done"][point] = self._unsaved[point] = True
+        self.flush_if_due()
+
+    def flush_if_due(self) -> None:
         if time.monotonic() > self._flush_time:
             self.flush()
 

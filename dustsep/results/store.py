@@ -1,5 +1,7 @@
 """A Zarr v3 folder that plain `xarray.open_datatree` opens. One process writes it."""
 
+import os
+import shutil
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -70,8 +72,17 @@ def map_attributes(nside: int) -> dict[str, Any]:
 
 class Store:
     def __init__(self, folder: Path) -> None:
-        self.path = folder / STORE_NAME
+        self.path, self._discarded = folder / STORE_NAME, folder / ".discarded"
         self.root = zarr.open_group(self.path, mode="a", zarr_format=3, use_consolidated=False)
+
+    def clear_debris(self) -> None:
+        """Remove the temporary files and empty nodes that a killed writer left."""
+        shutil.rmtree(self._discarded, ignore_errors=True)
+        for file in list(self.path.rglob("*.partial")):
+            file.unlink()
+        for folder, _, _ in os.walk(self.path, topdown=False):
+            if not os.listdir(folder):
+                os.rmdir(folder)
 
     def set_attributes(self, **attributes: Any) -> None:
         self.root.update_attributes(attributes)
@@ -110,6 +121,8 @@ class Store:
 
     def write(self, path: str, node: Node, attributes: Mapping[str, Any] | None = None) -> None:
         """Replace a node and all below it."""
+        if (self.path / path).exists():  # in one step: half of a node could pass for a whole one
+            shutil.rmtree((self.path / path).rename(self._discarded))
         self.root.create_group(path, overwrite=True, attributes=dict(attributes or {}))
         for name, variable in node.items():
             values: Array = np.asarray(variable.values)
@@ -127,11 +140,13 @@ class Store:
     def is_done(self, path: str) -> bool:
         return self.has(path) and "done" in self.root[path].attrs
 
-    def consolidate(self) -> None:
-        """Index the nodes. A stale index hides new ones, and with none xarray warns."""
+    def consolidate(self, **attributes: Any) -> None:
+        """Index the nodes, and only then set `attributes`. A stale index hides new nodes."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
-            zarr.consolidate_metadata(self.path)
+            indexed = zarr.consolidate_metadata(self.path)
+            if attributes:
+                indexed.update_attributes(attributes)
 
 
 def stored_attributes(folder: Path) -> dict[str, Any] | None:
@@ -159,6 +174,25 @@ def open_result(path: str | Path) -> "xarray.DataTree":
 
     folder = Path(path).expanduser()
     folder = folder.parent if folder.name == STORE_NAME else folder
-    if stored_attributes(folder) is None:
+    if (attributes := stored_attributes(folder)) is None:
         raise UserError(f"{folder} holds no {STORE_NAME}. Name the folder of an earlier run.")
-    return xarray.open_datatree(folder / STORE_NAME, engine="zarr", chunks=None, cache=False)
+    options: dict[str, Any] = {"engine": "zarr", "chunks": None, "cache": False}
+    if attributes["status"] == "complete":
+        return xarray.open_datatree(folder / STORE_NAME, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Object at .* is not recognized")
+        nodes = xarray.open_groups(folder / STORE_NAME, consolidated=False, **options)
+    return xarray.DataTree.from_dict(
+        {path: node for path, node in nodes.items() if _is_whole(path, nodes)}
+    )
+
+
+def _is_whole(path: str, nodes: Mapping[str, "xarray.Dataset"]) -> bool:
+    """Of an unfinished run's nodes, only begun scans and finished mixtures can be trusted."""
+    parts = path.split("/")[1:]
+    if parts[0] == "kept":
+        parts[0] = "scans"
+    depth = {"scans": 2, "mixture": 2, "mixture_models": 3}.get(parts[0], 0)
+    owner = nodes.get("/" + "/".join(parts[:depth]))
+    is_marked = owner is not None and ("done" in owner.attrs or "done" in owner)
+    return path == "/" or (0 < depth <= len(parts) and is_marked)

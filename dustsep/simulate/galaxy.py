@@ -3,6 +3,10 @@
 Its maps obey the fit's zero-level rules, so fitted maps can be compared with them directly.
 """
 
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
 import numpy as np
 
 from dustsep.sampling.streams import stream
@@ -20,59 +24,91 @@ UNITS = {
     "cii": "nW m-2 sr-1",
 }
 
+_CO_RATIOS = {"co10": 0.04, "co21": 0.024, "co32": 0.012}
+_SLOPES_AND_KNEES = {
+    **dict.fromkeys(("clouds", "cold", "hot", "near", *_CO_RATIOS), (-2.7, 4.0)),
+    **dict.fromkeys(("filaments", "loops"), (-3.6, 8.0)),
+    "warp": (-4.0, 4.0),
+    "molecules": (-2.4, 10.0),
+    "ionised": (-3.0, 8.0),
+}
+_PIECE = 1 << 16
 
-def _without_intercept(dust: Array, hi: Array) -> Array:
-    diffuse = hi < 4
-    return np.asarray(dust - np.float32(np.polyfit(hi[diffuse].astype(float), dust[diffuse], 1)[1]))
+
+def _blank_map(nside: int, folder: Path | None) -> Array:
+    """Backed by a nameless file, so that two dozen maps need not fit in memory."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        # Written out, as a full disk under a sparse mapping ends the process with no message.
+        np.zeros(sphere.pixel_count(nside), np.float32).tofile(file)
+        return np.asarray(np.memmap(file, np.float32, "r+"))
 
 
-def galaxy(nside: int, seed: int, threads: int = 1) -> dict[str, Array]:
-    """Float32 amplitude maps, templates and tracers, in the units of `UNITS`."""
-
-    def field(name: str, slope: float = -2.7, knee: float = 4.0) -> Array:
-        return gaussian_field(
-            power_law(nside, slope, knee), nside, stream(seed, "sky", name), threads
-        )
+def _emission(field: Mapping[str, Array], directions: Array) -> tuple[dict[str, Array], Array]:
+    """Some pixels of the maps before their zero levels are set, and which are polar."""
 
     def ridges(name: str, width: float) -> Array:
         """Thin winding lines: where a smooth field crosses zero."""
-        return np.asarray(np.exp(-np.abs(field(name, -3.6, 8.0)) / width))
+        return np.exp(-np.abs(field[name]) / width)
 
-    latitude = sphere.latitude_deg(nside)
-    inward = np.empty_like(latitude)  # 1 toward the Galactic centre, 0 away from it
-    for part in sphere.chunks(len(inward)):
-        inward[part] = (1 + sphere.directions(nside, part)[:, 0]) / 2
-    height = np.abs(latitude + 0.6 * field("warp", -4.0))
-    polar = sphere.beyond_latitude(nside, 30)
-
-    clouds = np.exp(0.42 * field("clouds")) * (1 + 0.8 * ridges("filaments", 0.15))
-    slab = 1.25 / (np.sin(np.radians(height)) + 0.025) + 60 * inward * np.exp(-height / 2.5)
-    hi = slab * clouds
+    latitude = np.degrees(np.arcsin(directions[:, 2])).astype(np.float32)
+    inward = ((1 + directions[:, 0]) / 2).astype(np.float32)  # 1 toward the Galactic centre
+    height, polar = np.abs(latitude + 0.6 * field["warp"]), sphere.is_beyond(latitude, 30)
+    clouds = np.exp(0.42 * field["clouds"]) * (1 + 0.8 * ridges("filaments", 0.15))
+    hi = (
+        1.25 / (np.sin(np.radians(height)) + 0.025) + 60 * inward * np.exp(-height / 2.5)
+    ) * clouds
     dense = np.clip((hi - 4) / 16, 0, 1)
-    molecular = np.maximum(hi * np.exp(0.7 * field("molecules", -2.4, 10.0)) - 40, 0) * ~polar
+    molecular = np.maximum(hi * np.exp(0.7 * field["molecules"]) - 40, 0) * ~polar
     starlight = 1 + 4 * inward**3 * np.exp(-height / 4)
+    nearby = np.exp(0.7 * field["near"]) * (1 + 1.5 * ridges("loops", 0.12))
+    ionised = (0.5 + 9 * np.exp(-height / 9)) * np.exp(0.9 * field["ionised"])
     sky = {
         "hi": hi,
-        "cold": _without_intercept(
-            9 * hi * np.exp((0.05 + 0.2 * dense) * field("cold")) + 3 * molecular, hi
-        ),
-        "hot": _without_intercept(
-            2.5 * hi * starlight * np.exp((0.1 + 0.4 * dense) * field("hot")), hi
-        ),
+        "cold": 9 * hi * np.exp((0.05 + 0.2 * dense) * field["cold"]) + 3 * molecular,
+        "hot": 2.5 * hi * starlight * np.exp((0.1 + 0.4 * dense) * field["hot"]),
+        "near": (10 + 130 * np.exp(-np.abs(latitude) / 14)) * nearby,
+        "halpha": -3 * ionised,
+        "freefree": 2 * ionised * starlight**2,
     }
-    for name, ratio in (("co10", 0.04), ("co21", 0.024), ("co32", 0.012)):
-        sky[name] = ratio * molecular * np.exp(0.15 * field(name))
-    nearby = np.exp(0.7 * field("near")) * (1 + 1.5 * ridges("loops", 0.12))
-    sky["near"] = (10 + 130 * np.exp(-np.abs(latitude) / 14)) * nearby
-    ionised = (0.5 + 9 * np.exp(-height / 9)) * np.exp(0.9 * field("ionised", -3.0, 8.0))
-    limit = 0.25 * (
-        sky["cold"] + sky["hot"] + sky["near"]
-    )  # it cannot hide more dust than there is
-    sky["halpha"] = -limit * np.tanh(3 * ionised / limit)
-    sky["freefree"] = 2 * ionised * starlight**2
-    cmb = gaussian_field(cmb_power(nside), nside, stream(seed, "sky", "cmb"), threads)
-    sky["cmb"] = cmb - np.float32(cmb[polar].mean(dtype=float))
-    sky["cii"] = 0.1 * sky["hot"]
+    sky |= {
+        name: ratio * molecular * np.exp(0.15 * field[name]) for name, ratio in _CO_RATIOS.items()
+    }
+    return sky, polar
+
+
+def galaxy(nside: int, seed: int, threads: int = 1, folder: Path | None = None) -> dict[str, Array]:
+    """Float32 amplitude maps, templates and tracers, in the units of `UNITS`."""
+
+    def field(name: str, power: Array) -> Array:
+        kept = _blank_map(nside, folder)
+        kept[:] = gaussian_field(power, nside, stream(seed, "sky", name), threads)
+        return kept
+
+    fields = {
+        name: field(name, power_law(nside, *shape)) for name, shape in _SLOPES_AND_KNEES.items()
+    }
+    sky = {name: _blank_map(nside, folder) for name in UNITS if name != "cmb"}
+    sky["cmb"] = field("cmb", cmb_power(nside))
+    gram, polar_sums = np.zeros((4, 4)), np.zeros(2)
+    for part in sphere.chunks(len(sky["cmb"]), _PIECE):
+        here = {name: values[part] for name, values in fields.items()}
+        piece, polar = _emission(here, sphere.directions(nside, part))
+        for name, values in piece.items():
+            sky[name][part] = values
+        rows = np.array([np.ones(len(polar)), piece["hi"], piece["cold"], piece["hot"]])
+        gram += (rows * (piece["hi"] < 4)) @ rows.T
+        polar_sums += sky["cmb"][part][polar].sum(dtype=float), polar.sum()
+    for name, intercept in zip(
+        ("cold", "hot"), np.linalg.solve(gram[:2, :2], gram[:2, 2:])[0], strict=True
+    ):
+        sky[name] -= np.float32(intercept)
+    sky["cmb"] -= np.float32(polar_sums[0] / polar_sums[1])
+    for part in sphere.chunks(len(sky["cmb"]), _PIECE):
+        # It cannot hide more dust than there is.
+        limit = 0.25 * (sky["cold"][part] + sky["hot"][part] + sky["near"][part])
+        sky["halpha"][part] = limit * np.tanh(sky["halpha"][part] / limit)
+    np.multiply(sky["hot"], 0.1, out=sky["cii"])
     if sphere.pixel_arcmin(nside) * 1.5 <= CII_FWHM_ARCMIN:
-        sky["cii"] = harmonics.smooth(sky["cii"], CII_FWHM_ARCMIN, threads)
-    return {name: sky[name].astype(np.float32) for name in UNITS}
+        window = harmonics.trimmed(harmonics.gaussian_beam(CII_FWHM_ARCMIN, 3 * nside - 1))
+        sky["cii"][:] = harmonics.convolve(sky["cii"], window, threads)
+    return sky

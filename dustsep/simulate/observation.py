@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -44,8 +45,8 @@ class Observation:
 
     map_names: tuple[str, ...] = ()
 
-    def __init__(self, settings: Simulation, threads: int = 1) -> None:
-        self.settings, self.threads = settings, threads
+    def __init__(self, settings: Simulation, threads: int = 1, scratch: Path | None = None) -> None:
+        self.settings, self.threads, self.scratch = settings, threads, scratch
         self.keys = [f"bands.{name}" for name in settings.bands] + [
             f"maps.{name}" for name in self.map_names
         ]
@@ -59,7 +60,7 @@ class Observation:
 
     @cached_property
     def sky(self) -> dict[str, Array]:
-        return galaxy.galaxy(self.settings.nside, self.settings.seed, self.threads)
+        return galaxy.galaxy(self.settings.nside, self.settings.seed, self.threads, self.scratch)
 
     def signal(self, instrument: Instrument, part: slice) -> Array:
         """What an instrument of one band sees, less any kinematic quadrupole."""
@@ -102,6 +103,8 @@ class Observation:
         nside, own = self.resolutions.of_band(settings.bands[name])[0], settings.bands[name]
 
         def sky(part: slice) -> Array:
+            if not quadrupole:
+                return self.signal(instrument, part)
             directions = sphere.directions(settings.nside, part)
             return self.signal(instrument, part) + quadrupole * quadrupole_template(directions)
 

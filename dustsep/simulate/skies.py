@@ -1,6 +1,7 @@
 """The simulated skies: the hot/cold model, patches of dust populations, and bare lines."""
 
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -143,10 +144,12 @@ class LineObservation(Observation):
         return {"label": (self.labels, "1")}
 
 
-def observation_of(settings: Simulation, threads: int = 1) -> Observation:
+def observation_of(
+    settings: Simulation, threads: int = 1, scratch: Path | None = None
+) -> Observation:
     kinds: dict[type[Simulation], type[Observation]] = {
         GalaxySimulation: GalaxyObservation,
         PopulationSimulation: PopulationObservation,
         LineSimulation: LineObservation,
     }
-    return kinds[type(settings)](settings, threads)
+    return kinds[type(settings)](settings, threads, scratch)

@@ -217,7 +217,9 @@ def write_maps(
     described = []
     for name, (values, unit) in columns.items():
         width = min(1024, len(values) // 12)
-        filled = np.where(np.isnan(values), UNSEEN, values).astype(np.float32).reshape(-1, width)
+        filled = np.nan_to_num(values.astype(np.float32), False, UNSEEN, np.inf, -np.inf).reshape(
+            -1, width
+        )
         described.append(fits.Column(name, f"{width}E", unit=unit, array=filled))
     table = fits.BinTableHDU.from_columns(described)
     table.header.update(

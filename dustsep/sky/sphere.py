@@ -72,9 +72,13 @@ def equatorial_deg(nside: int, part: slice) -> tuple[Array, Array]:
     return np.degrees(np.arctan2(y, x)) % 360, np.degrees(np.arcsin(z))
 
 
-def beyond_latitude(nside: int, degrees: float) -> Array:
+def is_beyond(latitude: Array, degrees: float) -> Array:
     """|b| > degrees. A ring that lies on the limit, as one does at 30°, is left out."""
-    return np.asarray(np.abs(latitude_deg(nside)) > degrees + 1e-4)
+    return (latitude > degrees + 1e-4) | (latitude < -degrees - 1e-4)
+
+
+def beyond_latitude(nside: int, degrees: float) -> Array:
+    return is_beyond(latitude_deg(nside), degrees)
 
 
 def ring_numbers(nside: int, part: slice) -> Array:

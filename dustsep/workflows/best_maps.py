@@ -1,9 +1,12 @@
 """The best point's maps, streamed into `/maps` and `/map_draws`."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dustsep.cluster.scheduler import share_out
 from dustsep.components.maps import best_maps, drawn_maps
 from dustsep.components.problem import Problem
 from dustsep.physics.emission import QUADRUPOLE, with_parameters
@@ -13,6 +16,8 @@ from dustsep.sky import sphere
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.posteriors import BestPoint
+
+_CHUNK = MAP_CHUNK // 2  # rank 0 holds several of these, each of every map and draw
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,51 +43,75 @@ def _template_maps(problem: Problem, best: BestPoint, part: slice) -> dict[str, 
     return maps
 
 
-def store_maps(
-    store: Store, config: RunConfig, problem: Problem, best: BestPoint, context: Context
-) -> MapSummary:
-    sky, group, draws = problem.sky, problem.group, config.component_sampler.map_draws
-    count, nside = group.pixel_count, min(group.nside, config.component_model.products.nside)
-    names = [
-        *sky.free,
-        *(f"{name}_rms" for name in sky.free),
-        *_template_maps(problem, best, slice(0, 1)),
-    ]
-    units = {name: sky.components[name.removesuffix("_rms")].unit for name in names} | {"chi2": "1"}
-    for node in ("maps", "map_draws"):
-        store.write(node, {}, map_attributes(group.nside))
-    arrays = {
-        name: store.create(f"maps/{name}", Variable(("pixel",), np.float32(0), unit), (count,))
-        for name, unit in units.items()
+class _Chunk(NamedTuple):
+    maps: dict[str, Array]  # by their paths in the store, as float32
+    summary: MapSummary
+
+
+def _chunk(config: RunConfig, problem: Problem, best: BestPoint, nside: int, part: slice) -> _Chunk:
+    sky, piece = problem.sky, best_maps(problem, best.posterior, part, nside)
+    maps = dict(zip(sky.free, piece.amplitude, strict=True))
+    maps |= {f"{name}_rms": rms for name, rms in zip(sky.free, piece.rms, strict=True)}
+    maps |= _template_maps(problem, best, part) | {"chi2": piece.chi2}
+    children = (problem.group.nside // nside) ** 2
+    coarse = {
+        name: sphere.average_children(maps[name], children)
+        for name in sky.components
+        if name in maps
     }
-    drawn = [
-        store.create(
-            f"map_draws/{name}",
-            Variable(("draw", "pixel"), np.float32(0), units[name]),
-            (draws, count),
-            (1, min(count, MAP_CHUNK)),
-        )
-        for name in sky.free
-    ]
-    children, band_sums, coarse = (group.nside // nside) ** 2, [], []
-    components: dict[str, list[Array]] = {name: [] for name in sky.components if name in units}
+    stored = {f"maps/{name}": values.astype(np.float32) for name, values in maps.items()}
+    draws = np.empty(
+        (len(sky.free), config.component_sampler.map_draws, part.stop - part.start), np.float32
+    )
+    for draw in range(draws.shape[1]):
+        draws[:, draw] = drawn_maps(problem, best.posterior, part, config.seed, draw)
+    stored |= {f"map_draws/{name}": values for name, values in zip(sky.free, draws, strict=True)}
+    return _Chunk(stored, MapSummary(nside, coarse, piece.coarse, piece.band_sums))
+
+
+def store_maps(
+    store: Store | None,
+    config: RunConfig,
+    problem: Problem,
+    best: BestPoint | None,
+    context: Context,
+) -> MapSummary | None:
+    """Every rank makes chunks. Rank 0, which has the store, writes them and gets the summary."""
+    assert best
+    group, summaries = problem.group, dict[int, MapSummary]()
+    count, nside = group.pixel_count, min(group.nside, config.component_model.products.nside)
+    size = min(count, max(_CHUNK, (group.nside // nside) ** 2))
+    arrays: dict[str, Any] = {}
+
+    def create(path: str, values: Array) -> Any:
+        assert store
+        law = problem.sky.components.get(path.partition("/")[2].removesuffix("_rms"))
+        like = Variable(("draw", "pixel")[-values.ndim :], np.float32(0), law.unit if law else "1")
+        return store.create(path, like, (*values.shape[:-1], count), (1, size)[-values.ndim :])
+
+    def collect(part: slice, chunk: _Chunk) -> None:
+        for path, values in chunk.maps.items():
+            if path not in arrays:
+                arrays[path] = create(path, values)
+            if values.size:
+                arrays[path][..., part] = values
+        summaries[part.start] = chunk.summary
+        advance(part.stop - part.start)
+
+    for node in ("maps", "map_draws") if store else ():
+        assert store
+        store.write(node, {}, map_attributes(group.nside) | {"fwhm_arcmin": group.fwhm_arcmin})
     with context.progress("Making maps", count) as advance:
-        for part in sphere.chunks(count, max(MAP_CHUNK, children)):
-            piece = best_maps(problem, best.posterior, part, nside)
-            maps = dict(zip(names, [*piece.amplitude, *piece.rms], strict=False)) | _template_maps(
-                problem, best, part
-            )
-            for name, values in (maps | {"chi2": piece.chi2}).items():
-                arrays[name][part] = values
-            for name, parts in components.items():
-                parts.append(sphere.average_children(maps[name], children))
-            band_sums.append(piece.band_sums)
-            coarse.append(piece.coarse)
-            for draw in range(draws):
-                for array, values in zip(
-                    drawn, drawn_maps(problem, best.posterior, part, config.seed, draw), strict=True
-                ):
-                    array[draw, part] = values
-            advance(part.stop - part.start)
-    joined = {name: np.concatenate(parts) for name, parts in components.items()}
-    return MapSummary(nside, joined, np.concatenate(coarse, axis=-1), np.sum(band_sums, axis=0))
+        work = partial(_chunk, config, problem, best, nside)
+        share_out(context.world, list(sphere.chunks(count, size)), work, collect)
+    if not (parts := [summaries[start] for start in sorted(summaries)]):
+        return None
+    return MapSummary(
+        nside,
+        {
+            name: np.concatenate([part.components[name] for part in parts])
+            for name in parts[0].components
+        },
+        np.concatenate([part.bands for part in parts], axis=-1),
+        np.sum([part.band_sums for part in parts], axis=0),
+    )

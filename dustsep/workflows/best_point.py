@@ -9,11 +9,10 @@ from dustsep.components.spectral import default_parameters
 from dustsep.physics.emission import parameter_units
 from dustsep.results.store import Store, Variable, labels, map_attributes
 from dustsep.settings import Array
-from dustsep.workflows.best_maps import store_maps
+from dustsep.workflows.best_maps import MapSummary
 from dustsep.workflows.component_nodes import BAND_UNIT, band_labels, point_labels, point_variables
 from dustsep.workflows.component_setup import ComponentSetup
 from dustsep.workflows.config import RunConfig
-from dustsep.workflows.context import Context
 from dustsep.workflows.posteriors import BestPoint
 from dustsep.workflows.products import store_products
 
@@ -184,7 +183,7 @@ def store_best_point(
     choice: Choice,
     columns: dict[str, Array],
     best: BestPoint,
-    context: Context,
+    summary: MapSummary,
 ) -> None:
     problem, posterior = setup.problem, best.posterior
     sky, survey, bands = problem.sky, problem.survey, len(problem.sky.bands)
@@ -196,7 +195,6 @@ def store_best_point(
         for name in ("region", "gain", "monopole")
     }
     store.write("masks", masks, map_attributes(problem.group.nside))
-    summary = store_maps(store, config, problem, best, context)
     efficiency = store_products(store, config, problem, best, summary)
 
     rms, gain_rms = np.linalg.norm(posterior.spread, axis=0), np.zeros(bands)

@@ -99,7 +99,7 @@ Sampler = Annotated[
 
 
 class RunConfig(Settings):
-    task: Literal["fit", "check", "prepare", "simulate", "fetch", "report", "predict"]
+    task: Literal["fit", "check", "prepare", "simulate", "fetch", "report", "export", "predict"]
     output: str | None
     seed: int
     threads: Annotated[Count, Field(le=4096)] | None

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from dustsep.workflows.best_maps import store_maps
 from dustsep.workflows.best_point import store_best_point
 from dustsep.workflows.component_setup import ComponentSetup, describe_plan, set_up
 from dustsep.workflows.config import RunConfig
@@ -26,12 +27,15 @@ def fit_components(config: RunConfig, setup: ComponentSetup, run: Run, context: 
         columns = scanner.scan(store, plan)
     choice = world.from_root(lambda: scanner.choose(plan, columns))
     parameters = world.from_root(lambda: plan.parameters(choice.best))
-    best = sample_best(problem, parameters, config.component_sampler, config.seed, context)
-    if store and best:
+    best = sample_best(
+        problem, parameters, config.component_sampler, config.seed, run.folder, context
+    )
+    summary = store_maps(store, config, problem, world.from_root(lambda: best), context)
+    if store and best and summary:
         if refined:
             best = replace(best, minima=best.minima or refined.minima)
             store.set_attributes(refine_settled=refined.is_settled)
-        store_best_point(store, config, replace(setup, plan=plan), choice, columns, best, context)
+        store_best_point(store, config, replace(setup, plan=plan), choice, columns, best, summary)
     if scanner.mixture:
         parameters = world.from_root(lambda: best.parameters if best else {})
         scanner.mixture.store_best(store, parameters, problem.fit(parameters))

@@ -106,10 +106,12 @@ def cache_path(dataset: FileDataset | Simulation, cache: Path) -> Path:
     return cache / "prepared" / f"{digest.hexdigest()[:24]}.h5"
 
 
-def source_of(dataset: FileDataset | Simulation, threads: int = 1) -> "Files | Observation":
+def source_of(
+    dataset: FileDataset | Simulation, threads: int = 1, scratch: Path | None = None
+) -> "Files | Observation":
     """What makes the dataset's layers."""
     if isinstance(dataset, Simulation):
-        return observation_of(dataset, threads)
+        return observation_of(dataset, threads, scratch)
     from dustsep.sky.loading import Files  # astropy is slow to import
 
     return Files(dataset, threads)

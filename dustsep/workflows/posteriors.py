@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from dustsep.cluster.scheduler import share_out
 from dustsep.components.gibbs import ComponentSampler, Posterior, covariance_root, sample_point
 from dustsep.components.gibbs_plain import GibbsPlain, plain_chain
 from dustsep.components.joint import Joint, JointDraws, JointSampler, gather
 from dustsep.components.problem import Problem
 from dustsep.components.spectral import Minimum, Space, default_parameters, find_minima
+from dustsep.results.run_folder import CHECKPOINTS
 from dustsep.sampling.diagnostics import Diagnostics, diagnose
+from dustsep.workflows.checkpoints import share_resumably
 from dustsep.workflows.context import Context
 
 Drawn = TypeVar("Drawn")
@@ -27,16 +29,14 @@ class BestPoint:
     minima: list[Minimum] = field(default_factory=list)
 
 
-def _chains(count: int, chain: Callable[[int], Drawn], context: Context) -> list[Drawn]:
-    done: dict[int, Drawn] = {}
-
-    def collect(index: int, drawn: Drawn) -> None:
-        done[index] = drawn
-        advance(1)
-
-    with context.progress("Sampling chains", count) as advance:
-        share_out(context.world, range(count), chain, collect)
-    return [done[index] for index in sorted(done)]
+def _chains(
+    count: int, chain: Callable[[int], Drawn], folder: Path, context: Context
+) -> list[Drawn]:
+    return list(
+        share_resumably(
+            "Sampling chains", range(count), chain, folder / CHECKPOINTS, context
+        ).values()
+    )
 
 
 def _plain(
@@ -44,6 +44,7 @@ def _plain(
     parameters: dict[str, float],
     settings: GibbsPlain,
     seed: int,
+    folder: Path,
     context: Context,
 ) -> BestPoint | None:
     short = settings.model_copy(update={"draws": min(settings.draws, 250)})
@@ -52,6 +53,7 @@ def _plain(
         _chains(
             settings.chains,
             lambda index: plain_chain(problem, blocked, settings, seed, index),
+            folder,
             context,
         )
     )
@@ -70,7 +72,12 @@ def _plain(
 
 
 def _joint(
-    problem: Problem, parameters: dict[str, float], settings: Joint, seed: int, context: Context
+    problem: Problem,
+    parameters: dict[str, float],
+    settings: Joint,
+    seed: int,
+    folder: Path,
+    context: Context,
 ) -> BestPoint | None:
     problem, world = problem.variation(parameters), context.world
     space = Space(
@@ -83,7 +90,9 @@ def _joint(
         minima[0],
         world.from_root(lambda: JointSampler.anchor(problem, space, minima[0])),
     )
-    chains = _chains(settings.chains, lambda index: sampler.chain(settings, seed, index), context)
+    chains = _chains(
+        settings.chains, lambda index: sampler.chain(settings, seed, index), folder, context
+    )
     if not world.is_root:
         return None
     parameters = parameters | minima[0].parameters
@@ -97,15 +106,14 @@ def sample_best(
     parameters: dict[str, float],
     settings: ComponentSampler,
     seed: int,
+    folder: Path,
     context: Context,
 ) -> BestPoint | None:
     """Every rank calls this with the grid's best point, and rank 0 gets the result."""
     if isinstance(settings, Joint):
-        return _joint(problem, parameters, settings, seed, context)
+        return _joint(problem, parameters, settings, seed, folder, context)
     if isinstance(settings, GibbsPlain):
-        return _plain(problem, parameters, settings, seed, context)
-    return (
-        BestPoint(parameters, sample_point(problem, parameters, settings, seed))
-        if context.world.is_root
-        else None
-    )
+        return _plain(problem, parameters, settings, seed, folder, context)
+    with problem.team.spread_over(context.world):
+        posterior = sample_point(problem, parameters, settings, seed)
+    return BestPoint(parameters, posterior) if context.world.is_root else None

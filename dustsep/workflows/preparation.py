@@ -1,20 +1,21 @@
 """Preparing a dataset once into the cache, with its bands shared among the ranks."""
 
 import shutil
-import tempfile
-from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from dustsep.cluster.scheduler import share_out
+from dustsep.errors import UserError
 from dustsep.physics.emission import QUADRUPOLE, quadrupole_template
+from dustsep.results.run_folder import locked
 from dustsep.simulate.settings import Simulation
 from dustsep.sky import sphere
 from dustsep.sky.layers import Layer, MapInfo, regressed_factor
 from dustsep.sky.prepared import LOW, MAIN, PreparedDataset, open_prepared, write_prepared
 from dustsep.sky.settings import FactorFromData, FileDataset
+from dustsep.workflows.checkpoints import share_resumably
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.inputs import cache_path, checksums, files_of, resolved, source_of
@@ -34,12 +35,12 @@ class _Builder:
 
     def __init__(self, dataset: FileDataset | Simulation, scratch: Path, context: Context) -> None:
         self.dataset, self.scratch, self.context = dataset, scratch, context
-        self.source = source_of(dataset, context.team.threads)
+        self.source = source_of(dataset, context.team.threads, scratch)
         self.keys = self.source.keys + [f"maps.{QUADRUPOLE}"] * dataset.kinematic_quadrupole
         self.spilled: dict[str, Spilled] = {}
 
     def _read(self, key: str, group: str = MAIN) -> Layer:
-        rows = np.load(self.scratch / f"{group}.{key}.npy", mmap_mode="r+")
+        rows = np.load(self.scratch / f"{group}.{key}.npy", mmap_mode="c")
         return replace(
             self.spilled[key][group], values=rows[0], variance=rows[1] if len(rows) > 1 else None
         )
@@ -68,19 +69,12 @@ class _Builder:
             for group, each in groups.items()
         }
 
-    def make_layers(self, advance: Callable[[int], None]) -> None:
+    def make_layers(self) -> None:
         """Maps first, as bands may subtract them."""
-
-        def collect(key: str, spilled: Spilled) -> None:
-            self.spilled[key] = spilled
-            advance(1)
-
-        for section in ("maps.", "bands."):
-            share_out(
-                self.context.world,
-                [key for key in self.keys if key.startswith(section)],
-                self._spill,
-                collect,
+        for section in ("maps", "bands"):
+            keys = [key for key in self.keys if key.startswith(section)]
+            self.spilled |= share_resumably(
+                f"Preparing {section}", keys, self._spill, self.scratch, self.context
             )
             self.spilled = self.context.world.from_root(lambda: self.spilled)
 
@@ -119,18 +113,27 @@ class _Builder:
 
 
 def _build(dataset: FileDataset | Simulation, path: Path, context: Context) -> None:
-    def make_scratch() -> Path:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix=f"{path.stem}.", suffix=".partial", dir=path.parent))
+    """Jobs that want the same dataset take turns, and each goes on from where the last stopped."""
+    scratch, world = path.with_suffix(".partial"), context.world
 
-    builder = _Builder(dataset, context.world.from_root(make_scratch), context)
-    try:
-        with context.progress("Preparing maps", len(builder.keys)) as advance:
-            builder.make_layers(advance)
-        context.world.from_root(lambda: builder.assemble(path))
-    finally:
-        if context.world.is_root:
-            shutil.rmtree(builder.scratch, ignore_errors=True)
+    def is_still_wanted() -> bool:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(locked(path.with_suffix(".lock"), wait=True))
+        if not path.exists():
+            scratch.mkdir(exist_ok=True)
+        return not path.exists()
+
+    with ExitStack() as stack:
+        try:
+            if world.from_root(is_still_wanted):
+                builder = _Builder(dataset, scratch, context)
+                builder.make_layers()
+                world.from_root(lambda: builder.assemble(path))
+        except UserError:  # the mended input will have another name
+            shutil.rmtree(scratch, ignore_errors=True)
+            raise
+        if world.is_root:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def prepare(config: RunConfig, context: Context) -> PreparedDataset:

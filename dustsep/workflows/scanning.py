@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dustsep.cluster.scheduler import share_out
+from dustsep.cluster.scheduler import share_in_groups
 from dustsep.components.choice import Choice, choose
 from dustsep.components.grid import Plan
 from dustsep.components.maps import coarse_maps
@@ -153,7 +153,14 @@ class Scanner:
             with self.context.progress(
                 "Fitting points", sum(len(batch.numbers) for batch in batches)
             ) as advance:
-                share_out(self.context.world, batches, self.fit_batch, collect)
+                share_in_groups(
+                    self.context.world,
+                    self.problem.team,
+                    batches,
+                    self.fit_batch,
+                    collect,
+                    table.flush_if_due,
+                )
         finally:
             table.flush()
 
@@ -187,7 +194,7 @@ class Scanner:
         world = self.context.world
         if store is None or plan is None:
             while world.from_root(bool):
-                share_out(world, [], self.fit_batch, lambda *_: None)
+                share_in_groups(world, self.problem.team, [], self.fit_batch, lambda *_: None)
             return {}
         table = self._open_table(store, plan)
         for batches in self._rounds(plan, table):

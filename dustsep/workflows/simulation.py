@@ -1,20 +1,24 @@
 """`task=simulate`: a simulated sky as FITS files, with the dataset YAML that describes them."""
 
+import hashlib
 import json
+import shutil
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import yaml
 
-from dustsep.cluster.scheduler import share_out
 from dustsep.errors import UserError
 from dustsep.physics.bands import Band
-from dustsep.results.run_folder import new_folder
+from dustsep.results.run_folder import CHECKPOINTS, locked, new_folder
 from dustsep.simulate.observation import Observation
 from dustsep.simulate.settings import Simulation
 from dustsep.simulate.skies import observation_of
 from dustsep.sky.map_files import write_maps
+from dustsep.workflows.checkpoints import share_resumably
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.inputs import resolved
@@ -22,15 +26,19 @@ from dustsep.workflows.inputs import resolved
 _DATASET = Path("conf", "dataset", "simulated.yaml")
 
 
-def _claim(folder: Path | None) -> Path:
-    folder = folder or new_folder()
-    if folder.exists() and any(folder.iterdir()):
+def _claim(folder: Path, settings: Simulation, stack: ExitStack) -> Path:
+    """The folder of this simulation's checkpoints, which marks its files as unfinished."""
+    digest = hashlib.sha256(settings.model_dump_json().encode()).hexdigest()[:16]
+    checkpoints = folder / f"{CHECKPOINTS}-{digest}"
+    if folder.exists() and any(folder.iterdir()) and not checkpoints.exists():
         raise UserError(
             f"{folder} is not empty, and simulated files could replace yours. Choose another `output`."
         )
+    checkpoints.mkdir(parents=True, exist_ok=True)
+    stack.enter_context(locked(folder / ".lock"))
     for part in ("maps", "bandpasses", _DATASET.parent):
-        (folder / part).mkdir(parents=True)
-    return folder
+        (folder / part).mkdir(parents=True, exist_ok=True)
+    return checkpoints
 
 
 def _write_layer(observation: Observation, folder: Path, key: str) -> dict[str, Any]:
@@ -75,34 +83,30 @@ def _write_truth(observation: Observation, folder: Path) -> None:
     (folder / "truth.json").write_text(json.dumps(truth, indent=1), encoding="utf-8")
 
 
+def _write_dataset(settings: Simulation, entries: dict[str, dict[str, Any]], folder: Path) -> None:
+    dataset: dict[str, Any] = {"root": str(folder.absolute()), "nside": settings.nside}
+    dataset |= {"kinematic_quadrupole": settings.kinematic_quadrupole, "bands": {}, "maps": {}}
+    for key, entry in entries.items():
+        section, _, name = key.partition(".")
+        dataset[section][name] = entry
+    text = yaml.safe_dump(dataset, sort_keys=False, default_flow_style=None, allow_unicode=True)
+    (folder / _DATASET).write_text(text, encoding="utf-8")
+
+
 def simulate(config: RunConfig, context: Context) -> Path:
-    settings = config.dataset
-    if not isinstance(settings, Simulation):
+    if not isinstance(config.dataset, Simulation):
         raise UserError("task=simulate needs a simulated dataset, such as dataset=sim.")
-    folder = context.world.from_root(lambda: _claim(config.folder))
-    observation = observation_of(cast(Simulation, resolved(config)[0]), context.team.threads)
-    entries: dict[str, dict[str, Any]] = {}
-    with context.progress("Simulating", len(observation.keys)) as advance:
-
-        def collect(key: str, entry: dict[str, Any]) -> None:
-            entries[key] = entry
-            advance(1)
-
-        share_out(
-            context.world,
-            observation.keys,
-            lambda key: _write_layer(observation, folder, key),
-            collect,
-        )
-    if context.world.is_root:
-        _write_truth(observation, folder)
-        dataset: dict[str, Any] = {"root": str(folder.absolute()), "nside": settings.nside}
-        dataset |= {"kinematic_quadrupole": settings.kinematic_quadrupole, "bands": {}, "maps": {}}
-        for key in observation.keys:
-            section, _, name = key.partition(".")
-            dataset[section][name] = entries[key]
-        text = yaml.safe_dump(dataset, sort_keys=False, default_flow_style=None, allow_unicode=True)
-        (folder / _DATASET).write_text(text, encoding="utf-8")
+    settings, world = cast(Simulation, resolved(config)[0]), context.world
+    folder = world.from_root(lambda: config.folder or new_folder())
+    with ExitStack() as stack:
+        checkpoints = world.from_root(lambda: _claim(folder, settings, stack))
+        observation = observation_of(settings, context.team.threads, checkpoints)
+        work = partial(_write_layer, observation, folder)
+        entries = share_resumably("Simulating", observation.keys, work, checkpoints, context)
+        if world.is_root:
+            _write_truth(observation, folder)
+            _write_dataset(settings, entries, folder)
+            shutil.rmtree(checkpoints, ignore_errors=True)
     context.say(
         f"Wrote {folder}. To fit it: dustsep --config-dir {folder / 'conf'} dataset={_DATASET.stem}"
     )

@@ -1,0 +1,106 @@
+"""One table and one figure that compare the runs of a sweep."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import matplotlib
+from matplotlib.figure import Figure
+from xarray import DataTree
+
+from dustsep.report.drawing import COLOURS, STYLE, Picture, picture
+from dustsep.report.page import write_page
+from dustsep.report.text import Findings, TextTable, unit_label, with_error
+from dustsep.results.export import write_csv
+from dustsep.results.run_folder import flatten
+from dustsep.results.store import open_result, stored_attributes
+
+_KEYS_SHOWN = 4
+_COLUMNS = 3
+
+
+class Measure(NamedTuple):
+    value: float
+    rms: float = math.nan
+
+
+def sweep_runs(folder: Path) -> list[Path]:
+    """The numbered folders that hold a result."""
+    runs = [each for each in folder.glob("*") if each.name.isdecimal() and stored_attributes(each)]
+    return sorted(runs, key=lambda each: int(each.name))
+
+
+def _measures(tree: DataTree) -> dict[str, Measure]:
+    found = {}
+    if "best" in tree.children:
+        best = tree["best"].to_dataset()
+        found["reduced χ²"] = Measure(float(best["chi2"] / best["dof"]))
+        for index, name in enumerate(best["parameter"].values):
+            unit = unit_label(best[name].units)
+            measure = Measure(float(best[name]), float(best["parameter_rms"][index]))
+            found[f"{name} [{unit}]" if unit else name] = measure
+    for pair, node in tree["mixture"].children.items() if "mixture" in tree.children else ():
+        found[f"{pair} ln Z"] = Measure(
+            float(node.dataset["ln_evidence"]), float(node.dataset["ln_evidence_error"])
+        )
+        for index, draws in enumerate(node["posterior"].to_dataset()["slope"].values.T):
+            found[f"{pair} slope {index}"] = Measure(float(draws.mean()), float(draws.std()))
+    return found
+
+
+def _labels(trees: list[DataTree]) -> list[str]:
+    """What tells each run from the others."""
+    configs = [flatten(tree.attrs["config"]) for tree in trees]
+    keys = dict.fromkeys(key for config in configs for key in config if key != "output")
+    swept = [
+        key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)
+    ]
+    swept = sorted(swept, key=lambda key: key.count("."))[:_KEYS_SHOWN]
+    return [
+        " ".join(f"{key}={config[key]}" for key in swept if key in config) for config in configs
+    ]
+
+
+def _picture(numbers: list[int], measures: list[dict[str, Measure]], names: list[str]) -> Picture:
+    rows = -(-len(names) // _COLUMNS)
+    figure = Figure((3.6 * _COLUMNS, 2.1 * rows), layout="constrained")
+    for index, name in enumerate(names):
+        axes = figure.add_subplot(rows, _COLUMNS, index + 1, xlabel="run", title=name)
+        values, errors = zip(*(each.get(name, Measure(math.nan)) for each in measures), strict=True)
+        axes.errorbar(numbers, values, errors, fmt="o", color=COLOURS[1])
+        axes.locator_params(axis="x", integer=True)
+    return picture("sweep", "Each run's result, with its rms where the run measured one.", figure)
+
+
+def write_sweep(folder: Path) -> Findings:
+    """Write `sweep.csv`, the page and its figure."""
+    runs = sweep_runs(folder)
+    trees = [open_result(run) for run in runs]
+    measures, numbers = [_measures(tree) for tree in trees], [int(run.name) for run in runs]
+    names = list(dict.fromkeys(name for each in measures for name in each))
+    heads = [
+        [run.name, label, tree.attrs["status"]]
+        for run, label, tree in zip(runs, _labels(trees), trees, strict=True)
+    ]
+    headings = ["run", "settings", "status"]
+    write_csv(
+        folder / "sweep.csv",
+        headings + [name + suffix for name in names for suffix in ("", " rms")],
+        (
+            head + [x for name in names for x in each.get(name, ("", ""))]
+            for head, each in zip(heads, measures, strict=True)
+        ),
+    )
+    varied = [
+        name for name in names if len({each[name].value for each in measures if name in each}) > 1
+    ] or names
+    rows = [
+        head + [with_error(*each[name]) if name in each else "" for name in varied]
+        for head, each in zip(heads, measures, strict=True)
+    ]
+    findings = Findings(tables=[TextTable("The sweep's runs", headings + varied, rows)])
+    findings.statements.append("Each run's own report has its cautions.")
+    with matplotlib.rc_context(STYLE):
+        sections = {"Comparison": [_picture(numbers, measures, varied)]} if varied else {}
+    write_page(folder, findings, sections, trees[0].attrs["versions"], None)
+    return findings

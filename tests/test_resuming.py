@@ -1,0 +1,142 @@
+"""Jobs that are killed, signalled, or run out of disk."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import zarr
+from helpers import LAUNCHER, assert_same_bits, launch, needs_mpi
+
+import dustsep
+from dustsep.results.store import stored_attributes
+
+SMALL = ("dataset.nside=16", "report=false", "threads=1")
+JOBS = {
+    "grid": (*SMALL, "grid.around_model.plane_points=3", "grid.keep.points=[{hot_T:24}]"),
+    "joint": (
+        *SMALL,
+        "grid=single",
+        "sampler=joint",
+        "sampler.draws=20",
+        "model.products.jackknife=false",
+    ),
+    "mixture": (*SMALL, "model=mixture", "model.pairs=[[ghz857,ghz353]]", "sampler.draws=100"),
+}
+
+# SIGKILL in the middle of a write: the file is half written, and not yet in place.
+KILLED = """
+import itertools, os, signal, sys
+from pathlib import Path
+from dustsep.app.cli import main
+counter, replace = itertools.count(), Path.replace
+def dying(self, target):
+    if next(counter) == {count}:
+        os.truncate(self, self.stat().st_size // 2)
+        os.kill(os.getpid(), signal.SIGKILL)
+    return replace(self, target)
+Path.replace = dying
+sys.exit(main())
+"""
+
+
+@needs_mpi
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("job", "counts"), [("grid", (20, 90, 130, 200)), ("joint", (56, 45)), ("mixture", (60, 130))]
+)
+def test_kills_in_mid_write_and_other_rank_counts_change_no_bit(tmp_path, run, cli, job, counts):
+    places = f"output={tmp_path}/run", f"cache_dir={tmp_path}/cache"
+    for index, count in enumerate(counts):
+        killed = launch(
+            2 - index % 2, *JOBS[job], *places, program=("-c", KILLED.format(count=count))
+        )
+        assert killed.returncode != 0
+        assert "dustsep:" not in killed.stderr
+        if stored_attributes(tmp_path / "run"):
+            assert "not complete" in cli("task=report", places[0])[1]
+            assert cli("task=export", places[0])[0] == 0
+    done = launch(3, *JOBS[job], *places)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert_same_bits(dustsep.open_result(tmp_path / "run"), run(*JOBS[job]))
+    assert not [*tmp_path.rglob("*.partial"), *tmp_path.rglob("*.done")]
+
+
+@needs_mpi
+@pytest.mark.parametrize(
+    ("ranks", "number"),
+    [
+        (1, signal.SIGTERM),
+        (2, signal.SIGUSR1),
+        pytest.param(1, signal.SIGINT, marks=pytest.mark.slow),
+    ],
+)
+def test_a_signal_saves_the_finished_points_and_a_second_job_is_refused(
+    tmp_path, cache, cli, ranks, number
+):
+    job = (*SMALL, "grid=dense", "grid.around_model.plane_points=101", f"output={tmp_path}/run")
+    launcher = [*LAUNCHER, "-n", str(ranks)] * (ranks > 1)
+    with subprocess.Popen(
+        [*launcher, sys.executable, "-m", "dustsep", *job, cache],
+        stderr=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        text=True,
+    ) as running:
+        try:
+            while not list(tmp_path.glob("run/result.zarr/scans/*/done/c")):
+                assert running.poll() is None
+                time.sleep(0.05)
+            assert "another job is writing" in cli(*job)[2]
+        finally:
+            os.kill(running.pid, number)
+        assert f"interrupted by {number.name}" in running.communicate(timeout=60)[1]
+    assert running.returncode == 128 + number
+    scan = dustsep.open_result(tmp_path / "run")["scans/cold"]
+    assert scan["done"].any()
+    assert (scan["done"] == scan["chi2"].notnull()).all()
+
+
+@pytest.mark.parametrize("room", [12, 120, 330])
+def test_a_full_disk_is_named_and_the_run_resumes(cli, run, monkeypatch, tmp_path, room):
+    written, write = [], zarr.storage.LocalStore.set
+
+    async def limited(self, key, value):
+        written.append(key)
+        if len(written) > room:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        await write(self, key, value)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(zarr.storage.LocalStore, "set", limited)
+        status, _, errors = cli(*JOBS["grid"], "output=run")
+    assert status == 2
+    assert "is full" in errors
+    assert cli(*JOBS["grid"], "output=run")[0] == 0
+    assert_same_bits(dustsep.open_result(tmp_path / "run"), run(*JOBS["grid"]))
+
+
+def test_a_simulation_resumes(cli, monkeypatch, tmp_path):
+    from dustsep.workflows import simulation
+
+    job, write = ("task=simulate", "dataset.nside=8"), simulation._write_layer
+
+    def interrupted(observation, folder, key):
+        if key == "bands.hfi353_1":
+            raise KeyboardInterrupt
+        return write(observation, folder, key)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(simulation, "_write_layer", interrupted)
+        assert cli(*job, "output=broken")[0] == 130
+    assert "not empty" in cli(*job, "seed=5", "output=broken")[2]
+    assert "resuming with" in cli(*job, "output=broken")[1]
+    cli(*job, "output=whole")
+    broken, whole = (
+        {p.name: p.read_bytes() for p in (tmp_path / name).rglob("*.fits")}
+        for name in ("broken", "whole")
+    )
+    assert broken == whole
+    assert len(whole) > 40
