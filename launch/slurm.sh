@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # One run that outlives its wall time: sbatch -n 64 launch/slurm.sh grid=dense dataset=mine
-# OUTPUT names the run folder, and LAUNCHER the command that starts the ranks.
+# OUTPUT names the run folder, and LAUNCHER the command that starts the ranks, such as srun.
 #SBATCH --job-name=dustsep
 #SBATCH --time=12:00:00
 #SBATCH --signal=B:USR1@120
@@ -9,7 +9,7 @@
 set -uo pipefail
 
 # A requeued job keeps its number, and so its folder.
-${LAUNCHER:-srun} dustsep "$@" "output=${OUTPUT:-outputs/job-$SLURM_JOB_ID}" &
+${LAUNCHER:-mpiexec} dustsep "$@" "output=${OUTPUT:-outputs/job-$SLURM_JOB_ID}" &
 ranks=$!
 trap 'is_out_of_time=1; kill -USR1 "$ranks"' USR1
 wait "$ranks"

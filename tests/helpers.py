@@ -29,7 +29,10 @@ def configured(*overrides, config_dirs=()):
 
 def launch(ranks, *arguments, program=("-m", "dustsep"), **options):
     command = [*LAUNCHER, "-n", str(ranks), sys.executable, *program, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    # An MPI that started in this process has set variables that only `os.environ` lacks.
+    return subprocess.run(
+        command, env=os.environ, capture_output=True, text=True, timeout=300, **options
+    )
 
 
 def assert_same_bits(first, second):

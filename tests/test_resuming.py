@@ -81,6 +81,7 @@ def test_a_signal_saves_the_finished_points_and_a_second_job_is_refused(
     launcher = [*LAUNCHER, "-n", str(ranks)] * (ranks > 1)
     with subprocess.Popen(
         [*launcher, sys.executable, "-m", "dustsep", *job, cache],
+        env=os.environ,
         stderr=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         text=True,

@@ -13,12 +13,8 @@ if TYPE_CHECKING:
 
 Value = TypeVar("Value")
 
-_LAUNCHER_SIZES = (
-    "OMPI_COMM_WORLD_SIZE",
-    "PMI_SIZE",
-    "MV2_COMM_WORLD_SIZE",
-    "SLURM_STEP_NUM_TASKS",
-)
+_OPEN_MPI_SIZE = "OMPI_COMM_WORLD_SIZE"
+_LAUNCHER_SIZES = (_OPEN_MPI_SIZE, "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 class AgreedError(UserError):
@@ -93,22 +89,31 @@ class World:
         raise SystemExit(status)
 
 
+def _refuse_launcher(size: str, library: str) -> NoReturn:
+    raise UserError(
+        f"the launcher started {size} processes, but each is alone in its job: Python "
+        f"loaded {library}. Use the launcher of the MPI that mpi4py loads; the `mpich` extra "
+        "puts its own `mpiexec` beside `python`."
+    )
+
+
 def join_world() -> World:
     """The ranks that the launcher started, or one rank where no MPI library loads."""
+    launched = next((os.environ[name] for name in _LAUNCHER_SIZES if name in os.environ), "1")
     try:
         import mpi4py
 
-        mpi4py.rc.thread_level = "funneled"
+        mpi4py.rc(initialize=False, finalize=True)
         from mpi4py import MPI
-
-        world, library = World(MPI.COMM_WORLD), MPI.get_vendor()[0]
     except (ImportError, RuntimeError):
         world, library = World(), "no MPI library"
-    launched = next((os.environ[name] for name in _LAUNCHER_SIZES if name in os.environ), "1")
+    else:
+        library = MPI.get_vendor()[0]
+        if _OPEN_MPI_SIZE in os.environ and "MPICH" in library:  # it would abort, and not say why
+            _refuse_launcher(launched, library)
+        if not MPI.Is_initialized():
+            MPI.Init_thread(MPI.THREAD_FUNNELED)
+        world = World(MPI.COMM_WORLD)
     if world.size == 1 and int(launched) > 1:
-        raise UserError(
-            f"the launcher started {launched} processes, but each is alone in its job: Python "
-            f"loaded {library}. Use the launcher of the MPI that mpi4py loads; the `mpich` extra "
-            "puts its own `mpiexec` beside `python`."
-        )
+        _refuse_launcher(launched, library)
     return world
