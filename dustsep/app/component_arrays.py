@@ -133,6 +133,9 @@ def fit_components(
         )
         with run_store(config, dataset, context) as run:
             fit_prepared(config, setup, run, context)
-        tree = open_result(folder).load()
+        tree = open_result(folder)
+        # Not tree.load(), which skips a variable that has the name of a node, as `dust` has.
+        for variable in (each for node in tree.subtree for each in node.variables.values()):
+            variable.load()
     tree.attrs["config"] |= {"dataset": {"kind": "arrays", "nside": nside}, "output": None}
     return tree

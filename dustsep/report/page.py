@@ -14,14 +14,17 @@ from dustsep.report.findings import findings_of
 from dustsep.report.fit_figures import fit_sections
 from dustsep.report.mixture_figures import mixture_sections
 from dustsep.report.scan_figures import scan_pictures
-from dustsep.report.sky_figures import component_pictures
+from dustsep.report.sky_figures import component_pictures, native_pictures
 from dustsep.report.text import Findings
 
 REPORT_NAME = "report.html"
 
 
 def _sections(tree: DataTree) -> dict[str, list[Picture]]:
-    sections = mixture_sections(tree) | {"Scans": scan_pictures(tree)}
+    sections = mixture_sections(tree) | {
+        "Scans": scan_pictures(tree),
+        "Maps at native resolution": native_pictures(tree),
+    }
     if tree.attrs["status"] == "complete" and "maps" in tree.children:
         sections["Maps at the best point"] = component_pictures(tree)
         sections |= dust_sections(tree) | fit_sections(tree)

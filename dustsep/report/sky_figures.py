@@ -167,3 +167,17 @@ def component_pictures(tree: DataTree) -> list[Picture]:
         picture(f"map_{name}", caption, map_figure(name, displayed(maps[name]), maps[name].units))
         for name, caption in captions.items()
     ]
+
+
+def native_pictures(tree: DataTree) -> list[Picture]:
+    if "native" not in tree.children:
+        return []
+    own = tree["native"].to_dataset()
+    return [
+        picture(
+            f"native_{name}",
+            f"{name}, with a {fwhm:.3g}′ beam.",
+            map_figure(name, displayed(own[name]), own[name].units),
+        )
+        for name, fwhm in zip(own["component"].values, own["fwhm"].values, strict=True)
+    ]

@@ -89,11 +89,13 @@ def export(run_folder: Path, write_maps: MapWriter) -> list[Path]:
         if "chain" in node.dims:
             written.append(_chains(node, folder, status))
             continue
-        own = {"FWHM": branch.attrs["fwhm_arcmin"]} if branch.attrs.get("fwhm_arcmin") else {}
         tables: dict[tuple[Any, ...], list[Any]] = {}
         for name, stored in node.data_vars.items():
             if "pixel" in stored.dims:
-                written += _maps(node, stored, folder, write_maps, cards | own)
+                fwhm = node.attrs.get("fwhm_by_map", {}).get(name, node.attrs.get("fwhm_arcmin"))
+                written += _maps(
+                    node, stored, folder, write_maps, cards | ({"FWHM": fwhm} if fwhm else {})
+                )
             elif stored.size:
                 tables.setdefault(stored.dims, []).append(name)
         written += [_table(node[names], dims, folder) for dims, names in tables.items()]

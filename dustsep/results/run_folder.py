@@ -17,7 +17,8 @@ CHECKPOINTS = ".checkpoints"  # in the run folder, until the run is complete
 
 # Keys that change no number in a result.
 _FREE_KEYS = ("task", "output", "threads", "report", "cache_dir")
-_PLACES = ("dataset.root", "mask.file")  # files may move: their checksums are compared
+# Files may move, as their checksums are compared; and a solve may be given longer.
+_MAY_CHANGE = ("dataset.root", "mask.file", "sampler.max_iterations")
 _PACKAGES = ("dustsep", "numpy", "scipy", "numba", "astropy", "ducc0", "zarr", "xarray")
 _DIFFERENCES_SHOWN = 6
 
@@ -60,7 +61,7 @@ def check_same_config(folder: Path, config: Mapping[str, Any]) -> None:
     differences = [
         f"{key} was {old.get(key, 'not set')} and is now {new.get(key, 'not set')}"
         for key in new | old
-        if old.get(key) != new.get(key) and key not in _PLACES
+        if old.get(key) != new.get(key) and key not in _MAY_CHANGE
     ]
     # Bands, components and axes are stored in the order of their keys.
     if not differences and [key for key in old if key in new] != [key for key in new if key in old]:

@@ -50,7 +50,7 @@ class ScanTable:
         paths = {key: f"scans/{name}/{key}" for key in (*axes, "done")}
         if (
             not all(map(self.store.has, paths.values()))
-            or self.store.attribute(f"scans/{name}", "about") != self.about
+            or self.store.attributes(f"scans/{name}").get("about") != self.about
         ):
             return False
         return all(

@@ -87,8 +87,8 @@ class Store:
     def set_attributes(self, **attributes: Any) -> None:
         self.root.update_attributes(attributes)
 
-    def attribute(self, path: str, name: str) -> Any:
-        return self.root[path].attrs.get(name)
+    def attributes(self, path: str) -> dict[str, Any]:
+        return dict(self.root[path].attrs)
 
     def has(self, path: str) -> bool:
         return path in self.root
@@ -188,11 +188,15 @@ def open_result(path: str | Path) -> "xarray.DataTree":
 
 
 def _is_whole(path: str, nodes: Mapping[str, "xarray.Dataset"]) -> bool:
-    """Of an unfinished run's nodes, only begun scans and finished mixtures can be trusted."""
+    """Of an unfinished run's nodes, only begun scans and finished fits can be trusted."""
     parts = path.split("/")[1:]
+    if path == "/native/draws":
+        return False
     if parts[0] == "kept":
         parts[0] = "scans"
-    depth = {"scans": 2, "mixture": 2, "mixture_models": 3}.get(parts[0], 0)
+    depth = {"native": 1, "multiband": 1, "scans": 2, "mixture": 2, "mixture_models": 3}.get(
+        parts[0], 0
+    )
     owner = nodes.get("/" + "/".join(parts[:depth]))
     is_marked = owner is not None and ("done" in owner.attrs or "done" in owner)
     return path == "/" or (0 < depth <= len(parts) and is_marked)

@@ -1,6 +1,7 @@
 """Observing the simulated Galaxy with horns that each have their own bandpass and noise."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,11 +15,13 @@ from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.simulate import galaxy
 from dustsep.simulate.settings import Simulation
-from dustsep.sky import sphere
+from dustsep.sky import harmonics, sphere
 from dustsep.sky.layers import Layer, MapInfo, Resolutions
+from dustsep.sky.resampling import Resampling, reader_of
 
 _ECLIPTIC_POLE = np.array([-0.0965, 0.8623, 0.4972])  # Galactic
 _MONOPOLE_SPREAD = 15.0  # in units of a band's depth
+_HFI_BEAMS = {100: 9.66, 143: 7.22, 217: 4.90, 353: 4.92, 545: 4.67, 857: 4.22}  # GHz: arcmin
 _PIECE = 1 << 16
 _MAP_DEPTHS = {"cmb": 1.9}  # the mixture paper's estimate for SMICA
 
@@ -52,11 +55,28 @@ class Observation:
         ]
 
     @cached_property
+    def widths(self) -> dict[str, float | None]:
+        """Each band's FWHM. Real beams are as many pixels wide as Planck's are at nside 2048."""
+        widths = {}
+        for name, band in self.settings.bands.items():
+            real = float(np.interp(band.frequency_ghz, list(_HFI_BEAMS), list(_HFI_BEAMS.values())))
+            is_real = self.settings.real_beams and band.fwhm_arcmin is None
+            widths[name] = real * 2048 / self.settings.nside if is_real else band.fwhm_arcmin
+        return widths
+
+    @cached_property
     def resolutions(self) -> Resolutions:
-        bands = self.settings.bands
-        return Resolutions.of(
-            bands, {name: band.fwhm_arcmin for name, band in bands.items()}, self.settings.nside
-        )
+        return Resolutions.of(self.settings.bands, self.widths, self.settings.nside)
+
+    def _window(self, fwhm_arcmin: float | None, nside: int, lmax: int) -> Array:
+        return harmonics.gaussian_beam(fwhm_arcmin or 0, lmax) * harmonics.pixel_window(nside, lmax)
+
+    def _through_beam(self, values: Array, fwhm_arcmin: float | None, nside: int) -> Array:
+        """With real beams, the true sky ends at ℓ = 2 nside."""
+        lmax = 2 * self.settings.nside
+        alm = harmonics.analyse(values.astype(float), lmax, self.threads)
+        alm *= self._window(fwhm_arcmin, nside, lmax)[harmonics.multipoles(lmax)]
+        return harmonics.synthesise(alm, lmax, nside, self.threads)
 
     @cached_property
     def sky(self) -> dict[str, Array]:
@@ -109,7 +129,12 @@ class Observation:
             return self.signal(instrument, part) + quadrupole * quadrupole_template(directions)
 
         seen: Callable[[slice], Array] = sky
-        if own.nside:
+        if settings.real_beams:
+            whole = np.concatenate(
+                [sky(part) for part in sphere.chunks(sphere.pixel_count(settings.nside), _PIECE)]
+            )
+            seen = self._through_beam(whole, self.widths[name], nside).__getitem__
+        elif own.nside:
             parts = [
                 sky(part).astype(np.float32)
                 for part in sphere.chunks(sphere.pixel_count(settings.nside), _PIECE)
@@ -127,11 +152,47 @@ class Observation:
             )
         return Layer(band, values, variance)
 
+    def _own_width(self, key: str) -> float:
+        about = self.about(key)
+        return (self.widths[about.name] or 0) if isinstance(about, Band) else about.blur_arcmin
+
+    def native(self, key: str, _: int | None, lmax: int) -> tuple[Layer, Array]:
+        """As observed with real beams, and its beam times its pixel window."""
+        layer = self.observed(key)
+        return layer, self._window(self._own_width(key), sphere.nside_of(layer.values), lmax)
+
     def layer(self, key: str, _: object = None) -> Layer:
+        """At the common resolution."""
+        layer = self.observed(key)
+        if not self.settings.real_beams:
+            return layer
+        from dustsep.sky.beams import Beam  # astropy is slow to import
+
+        about, nside, own = layer.about, sphere.nside_of(layer.values), self._own_width(key)
+        resolution = (
+            self.resolutions.of_band(self.settings.bands[about.name])
+            if isinstance(about, Band)
+            else self.resolutions.main
+        )
+        common = resolution[1] or 0
+        steps = Resampling(
+            nside, nside, window=Beam(own).widening_to(common, nside), threads=self.threads
+        )
+        noise = np.zeros_like(layer.values) if layer.variance is None else layer.variance
+        values, variance = steps(reader_of(layer.values), reader_of(noise))
+        if isinstance(about, MapInfo):
+            about = replace(about, blur_arcmin=float(np.sqrt(max(own**2 - common**2, 0))))
+        return Layer(
+            about, values, None if layer.variance is None else variance, (), 1 / steps.noise_share
+        )
+
+    def observed(self, key: str) -> Layer:
         about, name = self.about(key), key.partition(".")[2]
         if isinstance(about, Band):
             return self._observe(about)
         values = self.sky[name]
+        if self.settings.real_beams:
+            values = self._through_beam(values, 0, self.settings.nside).astype(np.float32)
         if name not in _MAP_DEPTHS:
             return Layer(about, values)
         rms = (

@@ -33,6 +33,7 @@ class Simulation(Settings):
     noise_scale: Positive = 1.0
     kinematic_quadrupole: bool = False
     use_low_resolution: bool = True
+    real_beams: bool = False
     bands: Annotated[dict[Name, SimulatedBand], Field(min_length=1, max_length=MAX_BANDS)]
 
 

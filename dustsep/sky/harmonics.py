@@ -10,7 +10,8 @@ from dustsep.settings import Array
 from dustsep.sky import sphere
 
 NEGLIGIBLE = 1e-4  # a window is followed down to this
-_ROTATION_ITERATIONS = 8
+_ANALYSIS_ITERATIONS = 8
+_WINDOW_PIXELS = 61
 _POLAR_ORDERS = 48
 
 
@@ -52,6 +53,52 @@ def _to_ring(alm: Array, lmax: int, nside: int, threads: int, mmax: int | None =
     )[0]
 
 
+def to_rings(alms: Array, lmax: int, nside: int, threads: int = 1) -> Array:
+    """Several RING maps at once."""
+    return ducc0.sht.synthesis(
+        alm=alms[:, None], lmax=lmax, spin=0, nthreads=threads, **rings(nside)
+    )[:, 0]
+
+
+def from_rings(maps: Array, lmax: int, threads: int = 1) -> Array:
+    """The adjoint of `to_rings`."""
+    geometry = rings(sphere.nside_of(maps))
+    return ducc0.sht.adjoint_synthesis(
+        map=maps[:, None], lmax=lmax, spin=0, nthreads=threads, **geometry
+    )[:, 0]
+
+
+def analyse_exactly(values: Array, lmax: int, threads: int = 1) -> Array:
+    """Harmonic coefficients of a map with no holes, by least squares."""
+    return ducc0.sht.pseudo_analysis(
+        map=sphere.to_ring(values)[None],
+        lmax=lmax,
+        spin=0,
+        maxiter=_ANALYSIS_ITERATIONS,
+        epsilon=max(1e-8, 10 * np.finfo(values.dtype).eps),
+        nthreads=threads,
+        **rings(sphere.nside_of(values)),
+    )[0][0]
+
+
+@lru_cache(maxsize=16)
+def pixel_window(nside: int, lmax: int) -> Array:
+    """What averaging over pixels leaves of each ℓ, from the distances within a sample of them."""
+    from scipy.special import j0
+
+    side, count = 16, sphere.pixel_count(nside)
+    sample = sphere.grid(nside).ring2nest(
+        (np.arange(_WINDOW_PIXELS) * 2 + 1) * count // (2 * _WINDOW_PIXELS)
+    )
+    points = sphere.grid(nside * side).pix2vec(sample[:, None] * side**2 + np.arange(side**2))
+    counts, edges = np.histogram(np.arccos(np.minimum(points @ np.swapaxes(points, 1, 2), 1)), 256)
+    ell = np.arange(lmax + 1)
+    power = (
+        j0(np.outer(np.sqrt(ell * (ell + 1)), (edges[1:] + edges[:-1]) / 2)) @ counts / counts.sum()
+    )
+    return np.sqrt(np.maximum(power, 0))
+
+
 def synthesise(alm: Array, lmax: int, nside: int, threads: int = 1) -> Array:
     return sphere.to_nested(_to_ring(alm, lmax, nside, threads))
 
@@ -88,15 +135,7 @@ def to_galactic(values: Array, frame: str, window: Array, threads: int = 1) -> A
     from scipy.spatial.transform import Rotation
 
     nside, lmax = sphere.nside_of(values), len(window) - 1
-    alm = ducc0.sht.pseudo_analysis(
-        map=sphere.to_ring(values)[None],
-        lmax=lmax,
-        spin=0,
-        maxiter=_ROTATION_ITERATIONS,
-        epsilon=1e-6,
-        nthreads=threads,
-        **rings(nside),
-    )[0][0]
+    alm = analyse_exactly(values, lmax, threads)
     alm *= window[multipoles(lmax)]
     angles = Rotation.from_matrix(sphere.FROM_GALACTIC[frame].T).as_euler("zyz")
     return synthesise(

@@ -25,6 +25,7 @@ class MapInfo:
     unit: str | None = None  # the file's
     has_factor: bool = False
     blur_arcmin: float = 0.0  # FWHM that a band's map lacks to be as smooth as this one
+    regressed_factor: float = 1.0
 
     def template_factor(self, law: Law) -> float:
         """What brings the stored map to its component's amplitude unit."""

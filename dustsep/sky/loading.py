@@ -12,7 +12,7 @@ from dustsep.physics.bands import Band
 from dustsep.physics.emission import Cmb, solar_dipole
 from dustsep.physics.units import parse_unit
 from dustsep.settings import Array
-from dustsep.sky import plausibility, sphere
+from dustsep.sky import harmonics, plausibility, sphere
 from dustsep.sky.bandpass_files import read_bandpass
 from dustsep.sky.beams import Beam, read_beam
 from dustsep.sky.layers import Layer, MapInfo, Resolutions
@@ -199,7 +199,7 @@ class Files:
         file, beam = opened.file, opened.beam
         # A source is not a few pixels in a coarse template or a low-resolution band.
         is_masked = (
-            self.dataset.source_masks and min(file.nside, opened.nside) == self.dataset.nside
+            self.dataset.source_masks and min(file.nside, opened.nside) >= self.dataset.nside
         )
         is_masked = is_masked and not (section == "bands" and self.dataset.bands[name].nside)
         return Resampling(
@@ -214,9 +214,7 @@ class Files:
             threads=self.threads,
         )
 
-    def layer(self, key: str, read_map: Callable[[str], Layer]) -> Layer:
-        """`read_map` gives a map that is already prepared, for a band to subtract."""
-        opened = self._open(key)
+    def _resampled(self, key: str, opened: _Input) -> Layer:
         with concerning(f"dataset.{key}"):
             notes = [f"{key}: {note}" for note in self._judge(key, opened)]
             steps = self._steps(key, opened)
@@ -238,7 +236,18 @@ class Files:
                 sphere.interpolate(each, opened.nside) for each in (values, variance)
             )
         known_variance = None if opened.noise is _NO_NOISE else variance
-        layer = Layer(opened.about, values, known_variance, tuple(notes), 1 / steps.noise_share)
+        return Layer(opened.about, values, known_variance, tuple(notes), 1 / steps.noise_share)
+
+    def native(self, key: str, finest: int | None, lmax: int) -> tuple[Layer, Array]:
+        """Unsmoothed and with nothing subtracted; and its beam times its pixel window."""
+        opened = self._open(key)
+        nside = max(opened.nside, min(opened.file.nside, finest or opened.file.nside))
+        window = (opened.beam or Beam(0.0)).window(lmax) * harmonics.pixel_window(nside, lmax)
+        return self._resampled(key, replace(opened, nside=nside, fwhm_arcmin=None)), window
+
+    def layer(self, key: str, read_map: Callable[[str], Layer]) -> Layer:
+        """`read_map` gives a map that is already prepared, for a band to subtract."""
+        layer = self._resampled(key, self._open(key))
         if isinstance(layer.about, Band):
             settings = self.dataset.bands[layer.about.name]
             for name in settings.subtract:

@@ -73,11 +73,10 @@ def store_maps(
     store: Store | None,
     config: RunConfig,
     problem: Problem,
-    best: BestPoint | None,
+    best: BestPoint,
     context: Context,
 ) -> MapSummary | None:
     """Every rank makes chunks. Rank 0, which has the store, writes them and gets the summary."""
-    assert best
     group, summaries = problem.group, dict[int, MapSummary]()
     count, nside = group.pixel_count, min(group.nside, config.component_model.products.nside)
     size = min(count, max(_CHUNK, (group.nside // nside) ** 2))

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dustsep.cluster.scheduler import share_out
 from dustsep.workflows.context import Context
@@ -12,22 +12,36 @@ Job = TypeVar("Job", int, str)
 Result = TypeVar("Result")
 
 
-def share_resumably(
-    label: str, jobs: Sequence[Job], work: Callable[[Job], Result], folder: Path, context: Context
-) -> dict[Job, Result]:
-    """Rank 0 gets every result, in the order of `jobs`. The folder must be this work's own."""
+def save(path: Path, value: Any) -> None:
+    path.parent.mkdir(exist_ok=True)
+    (unfinished := path.with_name("next")).write_bytes(pickle.dumps(value))
+    unfinished.replace(path)
+
+
+def load(path: Path) -> Any:
+    return pickle.loads(path.read_bytes())
+
+
+def fill(
+    label: str, jobs: Sequence[Job], work: Callable[[Job], Any], folder: Path, context: Context
+) -> dict[Job, Path]:
+    """Do the jobs that the folder lacks. Rank 0 gets every result's path, in the order of `jobs`."""
     paths = {job: folder / f"{job}.done" for job in jobs if context.world.is_root}
     pending = [job for job, path in paths.items() if not path.exists()]
     if len(pending) < len(paths):
         context.say(f"{label}: resuming with {len(pending)} of {len(paths)} left")
-
     with context.progress(label, len(pending)) as advance:
 
-        def collect(job: Job, result: Result) -> None:
-            folder.mkdir(exist_ok=True)
-            (unfinished := folder / "next").write_bytes(pickle.dumps(result))
-            unfinished.replace(paths[job])
+        def collect(job: Job, result: Any) -> None:
+            save(paths[job], result)
             advance(1)
 
         share_out(context.world, pending, work, collect)
-    return {job: pickle.loads(path.read_bytes()) for job, path in paths.items()}
+    return paths
+
+
+def share_resumably(
+    label: str, jobs: Sequence[Job], work: Callable[[Job], Result], folder: Path, context: Context
+) -> dict[Job, Result]:
+    """As `fill`, for results that fit in memory together."""
+    return {job: load(path) for job, path in fill(label, jobs, work, folder, context).items()}

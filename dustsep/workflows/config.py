@@ -13,6 +13,7 @@ from dustsep.components.joint import Joint
 from dustsep.components.problem import Physicality
 from dustsep.components.quick_statistics import MomentSampler
 from dustsep.components.robustness import Products
+from dustsep.native.settings import Native
 from dustsep.physics.emission import QUADRUPOLE, Component, Dust
 from dustsep.populations.settings import Mixture
 from dustsep.sampling.hmc import Hmc
@@ -23,6 +24,17 @@ from dustsep.sky.settings import FileDataset, Mask, resolve_path
 
 # These name variables and dimensions of the result, beside the components.
 _RESERVED = {"chi2", "pixel", "draw", "band", "hot_share", QUADRUPOLE}
+_RESERVED |= {
+    "gain",
+    "monopole",
+    "component",
+    "lmax",
+    "fwhm",
+    "draws",
+    "converged",
+    "iterations",
+    "residual",
+}
 
 
 def cache_folder(name: str | None) -> Path:
@@ -74,6 +86,10 @@ class HotColdMixture(Components, Mixture):
         return self
 
 
+class Cg(ComponentSampler, Native):
+    kind: Literal["cg"] = "cg"
+
+
 Dataset = Annotated[
     Annotated[FileDataset, Tag("<files>")]
     | Annotated[GalaxySimulation, Tag("<sim>")]
@@ -92,6 +108,7 @@ Sampler = Annotated[
     | Annotated[GibbsPlain, Tag("<gibbs_plain>")]
     | Annotated[MomentSampler, Tag("<moments>")]
     | Annotated[Joint, Tag("<joint>")]
+    | Annotated[Cg, Tag("<cg>")]
     | Annotated[Hmc, Tag("<hmc>")]
     | Annotated[Dynesty, Tag("<dynesty>")],
     _by_kind("gibbs"),
@@ -112,6 +129,38 @@ class RunConfig(Settings):
     population_sampler: Sampler | None = None
     grid: Grid
 
+    @model_validator(mode="before")
+    @classmethod
+    def _simulates_beams_for_cg(cls, values: Any) -> Any:
+        match values:
+            case {"sampler": {"kind": "cg"}, "dataset": {"truth": _} as dataset}:
+                return values | {"dataset": {"real_beams": True} | dataset}
+        return values
+
+    @model_validator(mode="after")
+    def _suits_native_beams(self) -> Self:
+        if not (isinstance(self.sampler, Cg) and isinstance(self.model, Components)):
+            return self
+        free = [name for name, law in self.model.components.items() if law.template is None]
+        if not free or self.sampler.components.keys() - {*free}:
+            raise ValueError(
+                f"sampler=cg solves for the free components, which are: {', '.join(free) or 'none'}"
+            )
+        if self.mask.is_split and self.sampler.calibrate:
+            raise ValueError(
+                "sampler=cg fits gains on one mask. Try mask=sky99, or sampler.calibrate=false"
+            )
+        if not isinstance(self.dataset, FileDataset):
+            if not self.dataset.real_beams:
+                raise ValueError("sampler=cg needs dataset.real_beams=true")
+        elif bare := [
+            name for name, b in self.dataset.bands.items() if b.fwhm_arcmin is None and not b.beam
+        ]:
+            raise ValueError(
+                f"sampler=cg needs each band's `fwhm_arcmin` or `beam`, and {bare[0]} has neither"
+            )
+        return self
+
     @model_validator(mode="after")
     def _suits_the_model(self) -> Self:
         has_components, has_both = (
@@ -120,7 +169,7 @@ class RunConfig(Settings):
         )
         if isinstance(self.sampler, Hmc | Dynesty) == has_components:
             suitable = (
-                "gibbs, gibbs_plain, moments or joint" if has_components else "hmc or dynesty"
+                "gibbs, gibbs_plain, moments, joint or cg" if has_components else "hmc or dynesty"
             )
             raise ValueError(
                 f"this model cannot use sampler={self.sampler.kind}. Choose {suitable}"

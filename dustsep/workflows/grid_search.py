@@ -6,8 +6,9 @@ from pathlib import Path
 from dustsep.workflows.best_maps import store_maps
 from dustsep.workflows.best_point import store_best_point
 from dustsep.workflows.component_setup import ComponentSetup, describe_plan, set_up
-from dustsep.workflows.config import RunConfig
+from dustsep.workflows.config import Cg, RunConfig
 from dustsep.workflows.context import Context
+from dustsep.workflows.native import solve_native
 from dustsep.workflows.posteriors import sample_best
 from dustsep.workflows.refine import refine
 from dustsep.workflows.run_store import Run, run_store
@@ -30,15 +31,18 @@ def fit_components(config: RunConfig, setup: ComponentSetup, run: Run, context: 
     best = sample_best(
         problem, parameters, config.component_sampler, config.seed, run.folder, context
     )
-    summary = store_maps(store, config, problem, world.from_root(lambda: best), context)
+    shared = world.from_root(lambda: best)
+    assert shared
+    summary = store_maps(store, config, problem, shared, context)
     if store and best and summary:
         if refined:
             best = replace(best, minima=best.minima or refined.minima)
             store.set_attributes(refine_settled=refined.is_settled)
         store_best_point(store, config, replace(setup, plan=plan), choice, columns, best, summary)
     if scanner.mixture:
-        parameters = world.from_root(lambda: best.parameters if best else {})
-        scanner.mixture.store_best(store, parameters, problem.fit(parameters))
+        scanner.mixture.store_best(store, shared.parameters, problem.fit(shared.parameters))
+    if isinstance(config.sampler, Cg):
+        solve_native(store, config, problem, shared, run.folder, context)
 
 
 def grid_search(config: RunConfig, context: Context) -> Path:

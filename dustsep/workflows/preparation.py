@@ -4,6 +4,7 @@ import shutil
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -84,7 +85,10 @@ class _Builder:
                 factor, key = regressed_factor(name, entry.factor, groups[MAIN]), f"maps.{name}"
                 note = f"{key}: its factor, {factor:.5g}, is from a regression on {entry.factor.regress}."
                 for layers in groups.values():
-                    layer = layers[key] = replace(layers[key], notes=(*layers[key].notes, note))
+                    about = replace(cast(MapInfo, layers[key].about), regressed_factor=factor)
+                    layer = layers[key] = replace(
+                        layers[key], about=about, notes=(*layers[key].notes, note)
+                    )
                     layer.values[:] *= factor
                     if layer.variance is not None:
                         layer.variance[:] *= factor**2

@@ -43,7 +43,7 @@ def _claim(folder: Path, settings: Simulation, stack: ExitStack) -> Path:
 
 def _write_layer(observation: Observation, folder: Path, key: str) -> dict[str, Any]:
     """Write one band or map, and return its entry in the dataset."""
-    layer, name = observation.layer(key), key.partition(".")[2]
+    layer, name = observation.observed(key), key.partition(".")[2]
     about, file = layer.about, f"maps/{key.replace('.', '_')}.fits"
     if not isinstance(about, Band):
         columns, described = (
@@ -57,12 +57,14 @@ def _write_layer(observation: Observation, folder: Path, key: str) -> dict[str, 
             "fwhm_arcmin": about.blur_arcmin,
             "noise": len(columns) > 1 and {"file": file, "column": "VARIANCE", "kind": "variance"},
         }
-        return described | {key: value for key, value in extras.items() if value}
+        sharp = {"fwhm_arcmin": 0.0} if observation.settings.real_beams else {}
+        return described | sharp | {key: value for key, value in extras.items() if value}
     variance = (np.asarray(layer.variance), f"({about.unit.name})^2")
     write_maps(folder / file, {"I_STOKES": (layer.values, about.unit.name), "II_COV": variance})
     entry = observation.settings.bands[name].model_dump(
         include={"frequency_ghz", "gain", "monopole", "co_response", "nside", "fwhm_arcmin"}
     )
+    entry["fwhm_arcmin"] = observation.widths[name]
     entry["map"] = {"file": file, "column": "I_STOKES"}
     entry["noise"] = {"file": file, "column": "II_COV", "kind": "variance"}
     if about.bandpass:

@@ -1,0 +1,127 @@
+"""The harmonic solver beside one transform pair for each band and a block for each ℓ."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+from harness import Row, configured
+
+from dustsep.native.equations import Equations
+from dustsep.native.preconditioner import by_blocks, whitened
+from dustsep.native.settings import Native
+from dustsep.native.system import System, scales
+from dustsep.sampling.conjugate import conjugate_gradients
+from dustsep.sampling.streams import stream
+from dustsep.sky import harmonics, sphere
+from dustsep.workflows.component_setup import set_up
+from dustsep.workflows.native_inputs import _bands, native_system
+
+TOLERANCE = 1e-6
+
+
+def uneven(band, number):
+    """An rms that varies tenfold, deepest at two poles, with stripes of the horn's own."""
+    nside = sphere.nside_of(band.data)
+    x, _, z = sphere.directions(nside).T
+    shape = np.sqrt(1 - (0.87 * x + 0.49 * z) ** 2) + 0.07 * np.sin(
+        9 * x + 4 * z + stream(0, number).uniform(0, 7)
+    )
+    rms = sphere.to_ring(0.1 + 0.9 * (shape - shape.min()) / np.ptp(shape))
+    return replace(band, weight=(np.median(band.weight) / rms**2).astype(np.float32))
+
+
+def baseline(bands, system):
+    """Returns the operator, the preconditioner and the right-hand side."""
+    lmax, ell, nside, scale = system.lmax, system.ell, system.groups[0].nside, scales(system.lmax)
+    totals = np.array([band.weight.sum(dtype=float) for band in bands])
+    white = whitened(system.windows, system.response, totals, system.precision)
+    is_free = np.arange(lmax + 1)[:, None] <= system.limits
+    both = is_free[:, :, None] & is_free[:, None]
+    blocks = (
+        np.linalg.inv(np.where(both, np.swapaxes(white, 1, 2) @ white, np.eye(len(system.limits))))
+        * both
+    )
+    forward, back = ([band.window[ell] * scale**power for band in bands] for power in (-1, 1))
+
+    def transposed(maps):
+        alms = np.array(
+            [
+                harmonics.from_rings((b.weight * m)[None], lmax)[0] * w
+                for b, m, w in zip(bands, maps, back, strict=True)
+            ]
+        )
+        return (
+            ((system.response.T @ alms.view(float)).view(complex) * system.is_free)
+            .view(float)
+            .ravel()
+        )
+
+    def apply(vector):
+        alms = (system.response @ vector.reshape(len(system.limits), -1)).view(complex)
+        return transposed(
+            harmonics.to_rings((alm * w)[None], lmax, nside)[0]
+            for alm, w in zip(alms, forward, strict=True)
+        )
+
+    def precondition(vector):
+        return (
+            by_blocks(blocks, ell, vector.view(complex).reshape(len(system.limits), -1))
+            .view(float)
+            .ravel()
+        )
+
+    return (
+        apply,
+        precondition,
+        transposed(band.data.astype(float) - band.template for band in bands),
+    )
+
+
+def ours(bands, system):
+    equations = Equations(system, np.ones(len(bands)))
+    return (
+        equations.apply,
+        equations.precondition,
+        equations.downhill(np.zeros(len(bands)), system.zeros()),
+    )
+
+
+def timed(method, bands, system):
+    """Set-up included."""
+    start = time.perf_counter()
+    apply, precondition, right = method(bands, system)
+    goal = TOLERANCE * np.linalg.norm(right)
+    iterates = enumerate(conjugate_gradients(apply, precondition, right))
+    count, now = next(each for each in iterates if np.linalg.norm(each[1].residual) < goal)
+    seconds = time.perf_counter() - start
+    check, _, exact = baseline(bands, system)
+    assert np.linalg.norm(exact - check(now.solution)) < 1.05 * goal
+    return seconds, count
+
+
+def native_solve():
+    for nside in (16, 128, 256):
+        config, context = configured(
+            "sampler=cg", f"dataset.nside={nside}", "dataset.use_low_resolution=false"
+        )
+        problem = set_up(config, context).problem
+        usual = native_system(config, Native(), problem, {})
+        bands = [
+            uneven(replace(band, window=band.window[: usual.lmax + 1]), number)
+            for number, band in enumerate(
+                _bands(config, Native(), problem, problem.sky.at({}).template_response)
+            )
+        ]
+        system = System(bands, usual.response, usual.limits, usual.precision)
+        (own, count), (theirs, their_count) = (
+            timed(method, bands, system) for method in (ours, baseline)
+        )
+        if nside > 16:  # that one compiles
+            yield Row(
+                f"Native solve to 10⁻⁶, nside {nside}, against a block for each ℓ",
+                f"{theirs / own:.1f}× ({count} iterations in {own:.1f} s; {their_count} in {theirs:.1f} s)",
+                "4×",
+            )
+
+
+BENCHMARKS = [native_solve]

@@ -1,0 +1,1 @@
+"""Amplitudes in harmonic space, with every band at its own beam and nside."""

@@ -1,0 +1,69 @@
+"""Each component's band limit, output beam and prior."""
+
+import math
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from dustsep.settings import Array, Count, Name, NonNegative, Nside, Positive, Settings
+from dustsep.sky import sphere
+
+FAINTEST_BEAM = 0.02  # a component is followed until the bands resolve it this poorly
+
+
+class PowerPrior(Settings):
+    """C_ℓ = power × (ℓ / pivot)^slope from ℓ = 2, in the amplitude's unit squared."""
+
+    power: Positive
+    slope: Annotated[float, Field(ge=-6, le=2)] = -2.5
+    pivot: Positive = 80.0
+
+    def precision(self, lmax: int) -> Array:
+        ell = np.arange(lmax + 1)
+        return (ell > 1) / (self.power * (np.maximum(ell, 1) / self.pivot) ** self.slope)
+
+
+class Resolution(Settings):
+    lmax: Count | None = None
+    fwhm_arcmin: NonNegative | None = None
+    prior: PowerPrior | None = None
+
+    def output_fwhm(self, lmax: int) -> float:
+        """By default, a beam that has all but died away at the band limit, so that maps do not ring."""
+        sigma = math.sqrt(-2 * math.log(FAINTEST_BEAM) / max(lmax * (lmax + 1), 1))
+        return (
+            math.degrees(sigma) * 60 / sphere.SIGMA_PER_FWHM
+            if self.fwhm_arcmin is None
+            else self.fwhm_arcmin
+        )
+
+
+class Native(Settings):
+    nside: Nside | None = None  # finer files are averaged down to this
+    components: dict[Name, Resolution] = {}
+    calibrate: bool = True
+    tolerance: Annotated[float, Field(gt=0, le=0.3)] = 0.003  # the rms error of a mode, in σ
+    max_iterations: Count = 1000  # of each solve
+
+
+def band_limits(white: Array, asked: list[int | None]) -> Array:
+    """Where each component's noise, with the others free, has grown by 1 / FAINTEST_BEAM.
+
+    `white` is the response in units of the noise, over (ℓ, band, component).
+    """
+    white = white / np.linalg.norm(white[0], axis=0)
+    limits = np.array([len(white) - 1 if each is None else each for each in asked])
+    is_open = np.array([each is None for each in asked])
+
+    def noise(rows: Array) -> Array:
+        return np.diag(np.linalg.inv(rows.T @ rows + 1e-15 * np.eye(rows.shape[1])))
+
+    first = noise(white[0])
+    for ell in range(1, len(white)):
+        while (active := np.flatnonzero(limits >= ell)).size:
+            growth = noise(white[ell][:, active]) / first[active] * is_open[active]
+            if growth.max() < FAINTEST_BEAM**-2:
+                break
+            limits[active[growth.argmax()]] = ell - 1
+    return limits

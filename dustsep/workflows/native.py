@@ -1,0 +1,181 @@
+"""`sampler=cg`: the best point again at native resolution, into `/native`."""
+
+import time
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from dustsep.components.problem import Problem
+from dustsep.native.calibration import Calibration
+from dustsep.native.equations import Equations
+from dustsep.native.fit import NativeFit, NotConvergedError, State
+from dustsep.native.settings import Native, Resolution
+from dustsep.results.run_folder import CHECKPOINTS
+from dustsep.results.store import MAP_CHUNK, Group, Store, Variable, labels, map_attributes
+from dustsep.sampling.streams import stream
+from dustsep.settings import Array
+from dustsep.sky import sphere
+from dustsep.workflows import checkpoints
+from dustsep.workflows.component_nodes import BAND_UNIT, band_labels
+from dustsep.workflows.config import RunConfig
+from dustsep.workflows.context import Context
+from dustsep.workflows.native_inputs import at_nside, native_system
+from dustsep.workflows.posteriors import BestPoint
+
+_PROGRESS_SECONDS = 5.0
+_BY_BAND, _BY_COMPONENT = ("band",), ("component",)
+
+
+class _NativeRun:
+    """A rank reads the native maps only if it is given work."""
+
+    def __init__(
+        self, config: RunConfig, problem: Problem, best: BestPoint, context: Context
+    ) -> None:
+        assert isinstance(config.sampler, Native)
+        self.config, self.settings, self.problem, self.best = config, config.sampler, problem, best
+        self.context, self._spoken = context, time.monotonic()
+
+    def _progress(self, label: str, iteration: int, error: float) -> None:
+        if time.monotonic() > self._spoken + _PROGRESS_SECONDS:
+            self._spoken = time.monotonic()
+            self.context.say(f"Native beams, {label}: iteration {iteration}, residual {error:.2g}σ")
+
+    @cached_property
+    def fit(self) -> NativeFit:
+        system = native_system(self.config, self.settings, self.problem, self.best.parameters)
+        return NativeFit(system, self.settings, self._progress)
+
+    def _start(self) -> State:
+        problem, sky, posterior = self.problem, self.problem.sky, self.best.posterior
+        basis = posterior.calibrator.basis
+        # Directions that are independent at the common resolution, with the gains in the last few alone.
+        hessian = posterior.calibrator.jacobian(problem.skies, posterior.theta, False, problem.team)
+        basis = basis @ np.linalg.inv(np.linalg.cholesky(hessian)).T
+        return State(
+            self.fit.system.zeros(),
+            Calibration(posterior.theta, sky.start_gain, sky.gain_bands, basis),
+        )
+
+    def solve(self, store: Store, saved: Path) -> State:
+        state: State = checkpoints.load(saved) if saved.exists() else self._start()
+        try:
+            while state.spread is None:
+                checkpoints.save(saved, state := self.fit.advance(state))
+        except NotConvergedError:
+            store.write_group("native", self.node(state))
+            raise
+        store.write_group("native", self.node(state))
+        return state
+
+    @cached_property
+    def nside(self) -> int:
+        return max(group.nside for group in self.fit.system.groups)
+
+    @cached_property
+    def widths(self) -> list[float]:
+        asked = [self.settings.components.get(name, Resolution()) for name in self.problem.sky.free]
+        return [
+            each.output_fwhm(int(lmax))
+            for each, lmax in zip(asked, self.fit.system.limits, strict=True)
+        ]
+
+    def maps(self, coefficients: Array) -> Array:
+        """NaN where the bands that are present cannot tell the components apart."""
+        maps = self.fit.system.maps(coefficients, self.widths, self.nside)
+        maps[
+            :,
+            ~at_nside(self.problem.pixels.flags[: self.problem.group.pixel_count] > 0, self.nside),
+        ] = np.nan
+        return maps
+
+    def node(self, state: State) -> Group:
+        sky, system, equations = (
+            self.problem.sky,
+            self.fit.system,
+            Equations(self.fit.system, state.calibration.gain),
+        )
+        chi2, values = np.zeros((2, len(sky.bands)))
+        for group, residual in zip(
+            system.groups,
+            equations.residuals(state.calibration.theta, state.coefficients),
+            strict=True,
+        ):
+            weight = group.weight * group.region
+            chi2[group.members], values[group.members] = (
+                (weight * residual**2).sum(axis=1),
+                (weight > 0).sum(axis=1),
+            )
+        maps = zip(sky.free, self.maps(state.coefficients), strict=True)
+        node = {name: Variable(("pixel",), each, sky.components[name].unit) for name, each in maps}
+        node |= band_labels(self.problem) | labels("component", sky.free)
+        node |= {
+            "lmax": Variable(_BY_COMPONENT, system.limits),
+            "fwhm": Variable(_BY_COMPONENT, self.widths, "arcmin", "of each map's Gaussian beam"),
+            "gain": Variable(_BY_BAND, state.calibration.gain),
+            "monopole": Variable(_BY_BAND, state.calibration.theta[: len(chi2)], BAND_UNIT),
+            "chi2": Variable(_BY_BAND, chi2, "1", "on the region"),
+            "band_pixels": Variable(_BY_BAND, values, "1", "in the region"),
+            "converged": Variable((), state.spread is not None),
+            "iterations": Variable((), state.iterations),
+            "residual": Variable((), state.error, "1", "the rms error of a mode, in σ"),
+        }
+        if state.spread is not None and len(state.spread):
+            monopole_rms, gain_rms = state.calibration.split(np.linalg.norm(state.spread, axis=0))
+            node["gain_rms"] = Variable(_BY_BAND, gain_rms)
+            node["monopole_rms"] = Variable(
+                _BY_BAND, monopole_rms, BAND_UNIT, "at fixed zero levels"
+            )
+        return Group(
+            node,
+            map_attributes(self.nside)
+            | {"fwhm_by_map": dict(zip(sky.free, self.widths, strict=True))},
+        )
+
+    def store_draws(self, store: Store | None, state: State, folder: Path) -> None:
+        """Each is an independent solve, on whichever rank is free."""
+        sky, jobs = (
+            self.problem.sky,
+            [f"draw-{n}" for n in range(self.config.component_sampler.map_draws)],
+        )
+
+        def work(job: str) -> list[Array]:
+            coefficients, theta = self.fit.draw(state, stream(self.config.seed, "native", job))
+            return [*self.maps(coefficients), sky.gains(theta)]
+
+        paths = checkpoints.fill("Drawing native maps", jobs, work, folder, self.context)
+        if store is None:
+            return
+        store.write("native/draws", {}, store.attributes("native"))
+        count, arrays = sphere.pixel_count(self.nside), []
+        for name in sky.free:
+            like = Variable(("draw", "pixel"), np.float32(0), sky.components[name].unit)
+            arrays.append(
+                store.create(
+                    f"native/draws/{name}", like, (len(jobs), count), (1, min(MAP_CHUNK, count))
+                )
+            )
+        arrays.append(
+            store.create(
+                "native/draws/gain", Variable(("draw", "band"), 0.0), (len(jobs), len(sky.bands))
+            )
+        )
+        for index, job in enumerate(jobs):
+            for array, values in zip(arrays, checkpoints.load(paths[job]), strict=True):
+                array[index] = values
+
+
+def solve_native(
+    store: Store | None,
+    config: RunConfig,
+    problem: Problem,
+    best: BestPoint,
+    folder: Path,
+    context: Context,
+) -> None:
+    """Every rank calls this. Rank 0 finds the best fit, on its threads."""
+    run, saved = _NativeRun(config, problem, best, context), folder / CHECKPOINTS
+    state = context.world.from_root(lambda: store and run.solve(store, saved / "native"))
+    assert state
+    run.store_draws(store, state, saved)
