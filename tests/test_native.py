@@ -13,8 +13,9 @@ from dustsep.native.settings import Native
 from dustsep.native.system import NativeBand, System, scales
 from dustsep.physics.emission import Cmb, Dust
 from dustsep.physics.mixing import Instrument
+from dustsep.simulate.observation import Observation
 from dustsep.simulate.skies import observation_of
-from dustsep.sky import harmonics
+from dustsep.sky import harmonics, sphere
 
 LMAX = 12
 ELL, ORDER = healpy.Alm.getlm(LMAX)
@@ -203,3 +204,26 @@ def test_an_unconverged_solve_is_an_error_that_keeps_its_result_and_resumes(
 )
 def test_what_cannot_work_says_why(cli, override, message):
     assert message in cli(*JOB, override)[2]
+
+
+@pytest.mark.slow
+def test_holes_converge_and_leave_no_wild_pixel(run, native_run, monkeypatch):
+    centres = sphere.directions(32)[np.random.default_rng(0).choice(12288, 20)]
+    hole = (sphere.directions(32) @ centres.T > np.cos(np.radians(np.linspace(1, 7, 20)))).any(
+        axis=1
+    )
+    native = Observation.native
+
+    def with_holes(self, key, *arguments):
+        layer, window = native(self, key, *arguments)
+        if key.startswith("bands.hfi"):
+            layer.values[hole] = np.nan
+        return layer, window
+
+    monkeypatch.setattr(Observation, "native", with_holes)
+    holed, whole = run(*JOB, "dataset.nside=32")["native"], native_run["native"]
+    offsets = np.abs(holed["cold"] - whole["cold"]) / (whole["draws/cold"][0] - whole["cold"]).std()
+    assert offsets[hole].isnull().all()
+    assert offsets.notnull().mean() > 0.75
+    assert offsets.max() < 3
+    assert offsets.median() < 0.2

@@ -13,7 +13,7 @@ from dustsep.native.system import System
 from dustsep.sampling.conjugate import conjugate_gradients
 from dustsep.settings import Array
 
-_CYCLE = 50  # iterations between restarts, each of which takes the true residual and is saved
+_CYCLE = 100  # iterations between restarts, each of which takes the true residual and is saved
 _SETTLED_CHI2 = 0.01  # of a step in θ
 _NEWTON_STEPS = 8
 _MAX_ROUNDS = 10
@@ -74,7 +74,7 @@ class NativeFit:
         if (limit := min(_CYCLE, self.settings.max_iterations - state.iterations)) <= 0:
             raise NotConvergedError(
                 f"the native solve has not converged in {state.iterations} iterations: "
- f"its residual is {state.error:.2g}σ"
+                f"its residual is {state.error:.2g}σ"
             )
         equations = Equations(self.system, state.calibration.gain)
         right = equations.downhill(state.calibration.theta, state.coefficients)

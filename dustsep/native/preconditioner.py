@@ -16,7 +16,7 @@ from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
 
 _BLOCK_NSIDE = 256  # the noise's pattern is followed to this resolution
-_HOLE_WEIGHT = 0.02  # that a hole is treated as having, as a share of the median weight
+_HOLE_WEIGHT = 0.1  # that a hole is treated as having, as a share of the median weight
 
 
 @kernel

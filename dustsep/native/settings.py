@@ -43,7 +43,7 @@ class Native(Settings):
     nside: Nside | None = None  # finer files are averaged down to this
     components: dict[Name, Resolution] = {}
     calibrate: bool = True
-    tolerance: Annotated[float, Field(gt=0, le=0.3)] = 0.003  # the rms error of a mode, in σ
+    tolerance: Annotated[float, Field(gt=0, le=0.3)] = 0.02  # the rms error of a mode, in σ
     max_iterations: Count = 1000  # of each solve
 
 

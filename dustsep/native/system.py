@@ -119,3 +119,26 @@ class System:
         return np.array(
             [harmonics.synthesise(row, self.lmax, nside, self.threads) for row in alm], np.float32
         )
+
+    def holes(self) -> Array:
+        """The NESTED pixels where the finest bands present cannot tell the components apart."""
+        nside = max(group.nside for group in self.groups)
+        groups = [group for group in self.groups if group.nside == nside]
+        present = np.vstack([group.weight > 0 for group in groups])
+        rows = np.vstack(
+            [
+                self.response[g.members] * np.sqrt(g.weight.mean(axis=1, keepdims=True))
+                for g in groups
+            ]
+        )
+        frame, values, _ = np.linalg.svd(
+            rows / np.maximum(np.linalg.norm(rows, axis=0), 1e-300), full_matrices=False
+        )
+        frame, partial = frame[:, values > 1e-9], np.flatnonzero(~present.all(axis=0))
+        holes = np.zeros(present.shape[1], bool)
+        for part in sphere.chunks(len(partial), 1 << 16):
+            kept = np.einsum(
+                "bp,bi,bj->pij", present[:, partial[part]], frame, frame, optimize=True
+            )
+            holes[partial[part]] = np.linalg.eigvalsh(kept)[:, 0] < _UNSEEN
+        return sphere.to_nested(holes)

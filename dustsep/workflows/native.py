@@ -15,12 +15,12 @@ from dustsep.results.run_folder import CHECKPOINTS
 from dustsep.results.store import MAP_CHUNK, Group, Store, Variable, labels, map_attributes
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
-from dustsep.sky import sphere
+from dustsep.sky import harmonics, sphere
 from dustsep.workflows import checkpoints
 from dustsep.workflows.component_nodes import BAND_UNIT, band_labels
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context
-from dustsep.workflows.native_inputs import at_nside, native_system
+from dustsep.workflows.native_inputs import native_system
 from dustsep.workflows.posteriors import BestPoint
 
 _PROGRESS_SECONDS = 5.0
@@ -81,13 +81,20 @@ class _NativeRun:
             for each, lmax in zip(asked, self.fit.system.limits, strict=True)
         ]
 
+    @cached_property
+    def _spoiled(self) -> Array:
+        """The pixels that owe more than 1% to a hole, in the widest of the output beams."""
+        holes = self.fit.system.holes()
+        near = (
+            harmonics.smooth(holes.astype(float), max(self.widths), self.context.team.threads)
+            if holes.any()
+            else 0
+        )
+        return holes | (np.abs(near) > 0.01)
+
     def maps(self, coefficients: Array) -> Array:
-        """NaN where the bands that are present cannot tell the components apart."""
         maps = self.fit.system.maps(coefficients, self.widths, self.nside)
-        maps[
-            :,
-            ~at_nside(self.problem.pixels.flags[: self.problem.group.pixel_count] > 0, self.nside),
-        ] = np.nan
+        maps[:, self._spoiled] = np.nan
         return maps
 
     def node(self, state: State) -> Group:
