@@ -6,7 +6,7 @@ import sys
 import scipy.linalg  # noqa: F401  # loads its BLAS, which must be there to be limited
 from threadpoolctl import threadpool_limits
 
-MODULES = ["components", "spectral", "populations", "preparation", "native", "cluster"]
+MODULES = ["components", "spectral", "populations", "multiband", "preparation", "native", "cluster"]
 
 
 def main(chosen: list[str]) -> None:

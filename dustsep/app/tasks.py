@@ -146,6 +146,8 @@ def _do_task(run: RunConfig, context: Context) -> Path | None:
         return simulate(run, context)
     if isinstance(run.model, Components):
         from dustsep.workflows.grid_search import grid_search as analysis
+    elif run.model.kind == "multiband":
+        from dustsep.workflows.multiband import multiband as analysis
     else:
         from dustsep.workflows.mixture import mixture as analysis
 

@@ -28,6 +28,7 @@ class MixtureFit:
     """Populations are in order of rising mean slope."""
 
     draws: dict[str, Array]  # over (chain, draw, population)
+    shape: Gaussian  # of the draws, in the sampler's coordinates
     fitted: list[str]  # the names among them that are not held
     evidence: Evidence
     diagnostics: Diagnostics | None  # None for nested sampling
@@ -187,6 +188,7 @@ class MixtureJob:
         probability, chi2 = self.posterior.shares(flat[:: max(1, len(flat) // _SHARE_DRAWS)])
         return MixtureFit(
             draws=draws,
+            shape=Gaussian.of_draws(flat),
             fitted=fitted,
             evidence=evidence,
             diagnostics=diagnostics,

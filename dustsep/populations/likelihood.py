@@ -36,7 +36,7 @@ SLOPE, OFFSET, VARIANCE, BRIGHT, LINK, FRACTION = range(6)
 COLUMNS = 6
 
 # A point's values, in the order in which `Sample.values` holds them.
-_X, _Y, _VARIANCE_X, _VARIANCE_Y, _COUNTS, _OUTLIER = range(6)
+_X, _Y, _VARIANCE_X, _VARIANCE_Y, COUNTS, _OUTLIER = range(6)
 _ROWS = 6
 # For each line and group, a scratch holds three derivatives of ln L in their columns, then these.
 _CHI2, _HEIGHT = 3, 4
@@ -63,7 +63,7 @@ def packed(
     rows = np.array([x, y, variance_x, variance_y, np.ones(len(x)), outlier_density])
     rows[_OUTLIER] *= math.exp(_LN_ROOT_TWO_PI)
     rows = np.pad(rows, ((0, 0), (0, -len(x) % WIDTH)), mode="edge")
-    rows[_COUNTS, len(x) :] = 0
+    rows[COUNTS, len(x) :] = 0
     # On a cache line's edge, or every load would straddle two.
     room = np.empty(rows.size + 8)
     values = room[-room.ctypes.data % 64 // 8 :][: rows.size].reshape(-1, _ROWS, WIDTH)
@@ -195,7 +195,7 @@ def log_likelihood(sample: Sample, table: Array, first: int, last: int, out: Arr
             _line_terms(sample, start, count, table, line, terms)
         for index in range(count):
             heights, nearest = _mix(sample, start + index, index, table, terms)
-            counts = _value(sample, start + index, _COUNTS)
+            counts = _value(sample, start + index, COUNTS)
             # Multiplying, with the exponents kept apart, saves a logarithm for each point.
             product *= where(counts > 0.0, heights, 1.0)
             powers, product = powers + exponent(product), mantissa(product)

@@ -68,13 +68,22 @@ class Variation(Settings):
     outliers: bool | None = None
 
 
-class Spectra(Settings):
+class SpectrumRanges(Settings):
+    T_range: tuple[Positive, Positive] = (10.0, 40.0)
+    beta_range: tuple[float, float] = (0.5, 3.0)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if any(low >= high for low, high in (self.T_range, self.beta_range)):
+            raise ValueError("each range is [low, high]")
+        return self
+
+
+class Spectra(SpectrumRanges):
     """Each population's (T, β), from the pixels that one pair assigns to it with confidence."""
 
     pair: tuple[Name, Name] | None = None  # by default 857 × 353 GHz, or else the first
     min_significance: Positive = 3.0
-    T_range: tuple[Positive, Positive] = (10.0, 40.0)
-    beta_range: tuple[float, float] = (0.5, 3.0)
 
 
 class Mixture(Lines):
@@ -83,6 +92,7 @@ class Mixture(Lines):
     pairs: Annotated[tuple[tuple[Name, Name], ...], Field(min_length=1)]
     compare: tuple[Variation, ...] = ()
     fit_rival: bool = True
+    spatial: bool = False
     smoothing_arcmin: Positive = 60.0
     high_pass: Cut | None = None  # the pixels on which Eq. 9's filter is applied
     spectra: Spectra | None = Spectra()
@@ -93,6 +103,8 @@ class Mixture(Lines):
             raise ValueError("each of `pairs` needs two different maps, and may be listed once")
         if self.spectra and self.spectra.pair and self.spectra.pair not in self.pairs:
             raise ValueError("spectra.pair must be one of `pairs`")
+        if self.spatial and (self.outliers or self.populations == 1):
+            raise ValueError("`spatial` needs two or more populations, and outliers=false")
         return self
 
     @property

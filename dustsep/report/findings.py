@@ -6,6 +6,7 @@ from xarray import DataTree
 
 from dustsep.report.component_findings import add_component_findings
 from dustsep.report.mixture_findings import add_mixture_findings
+from dustsep.report.multiband_findings import add_multiband_findings
 from dustsep.report.native_findings import add_native_findings
 from dustsep.report.text import Findings
 
@@ -20,6 +21,7 @@ def findings_of(tree: DataTree) -> Findings:
     add_component_findings(tree, findings)
     add_native_findings(tree, findings)
     add_mixture_findings(tree, findings)
+    add_multiband_findings(tree, findings)
     findings.statements += tree.attrs["notes"]
     return findings
 

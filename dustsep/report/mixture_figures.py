@@ -65,7 +65,7 @@ def _scatter(title: str, data: Dataset, node: DataTree) -> Figure:
     return figure
 
 
-def _population_map(title: str, significance: Any) -> Figure:
+def population_map(title: str, significance: Any) -> Figure:
     """σ₁ - σ₀ for two populations; for more, the surest one's colour, paler where it is unsure."""
     rows = np.array([displayed(row.clip(max=10 * _SIGMA_LIMIT)) for row in significance])
     if len(rows) == 2:
@@ -164,11 +164,11 @@ def _featured(tree: DataTree, name: str, node: DataTree) -> list[Picture]:
             ("cdf", "with the CDF factor"),
             ("smoothed", "with smoothed probabilities"),
         ):
-            figure = _population_map(f"{label}, {title}", own[f"significance_{key}"])
+            figure = population_map(f"{label}, {title}", own[f"significance_{key}"])
             pictures.append(picture(f"{key}_{name}", f"Significance {title}.", figure))
     for variant, other in models_of(tree, name).items():
         if variant != node.attrs["label"] and other.sizes["population"] > 1:
-            figure = _population_map(f"{label}, {variant}", other["significance"])
+            figure = population_map(f"{label}, {variant}", other["significance"])
             pictures.append(
                 picture(
                     f"populations_{name}_{variant}", f"Significance in the model {variant}.", figure
@@ -203,7 +203,7 @@ def mixture_sections(tree: DataTree) -> dict[str, list[Picture]]:
         if node.sizes["population"] > 1:
             caption = "Significance by Eq. 6: 3σ means a probability of 0.9."
             maps.append(
-                picture(f"populations_{name}", caption, _population_map(label, own["significance"]))
+                picture(f"populations_{name}", caption, population_map(label, own["significance"]))
             )
     if not pairs:
         return {}

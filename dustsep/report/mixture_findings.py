@@ -8,6 +8,7 @@ from xarray import Dataset, DataTree
 from dustsep.report.text import Findings, TextTable, with_error
 
 DECISIVE = 5.0  # in ln Z, beyond three times the error
+_COHERENT_COUPLING = 0.05
 _OUTLIER_VARIANCE, _OUTLIER_FRACTION = 25.0, 0.1
 
 
@@ -36,7 +37,7 @@ def pair_label(name: str) -> str:
     return name.replace("_x_", " × ")
 
 
-def _summary(draws: np.ndarray) -> str:
+def summary(draws: np.ndarray) -> str:
     return (
         with_error(float(draws.mean()), float(draws.std()))
         if np.ptp(draws)
@@ -55,11 +56,11 @@ def _parameter_rows(name: str, node: DataTree) -> list[list[str]]:
             [
                 pair_label(name) * (population == 0).item(),
                 str(population),
-                _summary(slope),
+                summary(slope),
                 f"{min(ends):.4g} to {max(ends):.4g}" * bool(is_wide),
-                _summary(one["offset"].values),
-                _summary(np.sqrt(one["variance"].values)),
-                _summary(one["fraction"].values),
+                summary(one["offset"].values),
+                summary(np.sqrt(one["variance"].values)),
+                summary(one["fraction"].values),
             ]
         )
     return rows
@@ -163,6 +164,17 @@ def _evidence_tables(tree: DataTree, pairs: list[str]) -> tuple[TextTable, TextT
 
 
 def _add_sky_tests(name: str, own: Dataset, findings: Findings, rows: list[list[str]]) -> None:
+    if "coupling" in own:
+        coupling, rms = float(own["coupling"]), float(own["coupling_rms"])
+        verdict = (
+            "neighbours share labels"
+            if coupling > max(_COHERENT_COUPLING, 4 * rms)
+            else "the labels show no coherence"
+        )
+        findings.statements.append(
+            f"{pair_label(name)}: the spatial prior's coupling is {with_error(coupling, rms)}, "
+            f"so {verdict}."
+        )
     if missing := int(own["missing_points"]):
         findings.statements.append(
             f"{pair_label(name)}: {missing:,} pixels of the region are missing, and left out."

@@ -13,6 +13,7 @@ from dustsep.report.dust_figures import dust_sections
 from dustsep.report.findings import findings_of
 from dustsep.report.fit_figures import fit_sections
 from dustsep.report.mixture_figures import mixture_sections
+from dustsep.report.multiband_figures import multiband_pictures
 from dustsep.report.scan_figures import scan_pictures
 from dustsep.report.sky_figures import component_pictures, native_pictures
 from dustsep.report.text import Findings
@@ -22,6 +23,7 @@ REPORT_NAME = "report.html"
 
 def _sections(tree: DataTree) -> dict[str, list[Picture]]:
     sections = mixture_sections(tree) | {
+        "All bands at once": multiband_pictures(tree),
         "Scans": scan_pictures(tree),
         "Maps at native resolution": native_pictures(tree),
     }

@@ -45,6 +45,12 @@ def _measures(tree: DataTree) -> dict[str, Measure]:
         )
         for index, draws in enumerate(node["posterior"].to_dataset()["slope"].values.T):
             found[f"{pair} slope {index}"] = Measure(float(draws.mean()), float(draws.std()))
+    if "multiband" in tree.children:
+        own, posterior = tree["multiband"].to_dataset(), tree["multiband/posterior"].to_dataset()
+        found["ln Z"] = Measure(float(own["ln_evidence"]), float(own["ln_evidence_error"]))
+        for name in ("T", "beta"):
+            for index, draws in enumerate(posterior[name].values.T):
+                found[f"{name} {index}"] = Measure(float(draws.mean()), float(draws.std()))
     return found
 
 

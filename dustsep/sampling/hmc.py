@@ -44,11 +44,15 @@ class Chain:
     gradients: int  # evaluated, warm-up included
 
 
-class _Walker:
+class Walker:
     """The state is kept in whitened coordinates z, with the force left over from the Gaussian."""
 
     def __init__(
-        self, density: Density, shape: Gaussian, random: np.random.Generator, exact: Exact | None
+        self,
+        density: Density,
+        shape: Gaussian,
+        random: np.random.Generator,
+        exact: Exact | None = None,
     ) -> None:
         self.exact = exact
         self.density, self.random, self.gradients = density, random, 0
@@ -132,7 +136,7 @@ def run_chain(
 
     With `exact`, `density` need only be close: it steers the trajectory, and `exact` judges its end.
     """
-    walker, target = _Walker(density, shape, random, exact), settings.target_acceptance
+    walker, target = Walker(density, shape, random, exact), settings.target_acceptance
     with np.errstate(over="ignore", invalid="ignore"):
         walker.walk(settings.warmup, target)
         if walker.step < _LONGEST_STEP / 3:

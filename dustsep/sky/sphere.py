@@ -150,12 +150,17 @@ def nearest_in(frame: str, values: Array) -> Array:
     return values if frame == "galactic" else _nearest(values, FROM_GALACTIC[frame].T)
 
 
+def neighbour_places(kept: Array) -> Array:
+    """For each kept pixel, the places among the kept of the four that share an edge; -1 if not kept."""
+    around = grid(nside_of(kept)).neighbors(np.flatnonzero(kept))[:, ::2]
+    return np.where(kept[around], np.cumsum(kept, dtype=np.int32)[around] - 1, -1)
+
+
 def neighbour_pairs(kept: Array) -> Array:
-    """Each pair of kept pixels that share an edge, once, as their places among the kept."""
-    pixels, places = np.flatnonzero(kept), np.cumsum(kept) - 1
-    around = grid(nside_of(kept)).neighbors(pixels)[:, ::2]
-    rows, columns = np.nonzero((around > pixels[:, None]) & kept[around])
-    return np.array([rows, places[around[rows, columns]]])
+    """Each pair of those neighbours, once."""
+    around = neighbour_places(kept)
+    rows, columns = np.nonzero(around > np.arange(len(around))[:, None])
+    return np.array([rows, around[rows, columns]])
 
 
 def interpolate(values: Array, nside: int) -> Array:

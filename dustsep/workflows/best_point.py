@@ -13,6 +13,7 @@ from dustsep.workflows.best_maps import MapSummary
 from dustsep.workflows.component_nodes import BAND_UNIT, band_labels, point_labels, point_variables
 from dustsep.workflows.component_setup import ComponentSetup
 from dustsep.workflows.config import RunConfig
+from dustsep.workflows.mixture_nodes import chain_checks, chain_counters
 from dustsep.workflows.posteriors import BestPoint
 from dustsep.workflows.products import store_products
 
@@ -25,10 +26,7 @@ def _store_draws(store: Store, problem: Problem, best: BestPoint) -> None:
         parameter_units(problem.sky.components),
         ("chain", "draw"),
     )
-    counters = {
-        name: Variable((name,), np.arange(size))
-        for name, size in zip(dims, draws.shape, strict=False)
-    }
+    counters = chain_counters(draws)
     node = {
         **counters,
         "band": band_labels(problem)["band"],
@@ -164,16 +162,8 @@ def _robustness(
 
 
 def _sampler_checks(best: BestPoint) -> dict[str, Variable]:
-    if (checks := best.diagnostics) is None:
-        return {}
-    return {
-        "sampler_converged": Variable((), checks.converged),
-        "r_hat": Variable((), checks.r_hat.max(), "1", "the worst of any parameter"),
-        "effective_draws": Variable(
-            (), checks.effective_draws.min(), "1", "the fewest of any parameter"
-        ),
-        "divergences": Variable((), checks.divergences),
-    }
+    checks = chain_checks(best.diagnostics) if best.diagnostics else {}
+    return {name.replace("converged", "sampler_converged"): each for name, each in checks.items()}
 
 
 def store_best_point(

@@ -11,11 +11,12 @@ from dustsep.components.joint import Joint
 from dustsep.sampling.hmc import Hmc
 from dustsep.sky.prepared import PreparedDataset
 from dustsep.workflows.component_setup import describe_plan, set_up
-from dustsep.workflows.config import Components, RunConfig
+from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context, duration
 from dustsep.workflows.inputs import resolved
 from dustsep.workflows.mixture import describe_fits, set_up_mixture
 from dustsep.workflows.mixture_pairs import PairAnalysis
+from dustsep.workflows.multiband import MultibandAnalysis
 from dustsep.workflows.scanning import Scanner
 
 _BEST_POINT_COST = 25  # the best point's draws and maps, in grid points
@@ -105,8 +106,24 @@ def _check_mixture(config: RunConfig, context: Context) -> tuple[PreparedDataset
     return dataset, [describe_fits(analysis), region], seconds
 
 
+def _check_multiband(
+    config: RunConfig, context: Context
+) -> tuple[PreparedDataset, list[str], float]:
+    analysis = MultibandAnalysis(config, context)
+    posterior = analysis.posterior(analysis.label)
+    gradients = 10 * analysis.sampler.chains * analysis.sampler.draws * len(analysis.labels)
+    seconds = gradients * _seconds(lambda: posterior(posterior.prior_mean)) / context.world.size
+    return (
+        analysis.dataset,
+        [f"{len(analysis.points):,} pixels in {', '.join(analysis.names)}"],
+        seconds,
+    )
+
+
 def check(config: RunConfig, context: Context) -> None:
-    analyse = _check_components if isinstance(config.model, Components) else _check_mixture
+    analyse = {"mixture": _check_mixture, "multiband": _check_multiband}.get(
+        config.model.kind, _check_components
+    )
     dataset, lines, seconds = analyse(config, context)
     context.console.print(_band_table(config, dataset))
     for line in (*resolved(config)[1], *dataset.notes, *lines):

@@ -15,7 +15,7 @@ from dustsep.components.quick_statistics import MomentSampler
 from dustsep.components.robustness import Products
 from dustsep.native.settings import Native
 from dustsep.physics.emission import QUADRUPOLE, Component, Dust
-from dustsep.populations.settings import Mixture
+from dustsep.populations.settings import Mixture, Populations, SpectrumRanges
 from dustsep.sampling.hmc import Hmc
 from dustsep.sampling.nested import Dynesty
 from dustsep.settings import Count, Name, Settings
@@ -73,6 +73,16 @@ class MixtureModel(Mixture):
     subtract_cmb: bool = True
 
 
+class MultibandModel(Settings):
+    kind: Literal["multiband"] = "multiband"
+    bands: tuple[Name, ...] | None = None
+    reference: Name | None = None
+    populations: Populations = 2
+    fit_rival: bool = True
+    subtract_cmb: bool = True
+    spectra: SpectrumRanges = SpectrumRanges()
+
+
 class HotColdMixture(Components, Mixture):
     kind: Literal["hotcold_mixture"] = "hotcold_mixture"
     hot_component: Name = "hot"
@@ -100,6 +110,7 @@ Dataset = Annotated[
 Model = Annotated[
     Annotated[ComponentModel, Tag("<components>")]
     | Annotated[MixtureModel, Tag("<mixture>")]
+    | Annotated[MultibandModel, Tag("<multiband>")]
     | Annotated[HotColdMixture, Tag("<hotcold_mixture>")],
     _by_kind("components"),
 ]
@@ -173,6 +184,10 @@ class RunConfig(Settings):
             )
             raise ValueError(
                 f"this model cannot use sampler={self.sampler.kind}. Choose {suitable}"
+            )
+        if isinstance(self.model, MultibandModel) and not isinstance(self.sampler, Hmc):
+            raise ValueError(
+                "model=multiband needs sampler=hmc: nested sampling cannot cover so many parameters"
             )
         if has_both and not isinstance(self.population_sampler, Hmc | Dynesty):
             raise ValueError("this model needs sampler@population_sampler=hmc or dynesty")

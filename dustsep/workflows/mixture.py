@@ -115,16 +115,19 @@ def describe_fits(analysis: PairAnalysis) -> str:
     return f"Pairs: {pairs}\nModels: {', '.join(analysis.models)}"
 
 
+def unfitted_gains(group: ResolutionGroup) -> list[str]:
+    return [
+        f"{band.name} has `gain: fit`, which a mixture alone cannot do: its gain was taken as 1."
+        for band in group.bands
+        if band.gain is None
+    ]
+
+
 def mixture(config: RunConfig, context: Context) -> Path:
     """Fit the mixture to each pair, and return the run folder."""
     dataset, analysis = set_up_mixture(config, context)
     context.say(describe_fits(analysis))
-    notes = [
-        f"{band.name} has `gain: fit`, which a mixture alone cannot do: its gain was taken as 1."
-        for band in dataset.main.bands
-        if band.gain is None
-    ]
-    with run_store(config, dataset, context, notes) as run:
+    with run_store(config, dataset, context, unfitted_gains(dataset.main)) as run:
         if not run.is_complete:
             fit_pairs(analysis, run.store, context)
     return run.folder

@@ -8,6 +8,7 @@ from dustsep.populations.points import Points
 from dustsep.populations.settings import Lines
 from dustsep.populations.spectra import PopulationSpectra
 from dustsep.results.store import Group, Variable, labels
+from dustsep.sampling.diagnostics import Diagnostics
 from dustsep.settings import Array
 
 POPULATION, PIXELS = ("population",), ("population", "pixel")
@@ -44,10 +45,7 @@ def _parameters(
     }
 
 
-def _convergence(fit: MixtureFit) -> dict[str, Variable]:
-    checks = fit.diagnostics
-    if checks is None:
-        return {"converged": Variable((), fit.converged, "1", "it agrees with importance sampling")}
+def chain_checks(checks: Diagnostics) -> dict[str, Variable]:
     return {
         "converged": Variable((), checks.converged),
         "r_hat": Variable((), checks.r_hat.max(), "1", "the worst of any parameter"),
@@ -55,7 +53,21 @@ def _convergence(fit: MixtureFit) -> dict[str, Variable]:
             (), checks.effective_draws.min(), "1", "the fewest of any parameter"
         ),
         "divergences": Variable((), checks.divergences),
-        "gradients": Variable((), fit.gradients, "1", "evaluated by the chains"),
+    }
+
+
+def chain_counters(draws: Array) -> dict[str, Variable]:
+    return {
+        name: Variable((name,), np.arange(size))
+        for name, size in zip(("chain", "draw"), draws.shape, strict=False)
+    }
+
+
+def _convergence(fit: MixtureFit) -> dict[str, Variable]:
+    if fit.diagnostics is None:
+        return {"converged": Variable((), fit.converged, "1", "it agrees with importance sampling")}
+    return chain_checks(fit.diagnostics) | {
+        "gradients": Variable((), fit.gradients, "1", "evaluated by the chains")
     }
 
 
@@ -110,12 +122,11 @@ def fit_group(
         **_convergence(fit),
         **_membership(fit, points, model.populations),
     }
-    chains, draws, _ = fit.draws["slope"].shape
-    posterior = {
-        "chain": Variable(("chain",), np.arange(chains)),
-        "draw": Variable(("draw",), np.arange(draws)),
-    }
-    posterior |= populations | _parameters(fit.draws, ("chain", "draw"), units)
+    posterior = (
+        chain_counters(fit.draws["slope"])
+        | populations
+        | _parameters(fit.draws, ("chain", "draw"), units)
+    )
     attributes = {
         "label": model.label,
         "scatter": model.scatter,

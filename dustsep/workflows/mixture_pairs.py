@@ -17,6 +17,7 @@ from dustsep.populations.pairs import Axes, frequency_names
 from dustsep.populations.points import Points
 from dustsep.populations.posterior import LinePosterior
 from dustsep.populations.settings import Mixture, Spectra
+from dustsep.populations.spatial import with_spatial_prior
 from dustsep.populations.spectra import population_spectra
 from dustsep.results.store import Group, Variable, labels, map_attributes, pair_name
 from dustsep.sampling.hmc import Hmc
@@ -82,19 +83,30 @@ class PairAnalysis:
         """The nodes for `paths`."""
         points, (x, y) = self.points(fit.pair), map(self.axis, fit.pair)
         missing = int(self.region.sum()) - len(points)
-        group = fit_group(
-            result, self.models[fit.label], points, parameter_units(x.unit, y.unit), missing
-        )
-        attributes = {
-            **group.attributes,
-            **map_attributes(self.axes.group.nside),
-            "x": fit.pair[0],
-            "y": fit.pair[1],
-        }
-        group = replace(group, attributes=attributes)
+        attributes = map_attributes(self.axes.group.nside) | {"x": fit.pair[0], "y": fit.pair[1]}
+
+        def described(result: MixtureFit) -> Group:
+            group = fit_group(
+                result, self.models[fit.label], points, parameter_units(x.unit, y.unit), missing
+            )
+            return replace(group, attributes={**group.attributes, **attributes})
+
+        plain = group = described(result)
         if fit.label != self.model.label:
-            return [group]
-        node = {
+            return [plain]
+        # The test of coherence needs labels that know nothing of position.
+        node = self._spatial(fit, result, points) if self.model.populations > 1 else {}
+        if self.model.spatial:
+            settings = self.sampler if isinstance(self.sampler, Hmc) else Hmc()
+            random = stream(self.seed, "spatial", *fit.pair)
+            group = described(
+                result := with_spatial_prior(result, self.job(fit).posterior, settings, random)
+            )
+            node["coupling"] = Variable(
+                (), result.draws["coupling"].mean(), "1", "of neighbouring labels"
+            )
+            node["coupling_rms"] = Variable((), result.draws["coupling"].std())
+        node |= {
             **group.variables,
             "x": sky_variable(points.x, points, x.unit),
             "y": sky_variable(points.y, points, y.unit),
@@ -103,10 +115,10 @@ class PairAnalysis:
         }
         children = dict(group.children)
         if self.model.populations > 1:
-            node |= self._spatial(fit, result, points) | self._correlations(fit, result, points)
+            node |= self._correlations(fit, result, points)
         if self.model.spectra and fit.pair == self.model.featured_pair:
             children |= self._spectra(result, points, self.model.spectra)
-        return [group, Group(node, attributes, children)]
+        return [plain, Group(node, group.attributes, children)]
 
     def _spatial(self, fit: Fit, result: MixtureFit, points: Points) -> dict[str, Variable]:
         count = self.model.populations
