@@ -21,7 +21,7 @@ def numpyro_potential(posterior, shape):
 
     def log_density(row):
         slope, offset, u = row[:size], row[size : 2 * size], points.shared_response
-        root = jnp.zeros((size, size)).at[places].set(row[2 * size : -1])
+        root = jnp.zeros((size, size)).at[places].set(row[2 * size : -2])
         root = jnp.where(np.eye(size, dtype=bool), jnp.exp(root), root)
         scatter, factor, white, logs = root @ root.T, {}, [], 0
         for i in range(size):
@@ -41,7 +41,7 @@ def numpyro_potential(posterior, shape):
     def potential(white):
         z = shape.centre + shape.root @ white
         rows = z.reshape(2, -1)
-        shares = jax.nn.log_softmax(rows[:, -1])
+        shares = jax.nn.log_softmax(rows[:, -2:-1] + rows[:, -1:] * points.level, axis=0)
         likelihood = jnp.logaddexp(*(log_density(rows[k]) + shares[k] for k in range(2))).sum()
         return (((z - posterior.prior_mean) / posterior.prior_width) ** 2).sum() / 2 - likelihood
 

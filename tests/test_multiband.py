@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 from helpers import assert_same_bits, configured, launch, needs_mpi, nested_map, random_alm
+from scipy.special import softmax
 from scipy.stats import multivariate_normal
 
 import dustsep
 from dustsep.populations.fit import MixtureJob
 from dustsep.populations.multiband.fit import find_maxima
-from dustsep.populations.multiband.points import MISSING, BandPoints
+from dustsep.populations.multiband.points import DEEPEST, MISSING, BandPoints
 from dustsep.populations.multiband.posterior import BandPosterior
 from dustsep.populations.points import Points
 from dustsep.populations.posterior import LinePosterior
@@ -69,7 +70,11 @@ def test_the_likelihood_is_scipys_and_the_gradient_is_its_slope(populations, has
     for band in range(1, 5):
         counted = np.isfinite(values[band]) & points.used
         variance[band] = np.maximum(variance[band], np.quantile(variance[band, counted], DEEPEST))
-    for pixel, mean, spread in zip(np.flatnonzero(points.used), means, spreads, strict=True):
+    logits = z.reshape(populations, -1)[:, -2:]
+    for pixel, mean, spread, level in zip(
+        np.flatnonzero(points.used), means, spreads, points.level, strict=True
+    ):
+        lines["fraction"] = softmax(logits @ [1, level])
         seen, terms = np.isfinite(values[1:, pixel]), []
         for slope, offset, scatter, fraction in zip(*lines.values(), strict=True):
             covariance = scatter + np.diag(variance[1:, pixel]) + spread * np.outer(slope, slope)

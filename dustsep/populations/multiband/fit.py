@@ -60,7 +60,7 @@ def find_maxima(posterior: BandPosterior, random: np.random.Generator) -> list[M
         has_spread=posterior.sample.has_spread,
     )
     rough = [
-        climb(thinned, start, _FIRST_WIDTH, tolerance=0.02, reach=1.0, max_steps=40)
+        climb(thinned, start, _FIRST_WIDTH, tolerance=0.05, reach=1.0, max_steps=25)
         for start in _starts(thinned, random)
     ]
     maxima: list[Maximum] = []

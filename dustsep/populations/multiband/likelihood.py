@@ -6,7 +6,8 @@ then Gaussian, with mean b + m e and covariance
     T + diag(noise) + v m mᵀ + s u uᵀ + (e - pivot)² Q.
 
 T is the population's scatter plus the least noise of any pixel, s u uᵀ is the noise of a subtracted
-CMB map, and Q is the spread of the slopes in the one-population rival.
+CMB map, and Q is the spread of the slopes in the one-population rival. A population's odds
+are fraction × exp(tilt × level), where the level rises with brightness.
 """
 
 import math
@@ -35,7 +36,7 @@ from dustsep.kernels.lanes import (
 from dustsep.settings import Array
 
 MAX_BANDS = 10  # beside the reference
-MEAN, VARIANCE, SHARED, COUNTS, FIRST_BAND = range(5)  # rows; each band's value and noise follow
+MEAN, VARIANCE, SHARED, LEVEL, COUNTS, FIRST_BAND = range(6)  # then each band's value and noise
 _TRIANGLE = MAX_BANDS * (MAX_BANDS + 1) // 2
 _LN2 = math.log(2)
 
@@ -55,6 +56,7 @@ class BandLines(NamedTuple):
     spread: Array  # Q
     pivot: Array
     fraction: Array
+    tilt: Array
 
 
 @inline
@@ -114,7 +116,7 @@ def _line_terms(
         lever = mean - lines.pivot[line]
         for index in range(pairs):
             matrix[index] += lever * lever * lines.spread[line, index]
-    height, chi2 = lines.fraction[line] * sqrt(_invert(matrix, sample.shared)), repeat(0.0)
+    height, chi2 = sqrt(_invert(matrix, sample.shared)), repeat(0.0)
     for i in range(size):
         pull[i] = repeat(0.0)
         for j in range(size):
@@ -139,7 +141,7 @@ def _add_gradient(
 ) -> None:
     size = len(sample.shared)
     pairs = size * (size + 1) // 2
-    first, out = line * (pairs + size + 2), line * 2 * (size + pairs + 1)
+    first, out = line * (pairs + size + 2), line * (2 * (size + pairs) + 3)
     mean, variance = _value(sample, group, MEAN), _value(sample, group, VARIANCE)
     for i in range(size):
         along = repeat(0.0)
@@ -158,29 +160,34 @@ def _add_gradient(
                 sums[out + 2 * (size + pairs)] -= moment * (
                     (1 + (j < i)) * lines.spread[line, _at(i, j)]
                 )
-    sums[out + 2 * (size + pairs) + 1] += share
 
 
 @kernel
 def band_likelihood(sample: BandSample, lines: BandLines, shares: Array) -> tuple[float, Array]:
     """ln L less its 2π; and for each line, the derivatives by the fields of `BandLines` in a row.
 
-    Those by the matrices are doubled, and the last is by ln fraction. Each point's
+    Those by the matrices are doubled, and the fraction is taken in its log. Each point's
     responsibilities are added to `shares`, unless that is empty.
     """
     size, count = len(sample.shared), len(lines.fraction)
     pairs = size * (size + 1) // 2
-    step, width = pairs + size + 2, 2 * (size + pairs + 1)
-    terms, sums = scratch(count * step), zeros(count * width)
+    step, width = pairs + size + 2, 2 * (size + pairs) + 3
+    terms, sums, odds = scratch(count * step), zeros(count * width), scratch(count)
     product, powers, rest = repeat(1.0), repeat(0.0), repeat(0.0)
     for group in range(len(sample.values)):
         nearest, heights, counts = repeat(np.inf), repeat(0.0), _value(sample, group, COUNTS)
+        level, all_odds = _value(sample, group, LEVEL), repeat(0.0)
         for line in range(count):
             _line_terms(sample, group, lines, line, terms)
+            odds[line] = lines.fraction[line] * exp(lines.tilt[line] * level)
+            all_odds += odds[line]
             chi2 = terms[(line + 1) * step - 2]
             nearest = where(chi2 < nearest, chi2, nearest)
         for line in range(count):
-            terms[(line + 1) * step - 1] *= exp(0.5 * (nearest - terms[(line + 1) * step - 2]))
+            odds[line] /= all_odds
+            terms[(line + 1) * step - 1] *= odds[line] * exp(
+                0.5 * (nearest - terms[(line + 1) * step - 2])
+            )
             heights += terms[(line + 1) * step - 1]
         product *= where(counts > 0.0, heights, 1.0)
         powers, product = powers + exponent(product), mantissa(product)
@@ -189,6 +196,9 @@ def band_likelihood(sample: BandSample, lines: BandLines, shares: Array) -> tupl
         for line in range(count):
             share = terms[(line + 1) * step - 1] * scale
             _add_gradient(sample, group, lines, line, share, terms, sums)
+            excess = share - counts * odds[line]
+            sums[(line + 1) * width - 2] += excess
+            sums[(line + 1) * width - 1] += excess * level
             if shares.size:
                 place = line * shares.shape[1] + group * WIDTH
                 store(shares, place, load(shares, place) + share)

@@ -118,6 +118,11 @@ class BandPoints:
     def __len__(self) -> int:
         return len(self.x)
 
+    @property
+    def level(self) -> Array:
+        """The brightness, kept within ±3 so that a few bright pixels do not set the odds."""
+        return self.x / np.sqrt(1 + self.x**2 / 9)
+
     def thinned(self, count: int) -> "BandPoints":
         chosen = np.sort(np.random.default_rng(0).permutation(len(self))[:count])
         names = ("x", "x_variance", "y", "noise", "shared")

@@ -1,7 +1,8 @@
 """Lines in band space, as a density that the samplers can call.
 
 Each population's coordinates are its slopes, its offsets, the Cholesky factor of T with its diagonal
-in logs, and a logit. The rival adds two such columns for Q, and the pivot. Every prior is Gaussian.
+in logs, a logit and its tilt. The rival adds two such columns for Q, and the pivot.
+Every prior is Gaussian.
 """
 
 import math
@@ -18,6 +19,7 @@ from dustsep.populations.multiband.points import MISSING, BandPoints
 from dustsep.settings import Array
 
 _SPREAD_RANK = 2  # T and β may both vary
+_QUANTILES = (np.arange(64) + 0.5) / 64
 _NO_SHARES = np.zeros((0, 0))
 
 
@@ -60,9 +62,11 @@ def _log_likelihood(rows: Array, sample: BandSample, shares: Array) -> tuple[flo
     for line in range(count):
         _square(_factor(rows[line, 2 * size :], size, size), scatter[line])
         if sample.has_spread:
-            _square(_factor(rows[line, logit + 1 :], size, _SPREAD_RANK), spread[line])
+            _square(_factor(rows[line, logit + 2 :], size, _SPREAD_RANK), spread[line])
     slope, offset = rows[:, :size].copy(), rows[:, size : 2 * size].copy()
-    lines = BandLines(slope, offset, scatter, spread, rows[:, -1].copy(), fraction / fraction.sum())
+    lines = BandLines(
+        slope, offset, scatter, spread, rows[:, -1].copy(), fraction, rows[:, logit + 1].copy()
+    )
     value, sums = band_likelihood(sample, lines, shares)
     gradient = np.zeros(rows.shape)
     for line in range(count):
@@ -73,20 +77,22 @@ def _log_likelihood(rows: Array, sample: BandSample, shares: Array) -> tuple[flo
             sums[line, 2 * size :],
             gradient[line, 2 * size :],
         )
-        gradient[line, logit] = sums[line, -1] - lines.fraction[line] * sums[:, -1].sum()
+        gradient[line, logit], gradient[line, logit + 1] = sums[line, -2], sums[line, -1]
         if sample.has_spread:
             _through_factor(
-                _factor(rows[line, logit + 1 :], size, _SPREAD_RANK),
+                _factor(rows[line, logit + 2 :], size, _SPREAD_RANK),
                 sums[line, logit:],
-                gradient[line, logit + 1 :],
+                gradient[line, logit + 2 :],
             )
-            gradient[line, -1] = sums[line, -2]
+            gradient[line, -1] = sums[line, -3]
     return value, gradient
 
 
 def _packed(points: BandPoints) -> Array:
     bands = np.stack([points.y, points.noise], axis=1).reshape(-1, len(points))
-    rows = np.vstack([points.x, points.x_variance, points.shared, np.ones(len(points)), bands])
+    rows = np.vstack(
+        [points.x, points.x_variance, points.shared, points.level, np.ones(len(points)), bands]
+    )
     rows = np.pad(rows, ((0, 0), (0, -len(points) % WIDTH)), mode="edge")
     rows[COUNTS, len(points) :] = 0
     return np.ascontiguousarray(rows.reshape(len(rows), -1, WIDTH).transpose(1, 0, 2))
@@ -100,8 +106,13 @@ class BandPosterior:
         )
         self._rows, self._columns = np.tril_indices(self.bands)
         is_diagonal, reach = self._rows == self._columns, 10 + np.abs(points.rough_slope) / 2
-        means: list[Any] = [points.rough_slope, np.zeros(self.bands), -1.0 * is_diagonal, [0.0]]
-        widths: list[Any] = [reach, reach, np.full(len(is_diagonal), 3.0), [1.5]]
+        means: list[Any] = [
+            points.rough_slope,
+            np.zeros(self.bands),
+            -1.0 * is_diagonal,
+            [0.0, 0.0],
+        ]
+        widths: list[Any] = [reach, reach, np.full(len(is_diagonal), 3.0), [1.5, 1.0]]
         if has_spread:
             is_diagonal = is_diagonal[self._columns < _SPREAD_RANK]
             means, widths = (
@@ -180,7 +191,11 @@ class BandPosterior:
             entries[..., self._rows == self._columns]
         )
         factor[..., self._rows, self._columns] = entries
-        slope, odds = rows[..., :size] * unit / points.unit[0], np.exp(rows[..., logit])
+        slope, levels = (
+            rows[..., :size] * unit / points.unit[0],
+            np.quantile(points.level, _QUANTILES),
+        )
+        odds = np.exp(rows[..., logit, None] + rows[..., logit + 1, None] * levels)
         return {
             "slope": slope,
             "offset": points.origin[1:]
@@ -188,5 +203,5 @@ class BandPosterior:
             - slope * points.origin[0],
             "scatter": (factor @ np.swapaxes(factor, -1, -2) - points.least_noise)
             * np.outer(unit, unit),
-            "fraction": odds / odds.sum(axis=-1, keepdims=True),
+            "fraction": (odds / odds.sum(axis=-2, keepdims=True)).mean(axis=-1),
         }
