@@ -1,0 +1,48 @@
+"""The manual's commands and programs run as they are written."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import dustsep
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.stem: path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md")}
+EXPERIMENTS = sorted(set(re.findall(r"`dustsep (\+experiment=\w+|model=mixture task=check)`", PAGES["papers"])))
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page, "sh")))
+def test_commands(cli, page):
+    for line in "".join(blocks(page, "sh")).splitlines():
+        program, *arguments = shlex.split(line)
+        assert (program, *cli(*arguments)[::2]) == ("dustsep", 0, "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(len(blocks("results", "python"))))
+def test_programs(tmp_path, monkeypatch, capsys, cache, number):
+    run = dustsep.run
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(dustsep, "run", lambda overrides: run([*overrides, cache], quiet=True))
+    exec(blocks("results", "python")[number], {})
+    printed = capsys.readouterr().out
+    assert re.search(r"\d", printed)
+    assert "nan" not in printed
+
+
+@pytest.mark.parametrize("experiment", EXPERIMENTS)
+def test_the_papers_commands_pass_every_check(cli, experiment):
+    assert cli(*experiment.split(), "dataset.nside=32", "task=check")[::2] == (0, "")
+
+
+def test_links_lead_somewhere():
+    for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", path.read_text(encoding="utf-8")):
+            assert (path.parent / target).exists(), f"{path.name}: {target}"
