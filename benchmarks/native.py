@@ -1,17 +1,21 @@
 """The harmonic solver beside one transform pair for each band and a block for each ℓ."""
 
+import tempfile
 import time
 from dataclasses import replace
 
+import healpy
 import numpy as np
 from harness import Row, configured
 
+import dustsep
 from dustsep.native.equations import Equations
 from dustsep.native.preconditioner import by_blocks, whitened
 from dustsep.native.settings import Native
 from dustsep.native.system import System, scales
 from dustsep.sampling.conjugate import conjugate_gradients
 from dustsep.sampling.streams import stream
+from dustsep.simulate.skies import observation_of
 from dustsep.sky import harmonics, sphere
 from dustsep.workflows.component_setup import set_up
 from dustsep.workflows.native_inputs import _bands, native_system
@@ -124,4 +128,25 @@ def native_solve():
             )
 
 
-BENCHMARKS = [native_solve]
+def cross_spectra():
+    job, lmax, shown = (
+        ("sampler=cg", "grid=single", "sampler.map_draws=0"),
+        128,
+        [20, 40, 60, 80, 100],
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        tree = dustsep.run([*job, "report=false", f"output={folder}"], quiet=True)
+        sky = observation_of(configured(*job)[0].dataset).sky
+        for name in ("cold", "hot"):
+            truth, texts = harmonics.analyse(sky[name].astype(float), lmax), []
+            for node in ("native", "maps"):
+                alm = harmonics.analyse_exactly(tree[node][name].values.astype(float), lmax)
+                ratios = (healpy.alm2cl(alm, truth) / healpy.alm2cl(truth))[shown]
+                texts.append(", ".join(f"{ratio:.2f}" for ratio in ratios))
+            yield Row(
+                f"Cross-spectrum of {name} dust with the truth, over the truth's, at ℓ = {str(shown)[1:-1]}",
+                f"native: {texts[0]}; common beam: {texts[1]}",
+            )
+
+
+BENCHMARKS = [native_solve, cross_spectra]

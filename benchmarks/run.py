@@ -22,7 +22,9 @@ def main(chosen: list[str]) -> None:
                         print(lines[-1], end="", flush=True)
     if not chosen:
         head, rule, rest = PAGE.read_text(encoding="utf-8").partition("|---|---|---|\n")
-        PAGE.write_text(head + rule + "".join(lines) + rest[rest.index("\n\n") + 1 :], encoding="utf-8")
+        PAGE.write_text(
+            head + rule + "".join(lines) + rest[rest.index("\n\n") + 1 :], encoding="utf-8"
+        )
 
 
 if __name__ == "__main__":
