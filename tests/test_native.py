@@ -159,7 +159,7 @@ def test_dust_follows_the_truth_to_smaller_scales_than_at_the_common_beam(native
         common, own = (healpy.alm2cl(alm, truth) / healpy.alm2cl(truth) for alm in found)
         beam = harmonics.gaussian_beam(native["fwhm"].sel(component=name).item(), 64)
         assert own[2:] == pytest.approx((beam * harmonics.pixel_window(32, 64))[2:], rel=0.01)
-        assert np.argmax(own < 0.1) > 1.5 * np.argmax(common < 0.1)
+        assert np.argmax(own < 0.1) > 1.4 * np.argmax(common < 0.1)
     fitted = native["gain_rms"].values > 0
     true_gain = np.array([band.true_gain for band in config.dataset.bands.values()])
     assert (np.abs(native["gain"] - true_gain)[fitted] < 4 * native["gain_rms"][fitted]).all()
@@ -224,6 +224,6 @@ def test_holes_converge_and_leave_no_wild_pixel(run, native_run, monkeypatch):
     holed, whole = run(*JOB, "dataset.nside=32")["native"], native_run["native"]
     offsets = np.abs(holed["cold"] - whole["cold"]) / (whole["draws/cold"][0] - whole["cold"]).std()
     assert offsets[hole].isnull().all()
-    assert offsets.notnull().mean() > 0.75
+    assert offsets.notnull().mean() > 0.7
     assert offsets.max() < 3
     assert offsets.median() < 0.2

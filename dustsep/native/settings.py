@@ -10,6 +10,7 @@ from dustsep.settings import Array, Count, Name, NonNegative, Nside, Positive, S
 from dustsep.sky import sphere
 
 FAINTEST_BEAM = 0.02  # a component is followed until the bands resolve it this poorly
+_BEAM_AT_LIMIT = 0.005  # a point source rings at about this share of its peak
 
 
 class PowerPrior(Settings):
@@ -30,8 +31,8 @@ class Resolution(Settings):
     prior: PowerPrior | None = None
 
     def output_fwhm(self, lmax: int) -> float:
-        """By default, a beam that has all but died away at the band limit, so that maps do not ring."""
-        sigma = math.sqrt(-2 * math.log(FAINTEST_BEAM) / max(lmax * (lmax + 1), 1))
+        """By default, a beam that has all but died away at the band limit."""
+        sigma = math.sqrt(-2 * math.log(_BEAM_AT_LIMIT) / max(lmax * (lmax + 1), 1))
         return (
             math.degrees(sigma) * 60 / sphere.SIGMA_PER_FWHM
             if self.fwhm_arcmin is None

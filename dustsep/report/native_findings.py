@@ -10,7 +10,7 @@ def add_native_findings(tree: DataTree, findings: Findings) -> None:
         return
     own = tree["native"].to_dataset()
     columns = (own[key].values for key in ("component", "lmax", "fwhm"))
-    rows = [[name, str(lmax), f"{fwhm:.3g}′"] for name, lmax, fwhm in zip(*columns, strict=True)]
+    rows = [[name, str(lmax), f"{fwhm:.4g}′"] for name, lmax, fwhm in zip(*columns, strict=True)]
     findings.tables.append(
         TextTable("Maps at native resolution", ["component", "band limit", "beam"], rows)
     )

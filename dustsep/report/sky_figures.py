@@ -176,7 +176,7 @@ def native_pictures(tree: DataTree) -> list[Picture]:
     return [
         picture(
             f"native_{name}",
-            f"{name}, with a {fwhm:.3g}′ beam.",
+            f"{name}, with a {fwhm:.4g}′ beam.",
             map_figure(name, displayed(own[name]), own[name].units),
         )
         for name, fwhm in zip(own["component"].values, own["fwhm"].values, strict=True)
