@@ -10,7 +10,9 @@ import dustsep
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md")}
-EXPERIMENTS = sorted(set(re.findall(r"`dustsep (\+experiment=\w+|model=mixture task=check)`", PAGES["papers"])))
+EXPERIMENTS = sorted(
+    set(re.findall(r"`dustsep (\+experiment=\w+|model=mixture task=check)`", PAGES["papers"]))
+)
 
 
 def blocks(page, language):
