@@ -97,7 +97,7 @@ def test_a_signal_saves_the_finished_points_and_a_second_job_is_refused(
     assert running.returncode == 128 + number
     scan = dustsep.open_result(tmp_path / "run")["scans/cold"]
     assert scan["done"].any()
-    assert (scan["done"] == scan["chi2"].notnull()).all()
+    assert (scan["done"] <= scan["chi2"].notnull()).all()
 
 
 @pytest.mark.parametrize("room", [12, 120, 330])

@@ -2,13 +2,16 @@
 
 import argparse
 import errno
+import os
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import FrameType
 
 from dustsep.app.locations import BUILT_IN, group_options
 from dustsep.cluster.world import AgreedError, World, join_world
@@ -16,6 +19,7 @@ from dustsep.errors import UserError
 
 _USER_ERROR, _CRASH, _SIGNALLED = 2, 1, 128
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_RETRY_SECONDS = 0.005
 _SAVING_SECONDS = 10.0  # that a signalled rank leaves rank 0, to save finished work
 _ROOT_HEAD_START = 1.0  # seconds, so that a fault common to all ranks is reported once
 
@@ -102,7 +106,12 @@ def _run(arguments: argparse.Namespace, world: World) -> None:
 def _stopping_on_signals() -> Iterator[None]:
     """Unwind as on Ctrl-C, which saves finished work. A second signal must not cut that short."""
 
-    def stop(number: int, _: object) -> None:
+    def stop(number: int, frame: FrameType | None) -> None:
+        # Numba crashes if Python raises while it is boxing a kernel's result, so try again soon.
+        modules = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
+        if any(name.startswith(("numba", "namedtuple_")) for name in modules):
+            threading.Timer(_RETRY_SECONDS, os.kill, (os.getpid(), number)).start()
+            return
         for each in _STOP_SIGNALS:
             signal.signal(each, signal.SIG_IGN)
         raise KeyboardInterrupt(number)

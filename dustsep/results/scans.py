@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ class ScanTable:
             for name, field in self.fields.items()
         }
         self._scans: list[tuple[Array, dict[str, Any]]] = []
-        self._unsaved = np.zeros(point_count, bool)
+        self._unsaved, self._writer = np.zeros(point_count, bool), ThreadPoolExecutor(1)
         self._flush_time = time.monotonic() + _FLUSH_SECONDS
 
     def holds(self, name: str, axes: Node) -> bool:
@@ -88,6 +89,10 @@ class ScanTable:
             self.flush()
 
     def flush(self) -> None:
+        # On a thread, which no signal cuts short: a write left in flight could overtake the next.
+        self._writer.submit(self._write).result()
+
+    def _write(self) -> None:
         for layout, arrays in self._scans:
             chunk = np.array(_chunk_shape(layout.shape))
             for corner in np.unique(np.argwhere(self._unsaved[layout]) // chunk, axis=0) * chunk:
