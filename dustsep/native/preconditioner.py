@@ -50,7 +50,7 @@ def _pattern(weight: Array, nside: int) -> Array:
 class Preconditioner:
     def __init__(self, system: System, gain: Array) -> None:
         self.system, self.gain, (bands, size) = system, gain, system.response.shape
-        self.nside = max(group.nside for group in system.groups)
+        self.nside = system.nside
         self.total_weights = np.zeros(bands)
         for group in system.groups:
             self.total_weights[group.members] = group.weight.sum(axis=1, dtype=float)

@@ -93,6 +93,11 @@ class System:
         self.groups = [BeamGroup(bands, members, response, threads) for members in sharing.values()]
 
     @property
+    def nside(self) -> int:
+        """Of the finest band."""
+        return max(group.nside for group in self.groups)
+
+    @property
     def mode_count(self) -> int:
         return int(((self.limits + 1) ** 2).sum())
 
@@ -122,7 +127,7 @@ class System:
 
     def holes(self) -> Array:
         """The NESTED pixels where the finest bands present cannot tell the components apart."""
-        nside = max(group.nside for group in self.groups)
+        nside = self.nside
         groups = [group for group in self.groups if group.nside == nside]
         present = np.vstack([group.weight > 0 for group in groups])
         rows = np.vstack(

@@ -20,7 +20,7 @@ from dustsep.settings import Array
 RIVAL_LOG_MASS = 10.0  # a maximum within this of the best is a rival
 _EMPTY_POINTS = 5.0
 _PILED_SIGMAS = 2.0
-_SHARE_DRAWS = 200
+SHARE_DRAWS = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,7 +185,7 @@ class MixtureJob:
         slope_range = np.full((2, model.populations), np.nan)
         if model.scatter != "none":
             slope_range = slopes_by_direction(self.posterior, peaks[1])
-        probability, chi2 = self.posterior.shares(flat[:: max(1, len(flat) // _SHARE_DRAWS)])
+        probability, chi2 = self.posterior.shares(flat[:: max(1, len(flat) // SHARE_DRAWS)])
         return MixtureFit(
             draws=draws,
             shape=Gaussian.of_draws(flat),

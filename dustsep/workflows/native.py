@@ -70,10 +70,6 @@ class _NativeRun:
         return state
 
     @cached_property
-    def nside(self) -> int:
-        return max(group.nside for group in self.fit.system.groups)
-
-    @cached_property
     def widths(self) -> list[float]:
         asked = [self.settings.components.get(name, Resolution()) for name in self.problem.sky.free]
         return [
@@ -93,7 +89,7 @@ class _NativeRun:
         return holes | (np.abs(near) > 0.01)
 
     def maps(self, coefficients: Array) -> Array:
-        maps = self.fit.system.maps(coefficients, self.widths, self.nside)
+        maps = self.fit.system.maps(coefficients, self.widths, self.fit.system.nside)
         maps[:, self._spoiled] = np.nan
         return maps
 
@@ -136,7 +132,7 @@ class _NativeRun:
             )
         return Group(
             node,
-            map_attributes(self.nside)
+            map_attributes(self.fit.system.nside)
             | {"fwhm_by_map": dict(zip(sky.free, self.widths, strict=True))},
         )
 
@@ -155,7 +151,7 @@ class _NativeRun:
         if store is None:
             return
         store.write("native/draws", {}, store.attributes("native"))
-        count, arrays = sphere.pixel_count(self.nside), []
+        count, arrays = sphere.pixel_count(self.fit.system.nside), []
         for name in sky.free:
             like = Variable(("draw", "pixel"), np.float32(0), sky.components[name].unit)
             arrays.append(

@@ -7,7 +7,7 @@ import numpy as np
 
 from dustsep.errors import UserError
 from dustsep.physics.mixing import Instrument
-from dustsep.populations.multiband.points import MISSING
+from dustsep.populations.fit import RIVAL_LOG_MASS, SHARE_DRAWS
 from dustsep.populations.multiband.posterior import BandPosterior
 from dustsep.populations.settings import SpectrumRanges
 from dustsep.sampling.density import Gaussian
@@ -19,8 +19,6 @@ from dustsep.settings import Array
 
 _THINNED = 4096
 _FIRST_WIDTH = 0.1
-_RIVAL_LOG_MASS = 10.0
-_SHARE_DRAWS = 200
 _GRID_POINTS, _GRID_SIGMAS = 401, 6.0
 
 
@@ -37,7 +35,7 @@ class BandFit:
 def _starts(posterior: BandPosterior, random: np.random.Generator) -> Iterator[Array]:
     """The points split by their residuals: along the main directions, by size, and by colour."""
     points, count = posterior.points, posterior.populations
-    rough = np.where(points.noise < MISSING, points.y - np.outer(points.rough_slope, points.x), 0)
+    rough = points.rough_residuals
     values, vectors = np.linalg.eigh(np.atleast_2d(np.cov(rough)))
     white = (vectors / np.sqrt(np.maximum(values, 1e-12))).T[::-1] @ rough
     scores = [*white[:2], *(white[:2] * points.x), (white**2).sum(axis=0)]
@@ -82,7 +80,7 @@ def find_maxima(posterior: BandPosterior, random: np.random.Generator) -> list[M
 
 
 def _contenders(maxima: list[Maximum]) -> list[Gaussian]:
-    return [each.shape for each in maxima if each.log_mass > maxima[0].log_mass - _RIVAL_LOG_MASS]
+    return [each.shape for each in maxima if each.log_mass > maxima[0].log_mass - RIVAL_LOG_MASS]
 
 
 def evidence_of(
@@ -123,7 +121,7 @@ def finish(posterior: BandPosterior, maxima: list[Maximum], chains: Sequence[Cha
         quantities[..., np.ptp(quantities, axis=(0, 1)) > 0],
         sum(chain.divergences for chain in chains),
     )
-    probability = posterior.shares(flat[:: max(1, len(flat) // _SHARE_DRAWS), order])
+    probability = posterior.shares(flat[:: max(1, len(flat) // SHARE_DRAWS), order])
     return BandFit(draws, diagnostics, len(_contenders(maxima)) - 1, probability)
 
 

@@ -123,6 +123,11 @@ class BandPoints:
         """The brightness, kept within ±3 so that a few bright pixels do not set the odds."""
         return self.x / np.sqrt(1 + self.x**2 / 9)
 
+    @property
+    def rough_residuals(self) -> Array:
+        """About the rough line, and 0 where missing."""
+        return np.where(self.noise < MISSING, self.y - np.outer(self.rough_slope, self.x), 0)
+
     def thinned(self, count: int) -> "BandPoints":
         chosen = np.sort(np.random.default_rng(0).permutation(len(self))[:count])
         names = ("x", "x_variance", "y", "noise", "shared")

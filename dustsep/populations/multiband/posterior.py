@@ -147,9 +147,7 @@ class BandPosterior:
     def position(self, members: list[Array]) -> Array:
         """The lines that least squares puts through each set of points."""
         points, rows = self.points, self.prior_mean.reshape(self.populations, -1).copy()
-        rough = np.where(
-            points.noise < MISSING, points.y - np.outer(points.rough_slope, points.x), 0
-        )
+        rough = points.rough_residuals
         for row, chosen in zip(rows, members, strict=True):
             turn, offset = np.polyfit(points.x[chosen], rough[:, chosen].T, 1)
             left = rough[:, chosen] - np.outer(turn, points.x[chosen]) - offset[:, None]
