@@ -129,11 +129,9 @@ def native_solve():
 
 
 def cross_spectra():
-    job, lmax, shown = (
-        ("sampler=cg", "grid=single", "sampler.map_draws=0"),
-        128,
-        [20, 40, 60, 80, 100],
-    )
+    job = ("sampler=cg", "grid=single", "sampler.map_draws=0")
+    lmax = 128
+    shown = [20, 40, 60, 80, 100]
     with tempfile.TemporaryDirectory() as folder:
         tree = dustsep.run([*job, "report=false", f"output={folder}"], quiet=True)
         sky = observation_of(configured(*job)[0].dataset).sky

@@ -55,10 +55,8 @@ def joint():
         point = fastest(10, fit=lambda problem=problem: problem.fit({"cold_T": 11.1}))["fit"]
         start = time.perf_counter()
         best = sample_best(problem, {}, config.sampler, 0, context)
-        points, effective = (
-            (time.perf_counter() - start) / point,
-            best.diagnostics.effective_draws.min(),
-        )
+        points = (time.perf_counter() - start) / point
+        effective = best.diagnostics.effective_draws.min()
         what = f"`sampler=joint` at nside {nside}, search included, in grid points"
         rows.append(
             Row(what, f"{points:,.0f} for {effective:.0f} effective draws", "2,000 for 400")
@@ -93,10 +91,8 @@ def plain_gibbs():
 def single_dust():
     group = set_up(*configured("dataset.nside=64")).problem.group
     instrument, random = Instrument(group.bands), np.random.default_rng(0)
-    rms, truth = (
-        group.typical_weights**-0.5,
-        random.uniform([50, 14, 1.3], [2000, 25, 2.0], (49152, 3)),
-    )
+    rms = group.typical_weights**-0.5
+    truth = random.uniform([50, 14, 1.3], [2000, 25, 2.0], (49152, 3))
 
     def model(values):
         return instrument.weights @ (

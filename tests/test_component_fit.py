@@ -51,11 +51,9 @@ def disjoint_horns(_):
 )
 def test_calibration_matches_a_general_optimiser(cache, strike, parameters):
     problem = holed_problem(cache, strike)
-    fit, model, solved = (
-        problem.fit(parameters),
-        problem.sky.at(parameters),
-        problem.pixels.flags > 0,
-    )
+    fit = problem.fit(parameters)
+    model = problem.sky.at(parameters)
+    solved = problem.pixels.flags > 0
     data, weight = (unblock(problem.pixels.blocks, row)[:, solved] for row in (0, 1))
     templates = (
         model.template_response @ problem.pixels.maps[list(problem.sky.template_rows)][:, solved]
@@ -93,10 +91,8 @@ def test_split_masks_solve_each_parameter_on_its_own_pixels(cache):
 def test_zero_levels_and_statistics_describe_the_stored_maps(run, cache):
     tree = run("dataset.nside=64", "grid=single", "model.components.cold.T=11.5", NO_FIRAS)
     sky = observation_of(configured(cache)[0].dataset).sky
-    maps, region = (
-        {name: values.values.astype(float) for name, values in tree["maps"].items()},
-        tree["masks/region"].values,
-    )
+    maps = {name: values.values.astype(float) for name, values in tree["maps"].items()}
+    region = tree["masks/region"].values
     diffuse = region & (sky["hi"] < 4)
     polar = region & (
         np.abs(healpy.pix2ang(64, np.arange(49152), nest=True, lonlat=True)[1]) > 30.001

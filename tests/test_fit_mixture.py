@@ -81,10 +81,8 @@ def test_evidence_of_one_line_matches_quadrature():
 def test_evidence_of_two_overlapping_lines_matches_quadrature():
     """The two labellings run into each other here, so neither 1 nor 2! is the right factor."""
     arrays = lines(2, [30, 30], [0.10, 0.108])[:4]
-    fit, points = (
-        fit_mixture(*arrays, scatter="none", offset=False, fit_fractions=False),
-        Points.checked(*arrays),
-    )
+    fit = fit_mixture(*arrays, scatter="none", offset=False, fit_fractions=False)
+    points = Points.checked(*arrays)
     angles = np.linspace(0.07, 0.14, 200)
     each = line_densities(points, np.tan(angles), np.zeros(200), 0.0)
     exact = logsumexp(np.log((each[:, None] + each) / 2).sum(axis=2)) + 2 * np.log(

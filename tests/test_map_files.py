@@ -224,10 +224,8 @@ def test_other_frames_are_rotated(read, tmp_path, name, frame):
 
 
 def test_a_coarse_or_wide_band_is_refused_or_kept_apart(tmp_path, prepared):
-    fine, coarse = (
-        write_table(tmp_path / "a.fits", plain()),
-        write_table(tmp_path / "b.fits", plain(CLEAN)),
-    )
+    fine = write_table(tmp_path / "a.fits", plain())
+    coarse = write_table(tmp_path / "b.fits", plain(CLEAN))
     dataset = {
         "nside": 32,
         "bands": {"a": band(fine, fwhm_arcmin=100), "b": band(coarse, fwhm_arcmin=100)},

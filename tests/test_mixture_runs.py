@@ -73,10 +73,8 @@ def test_two_true_populations_are_found(run, cache):
     assert claim(node, models_of(tree, PAIR))[0]
     assert node["ml_slope"].values == pytest.approx([0.093, 0.110], rel=0.06)
     assert node["ml_fraction"].values == pytest.approx([0.78, 0.22], abs=0.04)
-    label, probability = (
-        observation_of(config.dataset).fields["label"],
-        node["probability"].values[1],
-    )
+    label = observation_of(config.dataset).fields["label"]
+    probability = node["probability"].values[1]
     for low in (0.0, 0.25, 0.5, 0.75):  # the probabilities are calibrated
         members = (probability > low) & (probability <= low + 0.25)
         assert label[members].mean() == pytest.approx(probability[members].mean(), abs=0.1)

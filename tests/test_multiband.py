@@ -59,14 +59,10 @@ def test_the_likelihood_is_scipys_and_the_gradient_is_its_slope(populations, has
     assert posterior(z)[1] == pytest.approx(differences, rel=1e-4, abs=1e-3)
     if has_spread:
         return
-    lines, expected = (
-        posterior.values(z),
-        multivariate_normal(posterior.prior_mean, posterior.prior_width**2).logpdf(z),
-    )
-    means, spreads = (
-        points.origin[0] + points.unit[0] * points.x,
-        points.unit[0] ** 2 * points.x_variance,
-    )
+    lines = posterior.values(z)
+    expected = multivariate_normal(posterior.prior_mean, posterior.prior_width**2).logpdf(z)
+    means = points.origin[0] + points.unit[0] * points.x
+    spreads = points.unit[0] ** 2 * points.x_variance
     for band in range(1, 5):
         counted = np.isfinite(values[band]) & points.used
         variance[band] = np.maximum(variance[band], np.quantile(variance[band, counted], DEEPEST))
@@ -153,10 +149,8 @@ def spatial_fits(label, seed=0):
     random = np.random.default_rng(seed)
     x = random.lognormal(0.2, 0.3, len(label))
     y = random.normal(np.take([0.10, 0.11], label) * x, 0.005)
-    posterior, settings = (
-        LinePosterior(Points.checked(x, y, 0, 0.003), Lines()),
-        Hmc(draws=150, chains=2),
-    )
+    posterior = LinePosterior(Points.checked(x, y, 0, 0.003), Lines())
+    settings = Hmc(draws=150, chains=2)
     plain = MixtureJob(posterior, settings, 0, "").run()
     return plain, with_spatial_prior(plain, posterior, settings, random)
 

@@ -64,10 +64,8 @@ def random_problem(seed, shape, count=192, holes=0.15, bands=12, uneven=0.5):
         known = gains(theta)[:, None] * (template_response @ maps[list(rows)]) + theta[:bands, None]
         return pixel_fits(problem.data, problem.weight, gains(theta)[:, None] * response, known)
 
-    problem.twin, problem.design = (
-        twin,
-        lambda theta: model.design(gains(theta), theta[:bands].copy()),
-    )
+    problem.twin = twin
+    problem.design = lambda theta: model.design(gains(theta), theta[:bands].copy())
     solvable = np.isfinite(twin(problem.theta)[0]).all(axis=0) & problem.weight.any(axis=0)
     problem.flags = ((random.integers(0, 8, count) << 1 | SOLVABLE) * solvable).astype(np.uint8)
     problem.pixels = read_only(Pixels(blocks, maps, problem.flags))

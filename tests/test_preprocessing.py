@@ -90,10 +90,8 @@ def test_a_masked_source_leaks_nowhere(tmp_path, prepared, where):
     values, kept = nested_map(ALM, 128, 60), np.ones(12 * 128**2)
     values[at(128, 40, 20, 0.5)] += 1e5
     kept[at(128, 40, 20, 0.6)] = 0
-    entry, mask = (
-        band(write(tmp_path, "a", values), fwhm_arcmin=60),
-        tmp_path / write(tmp_path, "m", kept, None),
-    )
+    entry = band(write(tmp_path, "a", values), fwhm_arcmin=60)
+    mask = tmp_path / write(tmp_path, "m", kept, None)
     dataset = prepared(
         {"nside": 16, "fwhm_arcmin": 120, "bands": {"a": entry}}, f"{where}=['{mask}']"
     )
@@ -114,11 +112,9 @@ def test_a_bright_pixel_does_not_ring(tmp_path, prepared):
 def test_subtraction_converts_units_and_adds_noise(tmp_path, prepared):
     directions = np.array(healpy.pix2vec(32, np.arange(12288), nest=True))
     dipole = 3362.08e-6 * healpy.ang2vec(264.021, 48.253, lonlat=True) @ directions
-    sky, cib, zodi = (
-        5e-4 * nested_map(ALM, 32),
-        0.05 * nested_map(random_alm(60, 1), 32),
-        1e-4 * directions[0] ** 2,
-    )
+    sky = 5e-4 * nested_map(ALM, 32)
+    cib = 0.05 * nested_map(random_alm(60, 1), 32)
+    zodi = 1e-4 * directions[0] ** 2
     per_kelvin = Band("b", 353).conversion("K_CMB", "MJy/sr")
     entry = band(
         write(tmp_path, "a", sky + dipole + zodi + cib / per_kelvin, "K_CMB"),

@@ -154,10 +154,8 @@ def test_a_table_of_a_power_law_is_that_power_law():
 
 
 def test_arrays_in_with_synchrotron_and_spinning_dust():
-    random, peak = (
-        np.random.default_rng(0),
-        {"ghz": [5, 15, 25, 40, 80], "values": [0.1, 0.7, 1, 0.5, 0.02]},
-    )
+    random = np.random.default_rng(0)
+    peak = {"ghz": [5, 15, 25, 40, 80], "values": [0.1, 0.7, 1, 0.5, 0.02]}
     bands = [
         Band(f"b{ghz}", ghz, "uK_RJ", monopole=0, gain=None if ghz == 44 else 1)
         for ghz in (11, 17, 23, 30, 44, 70, 100, 143, 353, 545)

@@ -128,10 +128,8 @@ def test_joint_errors_cover_the_truth(run, cache):
 
 def test_a_poor_fit_leads_with_the_widened_range(run):
     tree = run("sampler=joint", "sampler.draws=50", "~model.components.freefree", *BARE)
-    best, reduced = (
-        tree["best"].to_dataset().sel(parameter="cold_T"),
-        float(tree["best/chi2"] / tree["best/dof"]),
-    )
+    best = tree["best"].to_dataset().sel(parameter="cold_T")
+    reduced = float(tree["best/chi2"] / tree["best/dof"])
     assert reduced > 1.3
     assert "Quote the ranges" in findings_of(tree).lead[0]
     assert best["range_high"] - best["cold_T"] == pytest.approx(

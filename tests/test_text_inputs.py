@@ -90,10 +90,8 @@ def test_the_real_iras_and_dirbe_tables(data):
 
 @pytest.mark.parametrize("form", ["fits", "one column", "two columns"])
 def test_beam_files(tmp_path, form):
-    window, path = (
-        healpy.gauss_beam(np.radians(1), 800),
-        tmp_path / f"beam.{'fits' if form == 'fits' else 'txt'}",
-    )
+    window = healpy.gauss_beam(np.radians(1), 800)
+    path = tmp_path / f"beam.{'fits' if form == 'fits' else 'txt'}"
     if form == "fits":
         healpy.write_cl(path, window)
     else:

@@ -36,9 +36,8 @@ def _numbers(values: Any, name: str) -> Array:
         array: Array = np.ma.filled(np.ma.asarray(values, float), np.nan)
     except (TypeError, ValueError):
         raise UserError(f"{name} must be an array of numbers.") from None
-    return np.where(
-        np.isfinite(array) & (array > -1.6e30), array, np.nan
-    )  # below that is healpy's UNSEEN
+    # Below that is healpy's UNSEEN.
+    return np.where(np.isfinite(array) & (array > -1.6e30), array, np.nan)
 
 
 def _band_arrays(data: Any, rms: Any, bands: Sequence[Band]) -> tuple[Array, Array]:
@@ -88,10 +87,8 @@ def fit_components(
     line; here the defaults are `mask=full` and `grid=single`.
     """
     values, variance = _band_arrays(data, rms, bands)
-    nside, named = (
-        sphere.nside_of(values),
-        {name: _numbers(each, name) for name, each in (maps or {}).items()},
-    )
+    nside = sphere.nside_of(values)
+    named = {name: _numbers(each, name) for name, each in (maps or {}).items()}
     lengths = {
         len(each) for each in (values.T, *named.values(), *([] if region is None else [region]))
     }

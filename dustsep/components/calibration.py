@@ -106,7 +106,8 @@ class Calibrator:
     ) -> Curvature:
         """Likewise for the Hessian. `probes` are of the first sky."""
         parts: list[Curvature] = []
-        hessian, slopes = np.zeros((len(theta),) * 2), np.zeros((len(self.sky.free), len(theta)))
+        hessian = np.zeros((len(theta),) * 2)
+        slopes = np.zeros((len(self.sky.free), len(theta)))
         for pixels in skies:
             places = np.arange(len(theta))[self._places(pixels)]
             parts.append(

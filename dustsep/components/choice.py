@@ -63,7 +63,8 @@ def choose(
     )
     threshold = DELTA_CHI2 * oversampling * max(1.0, chi2[best] / dof)
     within = np.flatnonzero(candidates & (chi2 <= chi2[best] + threshold))
-    low, high = plan.points[within].min(axis=0), plan.points[within].max(axis=0)
+    low = plan.points[within].min(axis=0)
+    high = plan.points[within].max(axis=0)
     status = [_status(plan, name, best, low[i], high[i]) for i, name in enumerate(plan.names)]
     no_range = (low == high) | np.isin(status, ["fixed", "elsewhere"])
     low[no_range] = high[no_range] = np.nan

@@ -36,7 +36,8 @@ class CleanedSky:
         of f that is not dust, the variance is uᵀW⁻¹u + vᵀN⁻¹(v - 2f).
         """
         problem, design = self.problem, self.design
-        response, members = design.response[:, np.argsort(design.free)], np.flatnonzero(factors)
+        response = design.response[:, np.argsort(design.free)]
+        members = np.flatnonzero(factors)
         scaled = (factors / design.gain)[members]
         whole = scaled @ response[members]
         removed = whole * [not isinstance(self.laws[name], Dust) for name in problem.sky.free]

@@ -107,7 +107,8 @@ def curvature_sums(
 ) -> Array:
     bands, free = len(design.gain), len(design.free)
     size = bands + len(design.gain_bands)
-    solution, probe = new_solution(scratch(bands), scratch(bands)), scratch(ROW)
+    solution = new_solution(scratch(bands), scratch(bands))
+    probe = scratch(ROW)
     slopes, coupling = scratch(size * free), scratch(size)
     sums = np.zeros((size + free, size + free, WIDTH))
     for start in range(first, last, WIDTH):
@@ -136,7 +137,8 @@ def curvature(
     probes: Callable[[slice], Array] | None = None,
 ) -> Curvature:
     """Sum over the pixels that have the bits of `mask`. `probes` gives (component, pixel) weights."""
-    count, size = len(pixels.flags), len(design.gain) + len(design.gain_bands)
+    count = len(pixels.flags)
+    size = len(design.gain) + len(design.gain_bands)
     step = _PIECE * -(-count // (_PIECE * _MAX_PIECES))
 
     def piece(index: int) -> Array:

@@ -78,10 +78,8 @@ def scaled_design(
 ) -> Design:
     """The design for the first `len(gain)` bands, from responses at unit gain."""
     bands, dense = len(gain), len(shape.dense)
-    scaled, products = (
-        np.empty((bands, len(shape.free))),
-        np.empty((bands, dense * (dense + 1) // 2)),
-    )
+    scaled = np.empty((bands, len(shape.free)))
+    products = np.empty((bands, dense * (dense + 1) // 2))
     scaled_templates = np.empty((bands, len(shape.templates)))
     for band in range(bands):
         for i in range(len(shape.free)):
@@ -111,9 +109,8 @@ class LinearModel(NamedTuple):
 
     response: Array  # (band, free component)
     template_response: Array
-    shapes: dict[
-        int, Design
-    ]  # by number of bands: the full-resolution ones, which come first, and all
+    # By number of bands: the full-resolution ones, which come first, and all.
+    shapes: dict[int, Design]
 
     def design(self, gain: Array, monopole: Array, bands: int | None = None) -> Design:
         """The kernels' view, by default of the full-resolution bands."""

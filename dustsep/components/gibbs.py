@@ -73,7 +73,8 @@ def _covariance(problem: Problem, calibrator: Calibrator, theta: Array, own: Cur
         calibrator.hessian(problem.skies, theta, mask, problem.team)
         for mask in (GAIN, GAIN | MONOPOLE)
     )
-    first, rest = slice(0, calibrator.monopole_count), slice(calibrator.monopole_count, None)
+    first = slice(0, calibrator.monopole_count)
+    rest = slice(calibrator.monopole_count, None)
     shared[first, first], shared[rest, rest] = monopole[first, first], gain[rest, rest]
     bread = np.linalg.inv(np.vstack([monopole[first], gain[rest]]))
     return np.asarray(bread @ shared @ bread.T)
@@ -84,10 +85,8 @@ def _non_gaussian_chi2(
 ) -> Array:
     """What χ² has beyond second order, at each of `steps` from θ."""
     skies = [problem.stand_in]
-    centre, hessian = (
-        calibrator.sweep(skies, theta, SERIAL),
-        calibrator.curvature(skies, theta, REGION, SERIAL).hessian,
-    )
+    centre = calibrator.sweep(skies, theta, SERIAL)
+    hessian = calibrator.curvature(skies, theta, REGION, SERIAL).hessian
     chi2 = np.array([calibrator.sweep(skies, theta + step, SERIAL).chi2 for step in steps])
     chi2[((theta + steps)[:, len(problem.sky.bands) :] <= 0).any(axis=1)] = np.inf
     quadratic = centre.chi2 + 2 * steps @ centre.gradient + ((steps @ hessian) * steps).sum(axis=1)

@@ -36,19 +36,15 @@ def _drawn_sums(pixels: Pixels, design: Design, first: int, normals: Array) -> A
     """Draw amplitudes. For each band, with s the model less its monopole and r the residual, return
     Σws², Σwsr over the gain mask and Σw, Σws, Σwr over the monopole mask."""
     bands, block = len(design.gain), pixels.blocks.shape[3]
-    solution, scaled, sums = (
-        new_solution(scratch(bands), scratch(bands)),
-        scratch(ROW),
-        zeros(5 * bands),
-    )
+    solution = new_solution(scratch(bands), scratch(bands))
+    scaled = scratch(ROW)
+    sums = zeros(5 * bands)
     for offset in range(0, normals.shape[1], WIDTH):
         start = first + offset
         solve(pixels, design, start, solution)
         scatter_amplitudes(design, solution, normals, offset, scaled)
-        in_gain, in_monopole = (
-            has_bits(pixels.flags, start, GAIN),
-            has_bits(pixels.flags, start, MONOPOLE),
-        )
+        in_gain = has_bits(pixels.flags, start, GAIN)
+        in_monopole = has_bits(pixels.flags, start, MONOPOLE)
         for band in range(bands):
             data = load(
                 pixels.blocks,
@@ -79,23 +75,23 @@ def plain_chain(
     problem: Problem, blocked: Posterior, settings: GibbsPlain, seed: int, chain: int
 ) -> Array:
     """Draws of θ. Low-resolution bands join the last two steps through their Gaussian approximation."""
-    sky, calibrator, random = problem.sky, blocked.calibrator, stream(seed, "plain", chain)
-    bands, gains = len(sky.bands), len(sky.bands) + np.arange(len(sky.gain_bands))
-    monopoles, low_hessian = (
-        np.flatnonzero(sky.has_free_monopole),
-        np.zeros((len(blocked.theta),) * 2),
-    )
-    low_gradient, oversampling = np.zeros(len(blocked.theta)), problem.group.noise_oversampling
+    sky = problem.sky
+    calibrator = blocked.calibrator
+    random = stream(seed, "plain", chain)
+    bands = len(sky.bands)
+    gains = len(sky.bands) + np.arange(len(sky.gain_bands))
+    monopoles = np.flatnonzero(sky.has_free_monopole)
+    low_hessian = np.zeros((len(blocked.theta),) * 2)
+    low_gradient = np.zeros(len(blocked.theta))
+    oversampling = problem.group.noise_oversampling
     if low := problem.skies[1:]:
         low_gradient = calibrator.sweep(low, blocked.theta, SERIAL, OWN_MASKS).gradient
         low_hessian = calibrator.curvature(low, blocked.theta, MONOPOLE, SERIAL).hessian
     theta = (
         blocked.theta + _DISPERSION * random.standard_normal(len(blocked.spread)) @ blocked.spread
     )
-    parts, draws = (
-        list(sphere.chunks(len(problem.pixels.flags), _PIECE)),
-        np.empty((settings.warmup + settings.draws, len(theta))),
-    )
+    parts = list(sphere.chunks(len(problem.pixels.flags), _PIECE))
+    draws = np.empty((settings.warmup + settings.draws, len(theta)))
     streams = [stream(seed, "plain", chain, part.start) for part in parts]
     for draw in draws:
         design, sums = calibrator.design(theta), np.zeros((bands, 5))

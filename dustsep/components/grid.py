@@ -64,9 +64,8 @@ class AroundModel(Settings):
 
 
 class Refine(Settings):
-    parameters: tuple[str, ...] | None = (
-        None  # by default T and β of the free dust, then the rest if need be
-    )
+    # By default T and β of the free dust, then the rest if need be.
+    parameters: tuple[str, ...] | None = None
     bounds: dict[str, tuple[float, float]] = {}
     wide_points: Annotated[int, Field(ge=2, le=101)] = 6
     max_rounds: Annotated[int, Field(ge=1, le=100)] = 8
@@ -162,9 +161,8 @@ class Plan:
             raise UserError(
                 f"grid.keep asks for the maps of {count:,} points, and the limit is {MAX_KEPT:,}."
             )
-        self.preferred: int | None = (
-            None  # the best point, if it lies within the range of the lowest
-        )
+        # The best point, if it lies within the range of the lowest.
+        self.preferred: int | None = None
 
     def parameters(self, point: int) -> dict[str, float]:
         return dict(zip(self.names, self.points[point].tolist(), strict=True))

@@ -62,7 +62,9 @@ def _trace_ridge(profile: Profile, shape: Gaussian, softest: int) -> Array:
     along = shape.root @ shape.root[softest] / shape.widths[softest]  # 1σ along the straight ridge
     points = [shape.centre]
     for direction in (1, -1) if others.any() else ():
-        before, z, peak = shape.centre - direction * along, shape.centre, profile(shape.centre)[0]
+        before = shape.centre - direction * along
+        z = shape.centre
+        peak = profile(shape.centre)[0]
         for _ in range(_RIDGE_POINTS):
             before, z = z, 2 * z - before
 
@@ -88,12 +90,11 @@ class JointSampler:
         self.problem, self.space, self.best, self._anchor = problem, space, best, anchor
         self.profile = Profile(problem.quick, space, problem.group.noise_oversampling)
         self.profile.tilt, self._size = best.tilt, len(space.names)
-        basis, widening = (
-            problem.calibrator(best.parameters).basis,
-            np.sqrt(problem.group.noise_oversampling),
-        )
+        basis = problem.calibrator(best.parameters).basis
+        widening = np.sqrt(problem.group.noise_oversampling)
         self._offsets = basis @ np.linalg.inv(np.linalg.cholesky(anchor.hessian)).T * widening
-        self._centre, self._judged = basis @ anchor.offset, dict[bytes, tuple[Array, float, bool]]()
+        self._centre = basis @ anchor.offset
+        self._judged = dict[bytes, tuple[Array, float, bool]]()
         # z = y + shear(y[softest]) straightens the ridge, and keeps volumes.
         shape, ridge = best.shape, anchor.ridge
         slope = shape.root @ shape.root[anchor.softest] / shape.widths[anchor.softest] ** 2
@@ -102,10 +103,8 @@ class JointSampler:
             - shape.centre
             - np.outer(ridge[:, anchor.softest] - shape.centre[anchor.softest], slope)
         )
-        along, self._shape = (
-            ridge[:, anchor.softest],
-            replace(shape, centre=np.clip(shape.centre, 1e-9, 1 - 1e-9)),
-        )
+        along = ridge[:, anchor.softest]
+        self._shape = replace(shape, centre=np.clip(shape.centre, 1e-9, 1 - 1e-9))
         # Its last column is what the stand-in's log posterior lacks along the ridge.
         self._shear = CubicSpline([0, 1], np.zeros((2, self._size + 1)))
         if len(ridge) > 4 and best.is_stationary:
@@ -121,15 +120,11 @@ class JointSampler:
 
     @staticmethod
     def anchor(problem: Problem, space: Space, best: Minimum) -> Anchor:
-        profile, calibrator = (
-            Profile(problem.quick, space, problem.group.noise_oversampling),
-            problem.calibrator(best.parameters),
-        )
-        theta, profile.tilt, softest = (
-            profile.solution(best.shape.centre)[1],
-            best.tilt,
-            int(np.argmax(best.shape.widths)),
-        )
+        profile = Profile(problem.quick, space, problem.group.noise_oversampling)
+        calibrator = problem.calibrator(best.parameters)
+        theta = profile.solution(best.shape.centre)[1]
+        profile.tilt = best.tilt
+        softest = int(np.argmax(best.shape.widths))
         hessian = positive_part(calibrator.hessian(problem.skies, theta, REGION, problem.team))
         gradient = calibrator.sweep(problem.skies, theta, problem.team).gradient
         offset = -np.linalg.solve(hessian, calibrator.basis.T @ gradient)
@@ -153,7 +148,8 @@ class JointSampler:
         )
 
     def _steering(self, position: Array) -> tuple[float, Array]:
-        (value, gradient), offset = self.profile(self._bent(position)), position[self._size :]
+        value, gradient = self.profile(self._bent(position))
+        offset = position[self._size :]
         along = position[self._anchor.softest]
         gradient[self._anchor.softest] += np.append(gradient, 1) @ self._shear(along, 1)
         return value + self._shear(along)[-1] - offset @ offset / 2, np.concatenate(
@@ -165,10 +161,8 @@ class JointSampler:
         if not np.isfinite(log_prior := self.space.log_prior(z)):
             return -np.inf
         _, theta, model = self.profile.solution(z)
-        theta, calibrator = (
-            theta + self._centre + self._offsets @ position[self._size :],
-            problem.calibrator_of(model),
-        )
+        theta = theta + self._centre + self._offsets @ position[self._size :]
+        calibrator = problem.calibrator_of(model)
         sums = calibrator.sweep(
             problem.skies, theta, problem.team, requests=problem.statistics.requests
         )
@@ -185,14 +179,10 @@ class JointSampler:
     def chain(self, settings: Joint, seed: int, index: int) -> JointChain:
         size = self._size + self._offsets.shape[1]
         centre, root = np.zeros(size), np.eye(size)
-        centre[: self._size], root[: self._size, : self._size] = (
-            self._shape.centre,
-            self._shape.root,
-        )
-        hmc, self._judged = (
-            Hmc(draws=max(settings.draws, 20), warmup=settings.warmup, target_acceptance=0.7),
-            {},
-        )
+        centre[: self._size] = self._shape.centre
+        root[: self._size, : self._size] = self._shape.root
+        hmc = Hmc(draws=max(settings.draws, 20), warmup=settings.warmup, target_acceptance=0.7)
+        self._judged = {}
         chain = run_chain(
             self._steering, Gaussian(centre, root), hmc, stream(seed, "joint", index), self._exact
         )
@@ -229,12 +219,11 @@ def gather(
     settings: Joint,
     seed: int,
 ) -> tuple[Posterior, JointDraws]:
-    values, theta = (
-        np.array([each.values for each in chains]),
-        np.array([each.theta for each in chains]),
-    )
+    values = np.array([each.values for each in chains])
+    theta = np.array([each.theta for each in chains])
     theta += at_best.level_scatter(theta[..., 0].size, stream(seed, "levels")).reshape(theta.shape)
-    flat_values, flat_theta = values.reshape(-1, len(names)), theta.reshape(-1, theta.shape[-1])
+    flat_values = values.reshape(-1, len(names))
+    flat_theta = theta.reshape(-1, theta.shape[-1])
     variations = []
     for index in np.linspace(
         0, len(flat_theta) - 1, min(settings.rms_draws, len(flat_theta))

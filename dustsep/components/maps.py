@@ -70,10 +70,8 @@ def _best_piece(
     problem: Problem, posterior: Posterior, design: Design, part: slice, children: int
 ) -> MapPiece:
     amplitude, variance = _amplitude_and_variance(problem, posterior, design, part)
-    (data, weight), (dust, other) = (
-        band_rows(problem.pixels, part),
-        emission(problem, design, amplitude, part),
-    )
+    data, weight = band_rows(problem.pixels, part)
+    dust, other = emission(problem, design, amplitude, part)
     cleaned = data - other
     residual = cleaned - dust
     chi2 = np.einsum("bp,bp,bp->p", weight, residual, residual)

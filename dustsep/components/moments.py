@@ -76,22 +76,18 @@ class Moments:
         """For the whole sky, or for all of it but one region."""
         sums = (self.sums if without is None else np.delete(self.sums, without, axis=0)).sum(axis=0)
         size = sums.shape[-1]
-        bands, groups = size - len(self.rows) - 1, np.argwhere(sums[:, :, size - 1, -1] > 0)
+        bands = size - len(self.rows) - 1
+        groups = np.argwhere(sums[:, :, size - 1, -1] > 0)
         count = -(-max(1, len(groups)) * size // WIDTH) * WIDTH
-        both, maps, flags = (
-            np.zeros((bands, 2, count)),
-            np.zeros((self.map_count, count)),
-            np.zeros(count, np.uint8),
-        )
+        both = np.zeros((bands, 2, count))
+        maps = np.zeros((self.map_count, count))
+        flags = np.zeros(count, np.uint8)
         for index, (kind, pattern) in enumerate(groups):
-            part, points = (
-                slice(index * size, (index + 1) * size),
-                _simplex(sums[kind, pattern, :size]),
-            )
+            part = slice(index * size, (index + 1) * size)
+            points = _simplex(sums[kind, pattern, :size])
             grouped = np.maximum(sums[kind, :, -1, :bands].sum(axis=0), np.finfo(float).tiny)
-            share = (
-                sums[kind, pattern, -1, :bands] / grouped
-            )  # pixels with rare patterns join these
+            # Pixels with rare patterns join these.
+            share = sums[kind, pattern, -1, :bands] / grouped
             both[:, 0, part], maps[self.rows, part] = points[:bands], points[bands:]
             both[:, 1, part] = (share * sums[kind, 0, -2, :bands] / size)[:, None]
             flags[part] = self.kinds[kind]
@@ -102,7 +98,9 @@ class Moments:
 def take_moments(pixels: Pixels, band_weights: Array, rows: Sequence[int], team: Team) -> Moments:
     """For models whose templates are among `rows` of the maps. A band of infinite `band_weights`
     has no say in the pixels' factors."""
-    bands, rows, count = len(band_weights), sorted(set(rows)), len(pixels.flags)
+    bands = len(band_weights)
+    rows = sorted(set(rows))
+    count = len(pixels.flags)
     size, patterns = bands + len(rows) + 1, _common_patterns(pixels)
     kinds = np.array(
         [
@@ -113,7 +111,8 @@ def take_moments(pixels: Pixels, band_weights: Array, rows: Sequence[int], team:
     )
 
     def add_pixels(part: slice, sums: Array) -> None:
-        (data, weight), flags = band_rows(pixels, part), pixels.flags[part] & _MASK_BITS
+        data, weight = band_rows(pixels, part)
+        flags = pixels.flags[part] & _MASK_BITS
         values = np.vstack([data, pixels.maps[rows, part], np.ones(len(flags))])
         values[bands:, flags == 0] = 0
         root_factor = np.sqrt((1 / band_weights) @ weight)
@@ -127,10 +126,8 @@ def take_moments(pixels: Pixels, band_weights: Array, rows: Sequence[int], team:
                     group_sums[-1, :bands] += weight @ members
 
     def region_sums(region: int) -> Array:
-        sums, last = (
-            np.zeros((len(kinds), len(patterns), size + 2, size)),
-            count * (region + 1) // REGIONS,
-        )
+        sums = np.zeros((len(kinds), len(patterns), size + 2, size))
+        last = count * (region + 1) // REGIONS
         for first in range(count * region // REGIONS, last, _PIECE):
             add_pixels(slice(first, min(first + _PIECE, last)), sums)
         return sums

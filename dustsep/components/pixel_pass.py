@@ -149,7 +149,8 @@ def sweep(
 ) -> None:
     bands = len(design.gain)
     size = bands + len(design.gain_bands)
-    solution, gradient = new_solution(scratch(bands), scratch(bands)), scratch(size)
+    solution = new_solution(scratch(bands), scratch(bands))
+    gradient = scratch(size)
     is_tabulating = len(requests.comparisons) + len(requests.cells) > 0
     table = np.empty((2 * len(design.free) * is_tabulating, _TABLE_WIDTH))
     # A stand-in sky, which has no requests, may be one slab of any length.

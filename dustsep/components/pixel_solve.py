@@ -136,7 +136,9 @@ def variances(size: int, factor: Scratch, result: Scratch) -> None:
 @inline
 def new_solution(weight: Scratch, cleaned: Scratch) -> Solution:
     """Working room, around two scratches that hold a value for each band."""
-    templates, normal, factor = scratch(MAX_TEMPLATES), scratch(SQUARE), scratch(SQUARE)
+    templates = scratch(MAX_TEMPLATES)
+    normal = scratch(SQUARE)
+    factor = scratch(SQUARE)
     return Solution(weight, cleaned, templates, normal, scratch(ROW), scratch(ROW), factor)
 
 

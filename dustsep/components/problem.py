@@ -103,7 +103,8 @@ class Problem:
 
     def _unconstrained(self, skies: Sequence[Pixels]) -> list[str]:
         """The gains and monopoles that these pixels leave open."""
-        calibrator, names = self.calibrator({}), [band.name for band in self.sky.bands]
+        calibrator = self.calibrator({})
+        names = [band.name for band in self.sky.bands]
         labels = [f"{n}.monopole" for n in names] + [
             f"{names[b]}.gain" for b in self.sky.gain_bands
         ]
@@ -136,10 +137,8 @@ class Problem:
         self, parameters: Mapping[str, float], calibrator: Calibrator, tolerance: float = TOLERANCE
     ) -> Solved:
         """Converge on the stand-in sky, and then by a few exact passes with its Hessian."""
-        is_split, rough = (
-            self.survey.is_split,
-            self.quick.fit(list(parameters), np.array([[*parameters.values()]])),
-        )
+        is_split = self.survey.is_split
+        rough = self.quick.fit(list(parameters), np.array([[*parameters.values()]]))
         theta, jacobian = rough.theta[0], None
         if not (self.has_stand_in and np.isfinite(rough.chi2[0])):
             # Only one mask gives a χ² that can guard the early, long steps.
@@ -170,7 +169,8 @@ class Problem:
         return np.abs(np.diag(slopes @ np.linalg.solve(solved.jacobian, slopes.T)))
 
     def is_physical(self, parameters: Mapping[str, float], negative_fraction: Array) -> bool:
-        limits, laws = self.physicality, with_parameters(self.sky.components, parameters).values()
+        limits = self.physicality
+        laws = with_parameters(self.sky.components, parameters).values()
         is_mild = all(
             limits.min_T <= law.T <= limits.max_T for law in laws if isinstance(law, Dust)
         )
@@ -191,7 +191,8 @@ class Problem:
         """
         levels = self.levels.measure(solved.sums.comparisons[: len(self.levels.rules)])
         levels[list(self.statistics.dust.values())] += level_offset
-        shifts, gain = self.levels.shifter(calibrator) @ levels, self.sky.gains(solved.theta)
+        shifts = self.levels.shifter(calibrator) @ levels
+        gain = self.sky.gains(solved.theta)
         moved = gain * (calibrator.model.response @ shifts) * self.sky.has_free_monopole
         variances = self._level_variances(calibrator, solved)
         negative = self.statistics.negative_fractions(solved.sums, shifts, variances)

@@ -69,7 +69,9 @@ def _settle(
 ) -> float:
     """Newton's method in place on θ. Returns χ², or NaN if it finds no minimum."""
     bands, gain = len(shape.gain), shape.gain.copy()
-    partials, step, factor = np.zeros((1, 2 + len(theta))), np.zeros(len(theta)), np.zeros((0, 0))
+    partials = np.zeros((1, 2 + len(theta)))
+    step = np.zeros(len(theta))
+    factor = np.zeros((0, 0))
     last_chi2 = last_saving = np.inf
     for _ in range(_MAX_STEPS):
         for index, band in enumerate(shape.gain_bands):
@@ -129,7 +131,8 @@ class QuickFitter:
         self.active = np.sort(
             qr((basis * scales[:, None]).T, pivoting=True)[2][: basis.shape[1]]
         ).astype(np.int64)
-        self._data, self._weight = unblock(stand_in.blocks, 0), unblock(stand_in.blocks, 1)
+        self._data = unblock(stand_in.blocks, 0)
+        self._weight = unblock(stand_in.blocks, 1)
         self._weight *= stand_in.flags & REGION > 0
         self.start = sky.start_theta if start is None else start
         for active in (
@@ -147,11 +150,10 @@ class QuickFitter:
     ) -> QuickFits:
         """`points` is (point, parameter). Parameters that are not named keep the model's values."""
         responses, templates = self.sky.responses(names, points)
-        theta, shape = np.tile(self.start, (len(points), 1)), self.sky.shapes[len(self.sky.bands)]
-        limits, active = (
-            (tolerance, tolerance / self.dof),
-            self.active if active is None else active,
-        )
+        theta = np.tile(self.start, (len(points), 1))
+        shape = self.sky.shapes[len(self.sky.bands)]
+        limits = (tolerance, tolerance / self.dof)
+        active = self.active if active is None else active
         chi2 = [
             _settle(self.pixels, shape, NO_REQUESTS, *arrays[:2], active, limits, arrays[2])
             for arrays in zip(responses, templates, theta, strict=True)

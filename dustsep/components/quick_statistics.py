@@ -41,8 +41,11 @@ class LinearSums:
     pixels that have them all."""
 
     def __init__(self, problem: Problem) -> None:
-        group, statistics, rows = problem.group, problem.statistics, list(problem.sky.template_rows)
-        size, nside = problem.sky.main_count + len(rows), min(group.nside, POSITIVITY_NSIDE)
+        group = problem.group
+        statistics = problem.statistics
+        rows = list(problem.sky.template_rows)
+        size = problem.sky.main_count + len(rows)
+        nside = min(group.nside, POSITIVITY_NSIDE)
         tracers = [name for name in group.map_info if name in statistics.tracers]
         binned = {REGION: nside} | {name: each.nside for name, each in statistics.blurred.items()}
         cells = {
@@ -57,19 +60,17 @@ class LinearSums:
             for name in ("", *tracers)
             if name not in statistics.blurred
         }
-        levels, level_weights = (
-            np.zeros((len(problem.sky.free), size)),
-            np.zeros(len(problem.sky.free)),
-        )
+        levels = np.zeros((len(problem.sky.free), size))
+        level_weights = np.zeros(len(problem.sky.free))
         for part in sphere.chunks(group.pixel_count, _PIECE):
-            (data, weight), flags = band_rows(problem.pixels, part), problem.pixels.flags[part]
+            data, weight = band_rows(problem.pixels, part)
+            flags = problem.pixels.flags[part]
             is_whole = (weight > 0).all(axis=0) & (flags & SOLVABLE > 0)
-            inputs, in_region = (
-                np.where(is_whole, np.vstack([data, group.maps[rows, part]]), 0),
-                is_whole & (flags & REGION > 0),
-            )
+            inputs = np.where(is_whole, np.vstack([data, group.maps[rows, part]]), 0)
+            in_region = is_whole & (flags & REGION > 0)
             probes = problem.levels.weights(part) * is_whole
-            levels, level_weights = levels + probes @ inputs.T, level_weights + probes.sum(axis=1)
+            levels = levels + probes @ inputs.T
+            level_weights = level_weights + probes.sum(axis=1)
             for name, gram in grams.items():
                 tracer = group.map(name)[part] if name else np.zeros(len(flags))
                 values = np.vstack([inputs, np.nan_to_num(tracer), is_whole]) * (
@@ -159,11 +160,9 @@ class QuickPoints:
         problem, sky, sums, count = self.problem, self.sky, self.sums, self.sky.main_count
         found = problem.quick.fit(names, points)
         theta = np.where(np.isfinite(found.chi2)[:, None], found.theta, sky.start_theta)
-        gain, monopole, root = (
-            sky.gains(theta),
-            theta[:, : len(sky.bands)],
-            np.sqrt(sky.band_weights[:count]),
-        )
+        gain = sky.gains(theta)
+        monopole = theta[:, : len(sky.bands)]
+        root = np.sqrt(sky.band_weights[:count])
         white = (found.responses * gain[..., None])[:, :count] * root[:, None]
         lengths = np.linalg.norm(white, axis=1, keepdims=True)
         normal = (white / lengths).transpose(0, 2, 1) @ (white / lengths)

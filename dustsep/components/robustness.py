@@ -31,9 +31,8 @@ class Systematics(Settings):
 class Products(Settings):
     """What is made at the best point, beyond its maps."""
 
-    nside: Nside = (
-        128  # of residuals, comparisons and the single spectrum; or the dataset's, if lower
-    )
+    # Of residuals, comparisons and the single spectrum; or the dataset's, if lower.
+    nside: Nside = 128
     single_dust: tuple[Literal["model", "data"], ...] = ("model", "data")
     jackknife: bool = True
     systematics: Systematics | None = Systematics()

@@ -38,7 +38,10 @@ class SingleDust(NamedTuple):
 
 @inline
 def _chebyshev(x: Lanes, count: int, values: Scratch, slopes: Scratch) -> None:
-    values[0], values[1], slopes[0], slopes[1] = repeat(1.0), x, repeat(0.0), repeat(1.0)
+    values[0] = repeat(1.0)
+    values[1] = x
+    slopes[0] = repeat(0.0)
+    slopes[1] = repeat(1.0)
     for n in range(2, count):
         values[n] = 2.0 * x * values[n - 1] - values[n - 2]
         slopes[n] = 2.0 * (values[n - 1] + x * slopes[n - 1]) - slopes[n - 2]
@@ -56,12 +59,10 @@ def _sums(
     out: Scratch,
 ) -> None:
     """At (u, v): the amplitude, χ², the Gauss-Newton system without the amplitude, and its part."""
-    us, u_slopes, vs, v_slopes = (
-        scratch(_T_TERMS),
-        scratch(_T_TERMS),
-        scratch(_BETA_TERMS),
-        scratch(_BETA_TERMS),
-    )
+    us = scratch(_T_TERMS)
+    u_slopes = scratch(_T_TERMS)
+    vs = scratch(_BETA_TERMS)
+    v_slopes = scratch(_BETA_TERMS)
     _chebyshev(u, _T_TERMS, us, u_slopes)
     _chebyshev(v, _BETA_TERMS, vs, v_slopes)
     norm = projected = mean_u = mean_v = repeat(0.0)
@@ -70,29 +71,22 @@ def _sums(
         for j in range(_BETA_TERMS):
             row = row_slope = repeat(0.0)
             for i in range(_T_TERMS):
-                row, row_slope = (
-                    row + us[i] * series[band, j, i],
-                    row_slope + u_slopes[i] * series[band, j, i],
-                )
-            value, by_u, by_v = (
-                value + row * vs[j],
-                by_u + row_slope * vs[j],
-                by_v + row * v_slopes[j],
-            )
+                row = row + us[i] * series[band, j, i]
+                row_slope = row_slope + u_slopes[i] * series[band, j, i]
+            value = value + row * vs[j]
+            by_u = by_u + row_slope * vs[j]
+            by_v = by_v + row * v_slopes[j]
         response, w = exp(value), load(weight, band * data.shape[1] + start)
         work[3 * band], work[3 * band + 1], work[3 * band + 2] = response, by_u, by_v
-        norm, projected = (
-            norm + w * response * response,
-            projected + w * response * load(data, band * data.shape[1] + start),
-        )
-        mean_u, mean_v = (
-            mean_u + w * response * response * by_u,
-            mean_v + w * response * response * by_v,
-        )
+        norm = norm + w * response * response
+        projected = projected + w * response * load(data, band * data.shape[1] + start)
+        mean_u = mean_u + w * response * response * by_u
+        mean_v = mean_v + w * response * response * by_v
     amplitude, mean_u, mean_v = projected / norm, mean_u / norm, mean_v / norm
     chi2 = uu = uv = vv = pull_u = pull_v = repeat(0.0)
     for band in range(len(series)):
-        model, w = amplitude * work[3 * band], load(weight, band * data.shape[1] + start)
+        model = amplitude * work[3 * band]
+        w = load(weight, band * data.shape[1] + start)
         r = load(data, band * data.shape[1] + start) - model
         by_u, by_v = model * (work[3 * band + 1] - mean_u), model * (work[3 * band + 2] - mean_v)
         chi2, pull_u, pull_v = chi2 + w * r * r, pull_u + w * r * by_u, pull_v + w * r * by_v
@@ -116,10 +110,8 @@ def _fit(
         stride = repeat(1.0)
         for _ in range(_MAX_STEPS):
             inverse = 1.0 / (best[4] * best[6] - best[5] * best[5])
-            du, dv = (
-                (best[6] * best[7] - best[5] * best[8]) * inverse,
-                (best[4] * best[8] - best[5] * best[7]) * inverse,
-            )
+            du = (best[6] * best[7] - best[5] * best[8]) * inverse
+            dv = (best[4] * best[8] - best[5] * best[7]) * inverse
             is_moving = (du * best[7] + dv * best[8] > 1e-9 * best[3] + 1e-12) & (stride > 1e-3)
             if total(where(is_moving, 1.0, 0.0)) == 0:
                 break
@@ -150,7 +142,8 @@ def fit_single_dust(
 ) -> SingleDust:
     """`data` and `variance` are (band, pixel), in each band's unit at unit gain, NaN where missing."""
     inverse_range = (1 / T_RANGE[0], 1 / T_RANGE[1])
-    u_nodes, v_nodes = chebyshev.chebpts1(_T_TERMS), chebyshev.chebpts1(_BETA_TERMS)
+    u_nodes = chebyshev.chebpts1(_T_TERMS)
+    v_nodes = chebyshev.chebpts1(_BETA_TERMS)
     table = instrument.dust_responses(
         1 / _across(inverse_range, u_nodes), _across(BETA_RANGE, v_nodes), REFERENCE_GHZ
     )
@@ -170,7 +163,8 @@ def fit_single_dust(
     of_frequency = (frequencies == np.unique(frequencies)[:, None]).astype(float)
 
     def piece(part: slice) -> Array:
-        count, present = part.stop - part.start, np.isfinite(data[:, part] + variance[:, part])
+        count = part.stop - part.start
+        present = np.isfinite(data[:, part] + variance[:, part])
         both = np.zeros((2, len(data), -(-count // WIDTH) * WIDTH))
         both[:, :, :count] = (
             np.where(present, data[:, part], 0),
@@ -185,10 +179,8 @@ def fit_single_dust(
     out = np.hstack(team.map(piece, sphere.chunks(data.shape[1], _PIECE)))
     out[:, ~(np.abs(out[:2]) < 1).all(axis=0)] = np.nan
     u, v, amplitude, chi2, uu, uv, vv, _, _, norm, mean_u, mean_v = out
-    temperature, determinant = (
-        1 / _across(inverse_range, u),
-        np.where(uu * vv > uv**2, uu * vv - uv**2, np.nan),
-    )
+    temperature = 1 / _across(inverse_range, u)
+    determinant = np.where(uu * vv > uv**2, uu * vv - uv**2, np.nan)
     carried = (mean_u**2 * vv - 2 * mean_u * mean_v * uv + mean_v**2 * uu) / determinant
     return SingleDust(
         amplitude,

@@ -192,7 +192,8 @@ class Minimum:
 
 def _set_tilt(problem: Problem, profile: Profile, shape: Gaussian) -> None:
     """Give the stand-in's χ² the real one's gradient at the centre of `shape`."""
-    root, gaps = shape.root * np.minimum(1, 0.01 / np.abs(shape.root).max(axis=0)), []
+    root = shape.root * np.minimum(1, 0.01 / np.abs(shape.root).max(axis=0))
+    gaps = []
     for z in np.vstack([shape.centre + root.T, shape.centre - root.T]):
         parameters = profile.space.parameters(z)
         exact = problem.calibrate(parameters, problem.calibrator(parameters), 1e-4)
@@ -219,11 +220,9 @@ def polish(problem: Problem, profile: Profile, start: Array) -> Minimum:
                 break
         if is_stationary or fit is not trial:
             break
-    shape, tilt, profile.tilt = (
-        profile.shape_at(z),
-        profile.tilt,
-        np.zeros(len(z)),
-    )
+    shape = profile.shape_at(z)
+    tilt = profile.tilt
+    profile.tilt = np.zeros(len(z))
     at_bounds = [
         name
         for name, gap in zip(space.names, np.minimum(z, 1 - z) / shape.widths, strict=True)
@@ -278,7 +277,8 @@ def find_minima(problem: Problem, space: Space, more_starts: Sequence[Array] = (
         name for name in space.names if name in default_parameters(problem.sky.components)
     ] or space.names
     # The free maps' own spectra come first, as they have the rival minima. The rest then follow.
-    places, own = [space.names.index(name) for name in inner], space.position(space.own)
+    places = [space.names.index(name) for name in inner]
+    own = space.position(space.own)
     small = Profile(
         problem.quick,
         Space(
@@ -295,10 +295,8 @@ def find_minima(problem: Problem, space: Space, more_starts: Sequence[Array] = (
         raise UserError(
             "no start inside the prior gives a fit. Check the model's values and the bounds."
         )
-    allowed, minima = (
-        _RIVAL_CHI2 / 2 * max(1, maxima[0].log_density / small.scale / problem.dof),
-        [],
-    )
+    allowed = _RIVAL_CHI2 / 2 * max(1, maxima[0].log_density / small.scale / problem.dof)
+    minima = []
     for each in maxima[:_POLISHED]:
         if each.log_density > maxima[0].log_density - allowed or inner != space.names:
             start = own.copy()

@@ -51,10 +51,12 @@ class _BlurredMap:
         coarse = sphere.degrade(values, self.nside)
         weights = _count(flags, REGION, self.nside)
         self.used = np.isfinite(coarse + self.smoother.coverage) & (weights > 0)
-        self.values, self.weights = coarse[self.used].astype(float), weights[self.used]
+        self.values = coarse[self.used].astype(float)
+        self.weights = weights[self.used]
 
     def correlation(self, cell_sums: Array) -> float:
-        x, y = self.smoother(cell_sums / np.maximum(self.solved, 1))[self.used], self.values
+        x = self.smoother(cell_sums / np.maximum(self.solved, 1))[self.used]
+        y = self.values
         return pearson(np.array([np.ones_like(x), x, y, x * x, x * y, y * y]) @ self.weights)
 
 

@@ -44,7 +44,8 @@ class _ChoiceType(types.Type):
     pass
 
 
-_lanes, _choice = _LanesType(f"lanes{WIDTH}"), _ChoiceType(f"choice{WIDTH}")
+_lanes = _LanesType(f"lanes{WIDTH}")
+_choice = _ChoiceType(f"choice{WIDTH}")
 register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
 register_model(_ChoiceType)(
     lambda manager, kind: models.PrimitiveModel(manager, kind, ir.VectorType(ir.IntType(1), WIDTH))

@@ -53,7 +53,8 @@ class Leftovers:
         self, equations: Equations, calibration: Calibration, coefficients: Array, solve: Solver
     ) -> None:
         self.equations, self.calibration, self.system = equations, calibration, equations.system
-        self._signals, size = self.system.signals(coefficients), calibration.basis.shape[1]
+        self._signals = self.system.signals(coefficients)
+        size = calibration.basis.shape[1]
         self.absorbed = np.zeros((size, *coefficients.shape), complex)
         products = np.zeros((size, size))
         for column, step in enumerate(calibration.basis.T):

@@ -14,7 +14,9 @@ class Equations:
     """Maps come and go as one array for each beam group."""
 
     def __init__(self, system: System, gain: Array) -> None:
-        self.system, self.gain, self.inverse = system, gain, Preconditioner(system, gain)
+        self.system = system
+        self.gain = gain
+        self.inverse = Preconditioner(system, gain)
 
     def unpack(self, vector: Array) -> Array:
         return vector.view(complex).reshape(self.system.is_free.shape)

@@ -132,7 +132,8 @@ class NativeFit:
     def draw(self, best: State, random: np.random.Generator) -> tuple[Array, Array]:
         """Coefficients and θ, with the model taken as linear in the gains."""
         assert best.spread is not None
-        system, step = self.system, random.standard_normal(len(best.spread)) @ best.spread
+        system = self.system
+        step = random.standard_normal(len(best.spread)) @ best.spread
         equations = Equations(system, best.calibration.gain)
         shifts = best.calibration.shifts(step, system, system.signals(best.coefficients))
         noise = (

@@ -62,9 +62,8 @@ class Preconditioner:
         frames, values, turns = np.linalg.svd(self.white / lengths, full_matrices=False)
         inverse = np.where(values > 1e-9, 1 / np.maximum(values, 1e-9), 0)
         roots = inverse[:, :, None] * turns / np.where(lengths > 1e-300, lengths, np.inf)
-        self.fit = np.swapaxes(
-            frames @ roots, 1, 2
-        )  # least squares: (ℓ, component, row of `white`)
+        # Least squares: (ℓ, component, row of `white`).
+        self.fit = np.swapaxes(frames @ roots, 1, 2)
         left, _, right = np.linalg.svd(frames[0].T @ (frames * (inverse > 0)[:, None]))
         self._into = left @ right @ roots
         self._back = np.ascontiguousarray(np.swapaxes(self._into, 1, 2))

@@ -35,16 +35,17 @@ class BeamGroup:
     def __init__(
         self, bands: Sequence[NativeBand], members: list[int], response: Array, threads: int
     ) -> None:
-        own, window = [bands[index] for index in members], bands[members[0]].window
-        self.members, self.threads, self.nside = members, threads, sphere.nside_of(own[0].data)
+        own = [bands[index] for index in members]
+        window = bands[members[0]].window
+        self.members = members
+        self.threads = threads
+        self.nside = sphere.nside_of(own[0].data)
         self.data, self.weight, self.template, self.region = (
             np.array([getattr(band, name) for band in own])
             for name in ("data", "weight", "template", "region")
         )
-        ell, self.lmax = (
-            harmonics.multipoles(len(window) - 1),
-            int(np.flatnonzero(np.abs(window) > _UNSEEN)[-1]),
-        )
+        ell = harmonics.multipoles(len(window) - 1)
+        self.lmax = int(np.flatnonzero(np.abs(window) > _UNSEEN)[-1])
         self._modes = (
             slice(None) if self.lmax == len(window) - 1 else np.flatnonzero(ell <= self.lmax)
         )
@@ -52,7 +53,8 @@ class BeamGroup:
         seen = response[members].any(axis=0)
         self._spread, self._combine = np.eye(len(members)), response[members]
         if 0 < seen.sum() < len(members):
-            self._spread, self._combine = response[members][:, seen], np.eye(seen.size)[seen]
+            self._spread = response[members][:, seen]
+            self._combine = np.eye(seen.size)[seen]
 
     def observe(self, coefficients: Array) -> Array:
         """The bands' maps at unit gain."""
@@ -77,12 +79,10 @@ class System:
         precision: Array,
         threads: int = 1,
     ) -> None:
-        self.response, self.limits, self.precision, self.threads = (
-            response,
-            limits,
-            precision,
-            threads,
-        )
+        self.response = response
+        self.limits = limits
+        self.precision = precision
+        self.threads = threads
         self.windows = np.array([band.window for band in bands])
         self.lmax = self.windows.shape[1] - 1
         self.ell = harmonics.multipoles(self.lmax)
@@ -139,7 +139,8 @@ class System:
         frame, values, _ = np.linalg.svd(
             rows / np.maximum(np.linalg.norm(rows, axis=0), 1e-300), full_matrices=False
         )
-        frame, partial = frame[:, values > 1e-9], np.flatnonzero(~present.all(axis=0))
+        frame = frame[:, values > 1e-9]
+        partial = np.flatnonzero(~present.all(axis=0))
         holes = np.zeros(present.shape[1], bool)
         for part in sphere.chunks(len(partial), 1 << 16):
             kept = np.einsum(

@@ -38,7 +38,8 @@ class Bandpass:
         cls, ghz: Array, transmission: Array, convention: Convention = "intensity"
     ) -> "Bandpass":
         """Take samples in either order, less any at zero frequency."""
-        ghz, transmission = np.asarray(ghz, float), np.asarray(transmission, float)
+        ghz = np.asarray(ghz, float)
+        transmission = np.asarray(transmission, float)
         if ghz.ndim != 1 or ghz.shape != transmission.shape:
             raise UserError("a bandpass needs one transmission for each frequency.")
         if np.isnan(ghz).any() or (ghz < 0).any() or not np.isfinite(transmission).all():

@@ -155,7 +155,8 @@ class Coordinates:
         bounds[[VARIANCE, BRIGHT], 1] = priors.variance_limit * points.total_variance
         bounds[LINK], bounds[FRACTION, 1] = (-1, 1), priors.outlier_limit
         faint, bright = np.quantile(points.x, [0.1, 0.9])
-        self.faint_x, self.x_span = float(faint), float(bright - faint or points.x.std())
+        self.faint_x = float(faint)
+        self.x_span = float(bright - faint or points.x.std())
         self._typical = points.thinned(_TYPICAL_POINTS)
         self._offset_mass = math.erf(priors.offset_limit / priors.offset_sigma / math.sqrt(2))
         norm = (

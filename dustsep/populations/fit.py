@@ -98,26 +98,23 @@ class MixtureJob:
         shares = np.maximum(np.exp(masses[masses > -RIVAL_LOG_MASS]), 0.03)
         parts = [each.shape for each in found.maxima[: len(shares)]]
         if draws is not None:
-            parts, shares = [*parts, Gaussian.of_draws(draws)], np.append(shares, 2 * shares.sum())
+            parts = [*parts, Gaussian.of_draws(draws)]
+            shares = np.append(shares, 2 * shares.sum())
         return Proposal(parts, shares, self.coordinates.relabellings)
 
     def evidence(self, found: Search, posterior: tuple[Array, Array] | None = None) -> Evidence:
         """By importance sampling. `posterior` holds draws and their log densities."""
-        proposal, random = (
-            self._proposal(found, posterior and posterior[0]),
-            self._stream("evidence"),
-        )
+        proposal = self._proposal(found, posterior and posterior[0])
+        random = self._stream("evidence")
         return importance_evidence(
             lambda z: self.posterior(z)[0], proposal, random, posterior=posterior
         )
 
     def nested(self, found: Search) -> tuple[Array, Evidence]:
         assert isinstance(self.sampler, Dynesty)
-        coordinates, guide, random = (
-            self.coordinates,
-            Guide(self._proposal(found)),
-            self._stream("nested"),
-        )
+        coordinates = self.coordinates
+        guide = Guide(self._proposal(found))
+        random = self._stream("nested")
 
         def over_guide(z: Array) -> float:
             return self.posterior(z)[0] - guide.log_density(z)
@@ -169,7 +166,8 @@ class MixtureJob:
         positions, evidence, agrees = self._sample(found, chains)
         order = self._by_slope(positions)
         positions = positions[..., order]
-        flat, draws = positions.reshape(-1, coordinates.size), coordinates.values(positions)
+        flat = positions.reshape(-1, coordinates.size)
+        draws = coordinates.values(positions)
         fitted = [NAMES[column] for column in coordinates.columns] + [
             "outlier_fraction"
         ] * model.outliers

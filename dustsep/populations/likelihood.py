@@ -94,11 +94,9 @@ def _line_terms(
     faint, bright, link = table[line, VARIANCE], table[line, BRIGHT], table[line, LINK]
     for index in range(count):
         group, at = first + index, _place(line, index)
-        x, a, c = (
-            _value(sample, group, _X),
-            _value(sample, group, _VARIANCE_X),
-            _value(sample, group, _VARIANCE_Y),
-        )
+        x = _value(sample, group, _X)
+        a = _value(sample, group, _VARIANCE_X)
+        c = _value(sample, group, _VARIANCE_Y)
         r, a_squared = _value(sample, group, _Y) - offset - m * x, a * a
         h, e, variance = c + m * m * a, c * c + m * m * a_squared, repeat(faint)
         if sample.has_spread:
@@ -107,10 +105,8 @@ def _line_terms(
         w, w_slope = e + variance * h, a_squared + variance * a  # the slope is in m²
         if sample.uses_paper_noise:
             noise = (m * m * a_squared * a + c * c * c) / e
-            w, w_slope = (
-                (noise + variance) * h,
-                (noise + variance) * a + h * a_squared * (a - noise) / e,
-            )
+            w = (noise + variance) * h
+            w_slope = (noise + variance) * a + h * a_squared * (a - noise) / e
         inverse = 1.0 / (h * w)
         pull = e * r * inverse
         chi2, over_w = pull * r, h * inverse
@@ -118,7 +114,8 @@ def _line_terms(
         by_square = (aw + aw * chi2 - r * r * a_squared) * inverse + excess * w_slope
         terms[at + SLOPE], terms[at + OFFSET] = pull * x + m * by_square, pull
         terms[at + VARIANCE] = excess * h  # twice the derivative
-        terms[at + _CHI2], terms[at + _HEIGHT] = chi2, fraction * h * sqrt(inverse)
+        terms[at + _CHI2] = chi2
+        terms[at + _HEIGHT] = fraction * h * sqrt(inverse)
 
 
 @inline
@@ -139,7 +136,8 @@ def _mix(
         )
     nearest, heights = repeat(np.inf), repeat(0.0)
     if sample.has_outliers:
-        nearest, heights = repeat(0.0), table[lines, FRACTION] * _value(sample, group, _OUTLIER)
+        nearest = repeat(0.0)
+        heights = table[lines, FRACTION] * _value(sample, group, _OUTLIER)
         terms[_place(lines, index) + _HEIGHT] = heights
     for line in range(lines):
         chi2 = terms[_place(line, index) + _CHI2]
@@ -187,7 +185,9 @@ def log_likelihood(sample: Sample, table: Array, first: int, last: int, out: Arr
     ln L itself goes in `out[-1, 0]`, where the outliers have no slope.
     """
     lines = len(table) - 1
-    terms, scales, sums = zeros(_place(lines + 1, 0)), scratch(_RUN), zeros(table.size)
+    terms = zeros(_place(lines + 1, 0))
+    scales = scratch(_RUN)
+    sums = zeros(table.size)
     product, powers, rest = repeat(1.0), repeat(0.0), repeat(0.0)
     for start in range(first, last, _RUN):
         count = min(_RUN, last - start)
@@ -226,9 +226,7 @@ def mean_shares(
             for index in range(count):
                 scale = each / _mix(sample, start + index, index, table, terms)[0]
                 for line in range(len(shares)):
-                    place, at = (
-                        line * shares.shape[1] + (start + index) * WIDTH,
-                        _place(line, index),
-                    )
+                    place = line * shares.shape[1] + (start + index) * WIDTH
+                    at = _place(line, index)
                     store(shares, place, load(shares, place) + terms[at + _HEIGHT] * scale)
                     store(chi2, place, load(chi2, place) + terms[at + _CHI2] * each)

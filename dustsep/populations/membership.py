@@ -61,15 +61,15 @@ def coherence(probability: Array, used: Array, x: Array, random: np.random.Gener
     spread = float((centred**2).sum(axis=0).mean())
     if not len(first) or spread < 1e-12:
         return Coherence(*[np.nan] * 4)
-    centred = centred[
-        : max(1, len(centred) - (len(centred) == 2))
-    ]  # the second of two mirrors the first
+    # The second of two mirrors the first.
+    centred = centred[: max(1, len(centred) - (len(centred) == 2))]
     scale = len(first) * float((centred**2).sum(axis=0).mean())
 
     def moran(values: Array) -> float:
         return sum(float(np.dot(row[first], row[second])) for row in values) / scale
 
-    bins, order = np.array_split(np.argsort(x), _BRIGHTNESS_BINS), np.arange(len(x))
+    bins = np.array_split(np.argsort(x), _BRIGHTNESS_BINS)
+    order = np.arange(len(x))
     shuffled = np.empty(_SHUFFLES)
     for index in range(_SHUFFLES):
         for members in bins:

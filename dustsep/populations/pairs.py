@@ -132,7 +132,8 @@ class Axes:
         if (factors := self.factors(name)).any():
             axis = Axis(*self.clean(factors), MJY_PER_SR.name)
         else:
-            values, info = self.group.map(name).astype(float), self.group.map_info[name]
+            values = self.group.map(name).astype(float)
+            info = self.group.map_info[name]
             variance = self.group.map_variances.get(name, np.zeros(len(values))).astype(float)
             unit = "1e20 cm-2" if name == "hi" else "1" if info.has_factor else info.unit or "1"
             axis = Axis(values, variance, unit)

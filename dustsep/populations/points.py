@@ -73,7 +73,8 @@ class Points:
 
     def with_noise_along(self, axis: str, slope: float) -> "Points":
         """The noise about a line of this slope, moved into "x" or "y". The scatter follows it."""
-        whole, none = self.variance_y + slope**2 * self.variance_x, np.zeros(len(self))
+        whole = self.variance_y + slope**2 * self.variance_x
+        none = np.zeros(len(self))
         in_x, in_y = (whole / slope**2, none) if axis == "x" else (none, whole)
         return Points(self.x, self.y, in_x, in_y, self.used, self.weight)
 

@@ -87,7 +87,8 @@ class LinePosterior:
 
         Both are over (line, point), with a last row for the outliers if the model has them.
         """
-        groups, tables = len(self.sample.values), self.coordinates.tables(positions)
+        groups = len(self.sample.values)
+        tables = self.coordinates.tables(positions)
         shares, chi2 = np.zeros((2, self.model.populations + self.model.outliers, groups * WIDTH))
         self.team.map(
             lambda first: mean_shares(

@@ -46,17 +46,17 @@ def _widths(posterior: LinePosterior) -> Array:
 
 def _starts(posterior: LinePosterior, random: np.random.Generator) -> Iterator[Array]:
     """Lines that share the rough one's offset, centre or slope, and differ in the rest."""
-    points, lines, (slope, offset, scatter) = (
-        posterior.points,
-        posterior.model.populations,
-        posterior.line,
-    )
+    points = posterior.points
+    lines = posterior.model.populations
+    slope, offset, scatter = posterior.line
     slope = slope or scatter / points.x.std()
     variance = scatter**2 * float(np.median(points.stretch(slope)))
     faint, middle, bright = np.quantile(points.x, [0.02, 0.5, 0.9])
     base = np.tile([slope, offset, variance, variance, 0.7, 1.0], (lines, 1))
     if lines > 1:  # the last line all but empty, and as the prior would have it
-        rows, wide, level = base.copy(), points.total_variance, posterior.model.priors.offset_mean
+        rows = base.copy()
+        wide = points.total_variance
+        level = posterior.model.priors.offset_mean
         rows[:, SLOPE] += 0.1 * scatter / points.x.std() * np.arange(lines)
         rows[-1] = [1.0, level, wide, wide, 0.0, 1 / len(points)]
         yield posterior.coordinates.position(rows)
@@ -117,7 +117,8 @@ def _has_turned_flat(posterior: LinePosterior, maximum: Maximum) -> bool:
     Where x is noisier than y, t runs along x for any ordinary slope, but along y for a flat line.
     The likelihood is a density in t, so such a line gains by the change of unit alone.
     """
-    slopes, usual = posterior.coordinates.values(maximum.position)["slope"], posterior.line[0]
+    slopes = posterior.coordinates.values(maximum.position)["slope"]
+    usual = posterior.line[0]
     flattest = float(np.abs(slopes).min())
     if len(slopes) == 1 or flattest > 0.01 * abs(usual):
         return False
@@ -170,9 +171,8 @@ def slopes_by_direction(posterior: LinePosterior, position: Array) -> Array:
         turned = LinePosterior(moved, posterior.model, posterior.team, whole=posterior)
         for line, slope in zip(coordinates.by_line(start), values["slope"], strict=True):
             ratio = moved.thinned(_THINNED).stretch(slope) / points.thinned(_THINNED).stretch(slope)
-            line[places] = np.minimum(
-                line[places] + np.log(np.median(ratio)), 5
-            )  # the same scatter
+            # The same scatter.
+            line[places] = np.minimum(line[places] + np.log(np.median(ratio)), 5)
         found = climb(turned, start, _widths(posterior), tolerance=0.01)
         slopes.append(coordinates.values(found.position)["slope"])
     return np.array(slopes)

@@ -63,7 +63,9 @@ def sweep_labels(
 def _draw_potts(features: Array, tally: Array, peak: Array, normals: Array) -> Array:
     """From the Gaussian about the pseudo-likelihood's peak, which moves on from the last one."""
     seen, size = tally.any(axis=1), len(peak)
-    features, tally, prior = features[seen], tally[seen], np.eye(size) / _PRIOR_WIDTH**2
+    features = features[seen]
+    tally = tally[seen]
+    prior = np.eye(size) / _PRIOR_WIDTH**2
     for _ in range(_NEWTON_STEPS):
         chances = np.exp(features @ peak)
         chances /= chances.sum(axis=1, keepdims=True)
@@ -91,9 +93,8 @@ class SpatialChain:
             % (_SIDES + 1)
         )
         odds = np.broadcast_to(np.eye(count)[:, 1:], (len(digits), count, count - 1))
-        self._features = np.ascontiguousarray(
-            np.dstack([digits, odds])
-        )  # (pattern, label, parameter)
+        # (pattern, label, parameter).
+        self._features = np.ascontiguousarray(np.dstack([digits, odds]))
         self._peak, self.potts = np.zeros((2, count))
         self.labels = np.append(np.zeros(points, np.uint8), np.uint8(count))
         self.shares = np.zeros((count, points))
@@ -119,10 +120,8 @@ class SpatialChain:
         )
         likelihood = np.ascontiguousarray(likelihood**posterior.points.weight)
         for _ in range(_SWEEPS):
-            priors, uniform = (
-                np.exp(self._features @ self.potts),
-                self.random.random(points, np.float32),
-            )
+            priors = np.exp(self._features @ self.potts)
+            uniform = self.random.random(points, np.float32)
             tally = sweep_labels(self.labels, self.around, likelihood, priors, uniform, self.shares)
             self.potts = _draw_potts(
                 self._features, tally, self._peak, self.random.standard_normal(len(self.potts))
@@ -135,11 +134,9 @@ class SpatialChain:
 
     def run(self, settings: Hmc, widths: Array) -> tuple[Array, Array, int]:
         """The lines' positions, the couplings, and the divergences."""
-        positions, couplings, divergences = (
-            np.empty((settings.draws, len(self.z))),
-            np.empty(settings.draws),
-            0,
-        )
+        positions = np.empty((settings.draws, len(self.z)))
+        couplings = np.empty(settings.draws)
+        divergences = 0
         for draw in range(-settings.warmup, settings.draws):
             self.relabel()
             if draw in (-settings.warmup, -settings.warmup // 2):
@@ -171,17 +168,13 @@ def with_spatial_prior(
         positions, couplings, divergences = map(
             np.array, zip(*(chain.run(settings, fit.shape.root) for chain in chains), strict=True)
         )
-    draws, fitted = (
-        posterior.coordinates.values(positions) | {"coupling": couplings},
-        [*fit.fitted, "coupling"],
-    )
+    draws = posterior.coordinates.values(positions) | {"coupling": couplings}
+    fitted = [*fit.fitted, "coupling"]
     quantities = np.concatenate(
         [draws[name].reshape(*couplings.shape, -1) for name in fitted], axis=2
     )
-    diagnostics, shares = (
-        diagnose(quantities, int(divergences.sum())),
-        np.sum([chain.shares for chain in chains], axis=0),
-    )
+    diagnostics = diagnose(quantities, int(divergences.sum()))
+    shares = np.sum([chain.shares for chain in chains], axis=0)
     return replace(
         fit,
         draws=draws,

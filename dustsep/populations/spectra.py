@@ -84,17 +84,14 @@ def population_spectra(
     settings: Spectra,
 ) -> PopulationSpectra:
     """Maps are over the points. `factors` makes the reference, then each of the others, from bands."""
-    temperatures, betas = (
-        np.linspace(*settings.T_range, _GRID[0]),
-        np.linspace(*settings.beta_range, _GRID[1]),
-    )
+    temperatures = np.linspace(*settings.T_range, _GRID[0])
+    betas = np.linspace(*settings.beta_range, _GRID[1])
     responses = np.tensordot(factors, instrument.dust_responses(temperatures, betas), 1)
     models, count = responses[1:] / responses[0], len(probability)
-    ratios, ln_likelihood = (
-        np.full((count, len(others), 3), np.nan),
-        np.full((count, *_GRID), np.nan),
-    )
-    best, model_ratios = np.full((count, 2), np.nan), np.full((count, len(others)), np.nan)
+    ratios = np.full((count, len(others), 3), np.nan)
+    ln_likelihood = np.full((count, *_GRID), np.nan)
+    best = np.full((count, 2), np.nan)
+    model_ratios = np.full((count, len(others)), np.nan)
     for population in range(count):
         terms = []
         for index, values in enumerate(others):
@@ -108,10 +105,8 @@ def population_spectra(
         if len(terms) >= 2:
             ln_likelihood[population] = (total := np.sum(terms, axis=0)) - total.max()
             row, column = np.unravel_index(total.argmax(), _GRID)
-            best[population], model_ratios[population] = (
-                (temperatures[row], betas[column]),
-                models[:, row, column],
-            )
+            best[population] = (temperatures[row], betas[column])
+            model_ratios[population] = models[:, row, column]
     return PopulationSpectra(
         confident.sum(axis=1),
         ratios,

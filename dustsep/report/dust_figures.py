@@ -43,7 +43,9 @@ def _sed(dust: Dataset, frequencies: np.ndarray) -> Figure:
 
 
 def _matrix(dust: Dataset) -> Figure:
-    figure, names, values = Figure(_SIZE), dust["map"].values, dust["correlation_matrix"].values
+    figure = Figure(_SIZE)
+    names = dust["map"].values
+    values = dust["correlation_matrix"].values
     axes = figure.add_axes((0.2, 0.17, 0.75, 0.75))
     axes.imshow(values, cmap="RdBu_r", vmin=-1, vmax=1)
     for (row, column), value in np.ndenumerate(values):
@@ -63,10 +65,8 @@ def _matrix(dust: Dataset) -> Figure:
 
 
 def _scatter(dust: Dataset, name: str, tracer: str, unit: str) -> Figure:
-    x, y = (
-        dust["tracer_map"].sel(tracer=tracer).values,
-        dust["dust_at_tracer"].sel(dust_map=name, tracer=tracer).values,
-    )
+    x = dust["tracer_map"].sel(tracer=tracer).values
+    y = dust["dust_at_tracer"].sel(dust_map=name, tracer=tracer).values
     figure, shown = Figure(_SIZE), (x > 0) & (y > 0)
     axes = figure.add_axes((0.16, 0.14, 0.66, 0.78))
     axes.set(

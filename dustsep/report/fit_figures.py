@@ -79,7 +79,8 @@ def _horns(residuals: Dataset) -> Figure:
 
 
 def _chain_pictures(tree: DataTree) -> list[Picture]:
-    best, posterior = tree["best"].to_dataset(), tree["posterior"].to_dataset()
+    best = tree["best"].to_dataset()
+    posterior = tree["posterior"].to_dataset()
     draws = {str(name): values.values for name, values in posterior.items() if values.ndim == 2}
     gains = {
         f"gain {name}": posterior["gain"].sel(band=name).values

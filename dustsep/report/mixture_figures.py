@@ -29,20 +29,15 @@ def _scatter(title: str, data: Dataset, node: DataTree) -> Figure:
     used = np.flatnonzero(np.isfinite(data["x"].values))
     used = used[:: -(-len(used) // _POINTS_SHOWN)]
     x, y, sigma_x, sigma_y = (data[key].values[used] for key in ("x", "y", "sigma_x", "sigma_y"))
-    probability, means = (
-        node.to_dataset()["probability"].values[:, used],
-        node["posterior"].to_dataset().mean(["chain", "draw"]),
-    )
+    probability = node.to_dataset()["probability"].values[:, used]
+    means = node["posterior"].to_dataset().mean(["chain", "draw"])
     colours = probability.T @ [to_rgb(colour) for colour in COLOURS[: len(probability)]]
-    colours = np.clip(
-        colours + 0.6 * (1 - probability.sum(axis=0))[:, None], 0, 1
-    )  # outliers are grey
+    # Outliers are grey.
+    colours = np.clip(colours + 0.6 * (1 - probability.sum(axis=0))[:, None], 0, 1)
     main = means.isel(population=int(np.argmax(means["fraction"].values)))
     figure, ends = Figure((4.45, 4.2)), np.percentile(x, [0, 99.8])
-    top, bottom = (
-        figure.add_axes((0.17, 0.47, 0.79, 0.46)),
-        figure.add_axes((0.17, 0.12, 0.79, 0.32)),
-    )
+    top = figure.add_axes((0.17, 0.47, 0.79, 0.46))
+    bottom = figure.add_axes((0.17, 0.12, 0.79, 0.32))
     for axes, slope, offset in (
         (top, 0.0, 0.0),
         (bottom, float(main["slope"]), float(main["offset"])),
@@ -92,14 +87,10 @@ def population_map(title: str, significance: Any) -> Figure:
 
 def _spectra(spectra: Dataset) -> Figure:
     figure = Figure((9.0, 3.7))
-    plane, ratios = (
-        figure.add_axes((0.07, 0.14, 0.39, 0.78)),
-        figure.add_axes((0.57, 0.14, 0.41, 0.78)),
-    )
-    ghz, shown = (
-        spectra["frequency"].values,
-        np.zeros((spectra.sizes["T"], spectra.sizes["beta"]), bool),
-    )
+    plane = figure.add_axes((0.07, 0.14, 0.39, 0.78))
+    ratios = figure.add_axes((0.57, 0.14, 0.41, 0.78))
+    ghz = spectra["frequency"].values
+    shown = np.zeros((spectra.sizes["T"], spectra.sizes["beta"]), bool)
     for index in np.flatnonzero(np.isfinite(spectra["best_T"].values)):
         own, colour = spectra.isel(population=index), COLOURS[index]
         excess = -2 * own["ln_likelihood_grid"].values
@@ -123,10 +114,8 @@ def _spectra(spectra: Dataset) -> Figure:
             color=colour,
         )
         ratios.plot(ghz * 1.04**index, own["model_ratio"], "-", color=colour, linewidth=0.8)
-    temperatures, betas = (
-        spectra["T"].values[shown.any(axis=1)],
-        spectra["beta"].values[shown.any(axis=0)],
-    )
+    temperatures = spectra["T"].values[shown.any(axis=1)]
+    betas = spectra["beta"].values[shown.any(axis=0)]
     plane.set(xlabel="T (K)", ylabel="β", title="1σ, 2σ and 3σ of each population's spread")
     plane.set(
         xlim=(temperatures[0] - 1, temperatures[-1] + 1), ylim=(betas[0] - 0.05, betas[-1] + 0.05)

@@ -46,7 +46,9 @@ def summary(draws: np.ndarray) -> str:
 
 
 def _parameter_rows(name: str, node: DataTree) -> list[list[str]]:
-    own, draws, rows = node.to_dataset(), node["posterior"].to_dataset().load(), []
+    own = node.to_dataset()
+    draws = node["posterior"].to_dataset().load()
+    rows = []
     for population in own["population"].values:
         one = draws.sel(population=population)
         slope = one["slope"].values
@@ -146,7 +148,8 @@ def _evidence_tables(tree: DataTree, pairs: list[str]) -> tuple[TextTable, TextT
             + [f"{values[n] - top:,.1f}{marks[n]}" if n in values else "" for n in names]
         )
         for name, node in nodes.items():
-            error, faults = float(node["ln_evidence_error"]), "; ".join(_faults(node))
+            error = float(node["ln_evidence_error"])
+            faults = "; ".join(_faults(node))
             full.append(
                 [
                     pair_label(pair),

@@ -20,11 +20,9 @@ def _lines(own: Dataset, draws: Dataset) -> Figure:
     slope, offset, fraction = (
         draws[key].values.mean(axis=(0, 1)) for key in ("slope", "offset", "fraction")
     )
-    rows, ends, main = (
-        -(-own.sizes["band"] // _COLUMNS),
-        np.array([x.min(), x.max()]),
-        fraction.argmax(),
-    )
+    rows = -(-own.sizes["band"] // _COLUMNS)
+    ends = np.array([x.min(), x.max()])
+    main = fraction.argmax()
     figure = Figure((3.7 * _COLUMNS, 2.7 * rows), layout="constrained")
     for index, band in enumerate(own["band"].values):
         axes = figure.add_subplot(rows, _COLUMNS, index + 1, title=band)
@@ -63,7 +61,8 @@ def _spectra(draws: Dataset) -> Figure:
 def multiband_pictures(tree: DataTree) -> list[Picture]:
     if "multiband" not in tree.children:
         return []
-    own, draws = tree["multiband"].to_dataset(), tree["multiband/posterior"].to_dataset()
+    own = tree["multiband"].to_dataset()
+    draws = tree["multiband/posterior"].to_dataset()
     pictures = [
         picture(
             "multiband_lines",

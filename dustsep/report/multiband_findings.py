@@ -42,14 +42,13 @@ def _claim(own: Dataset, draws: Dataset) -> str:
 def add_multiband_findings(tree: DataTree, findings: Findings) -> None:
     if "multiband" not in tree.children:
         return
-    own, draws = tree["multiband"].to_dataset(), tree["multiband/posterior"].to_dataset().load()
+    own = tree["multiband"].to_dataset()
+    draws = tree["multiband/posterior"].to_dataset().load()
     findings.statements.append(
         f"All bands at once, on {int(own['points']):,} pixels: {_claim(own, draws)}."
     )
-    each, dof = (
-        [draws.isel(population=index) for index in range(own.sizes["population"])],
-        own.sizes["band"] - 2,
-    )
+    each = [draws.isel(population=index) for index in range(own.sizes["population"])]
+    dof = own.sizes["band"] - 2
     rows = [
         [
             str(index),

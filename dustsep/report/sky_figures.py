@@ -79,9 +79,8 @@ def draw_map(axes: Any, values: Array, norm: Normalize, colours: Any) -> Any:
     pixels = _close_up(values)
     pixels = _projection(sphere.nside_of(values)) if pixels is None else pixels
     outline = np.where(pixels < 0, np.nan, 0.8)
-    axes.imshow(
-        outline, cmap="gray", vmin=0, vmax=1, interpolation="nearest"
-    )  # shows through holes
+    # Shows through holes.
+    axes.imshow(outline, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
     axes.set_axis_off()
     image = np.where(pixels < 0, np.nan, values[pixels])
     return axes.imshow(image, colours, norm, origin="lower", interpolation="nearest")
@@ -128,7 +127,8 @@ def panel_figure(
     panels: Sequence[tuple[str, Array]], columns: int, label: str, scale: tuple[Normalize, Any]
 ) -> Figure:
     """Small maps on one colour scale. They are tiles of one image, as an axes for each is slow."""
-    pixels, rows = _projection(sphere.nside_of(panels[0][1]))[::-2, ::2], -(-len(panels) // columns)
+    pixels = _projection(sphere.nside_of(panels[0][1]))[::-2, ::2]
+    rows = -(-len(panels) // columns)
     height, width = pixels.shape[0] + 20, pixels.shape[1] + 6
     image = np.full((rows * height, columns * width), np.nan)
     inches = rows * height / 110 + 0.6
@@ -155,7 +155,8 @@ def panel_figure(
 
 def component_pictures(tree: DataTree) -> list[Picture]:
     """Each component, the errors of the dust maps, and χ²."""
-    maps, components = tree["maps"].to_dataset(), tree.attrs["config"]["model"]["components"]
+    maps = tree["maps"].to_dataset()
+    components = tree.attrs["config"]["model"]["components"]
     dust = list(tree["best"].to_dataset()["dust_map"].values)
     captions = {
         name: f"{name}: {'its template, scaled' if components[name]['template'] else 'best fit'}."

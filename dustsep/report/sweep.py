@@ -46,7 +46,8 @@ def _measures(tree: DataTree) -> dict[str, Measure]:
         for index, draws in enumerate(node["posterior"].to_dataset()["slope"].values.T):
             found[f"{pair} slope {index}"] = Measure(float(draws.mean()), float(draws.std()))
     if "multiband" in tree.children:
-        own, posterior = tree["multiband"].to_dataset(), tree["multiband/posterior"].to_dataset()
+        own = tree["multiband"].to_dataset()
+        posterior = tree["multiband/posterior"].to_dataset()
         found["ln Z"] = Measure(float(own["ln_evidence"]), float(own["ln_evidence_error"]))
         for name in ("T", "beta"):
             for index, draws in enumerate(posterior[name].values.T):
@@ -82,7 +83,8 @@ def write_sweep(folder: Path) -> Findings:
     """Write `sweep.csv`, the page and its figure."""
     runs = sweep_runs(folder)
     trees = [open_result(run) for run in runs]
-    measures, numbers = [_measures(tree) for tree in trees], [int(run.name) for run in runs]
+    measures = [_measures(tree) for tree in trees]
+    numbers = [int(run.name) for run in runs]
     names = list(dict.fromkeys(name for each in measures for name in each))
     heads = [
         [run.name, label, tree.attrs["status"]]

@@ -84,7 +84,8 @@ def export(run_folder: Path, write_maps: MapWriter) -> list[Path]:
     status = tree.attrs["status"]
     cards = {"CREATOR": f"dustsep {tree.attrs['versions'].get('dustsep', '')}", "STATUS": status}
     for branch in (each for each in tree.subtree if each.data_vars):
-        node, folder = branch.to_dataset(), run_folder / "export" / branch.path[1:]
+        node = branch.to_dataset()
+        folder = run_folder / "export" / branch.path[1:]
         folder.mkdir(parents=True, exist_ok=True)
         if "chain" in node.dims:
             written.append(_chains(node, folder, status))

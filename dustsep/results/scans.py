@@ -43,7 +43,8 @@ class ScanTable:
             for name, field in self.fields.items()
         }
         self._scans: list[tuple[Array, dict[str, Any]]] = []
-        self._unsaved, self._writer = np.zeros(point_count, bool), ThreadPoolExecutor(1)
+        self._unsaved = np.zeros(point_count, bool)
+        self._writer = ThreadPoolExecutor(1)
         self._flush_time = time.monotonic() + _FLUSH_SECONDS
 
     def holds(self, name: str, axes: Node) -> bool:

@@ -29,7 +29,9 @@ class Proposal:
     """A mixture, summed over the `symmetries`: orders of the coordinates that leave the density alone."""
 
     def __init__(self, parts: Sequence[Gaussian], shares: Array, symmetries: Array) -> None:
-        self.parts, self.shares, self.symmetries = list(parts), shares / shares.sum(), symmetries
+        self.parts = list(parts)
+        self.shares = shares / shares.sum()
+        self.symmetries = symmetries
 
     def draw(self, count: int, random: np.random.Generator) -> Array:
         """Draws near one copy of each part; by symmetry, the other copies would add nothing."""

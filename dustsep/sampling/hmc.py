@@ -57,10 +57,8 @@ class Walker:
         self.exact = exact
         self.density, self.random, self.gradients = density, random, 0
         self.step, self.shape = _LONGEST_STEP, shape
-        offset, peak = (
-            _DISPERSION * random.standard_normal(len(shape.centre)),
-            exact(shape.centre) if exact else density(shape.centre)[0],
-        )
+        offset = _DISPERSION * random.standard_normal(len(shape.centre))
+        peak = exact(shape.centre) if exact else density(shape.centre)[0]
         for _ in range(20):  # a start far up a wall that the Gaussian knows nothing of would stick
             self._move(offset)
             if peak - self.value < 5 * _DISPERSION**2 * len(offset):
@@ -108,7 +106,9 @@ class Walker:
         momenta = self.random.standard_normal((count, len(self.z)))
         turns = self.random.uniform(*_TURN_RANGE, count).tolist()
         thresholds = self.random.standard_exponential(count).tolist()
-        white, values, errors = np.empty_like(momenta), np.empty(count), np.empty(count)
+        white = np.empty_like(momenta)
+        values = np.empty(count)
+        errors = np.empty(count)
         for draw in range(count):
             errors[draw] = error = self._transition(momenta[draw], turns[draw], thresholds[draw])
             white[draw], values[draw] = self.z, self.value
@@ -136,7 +136,8 @@ def run_chain(
 
     With `exact`, `density` need only be close: it steers the trajectory, and `exact` judges its end.
     """
-    walker, target = Walker(density, shape, random, exact), settings.target_acceptance
+    walker = Walker(density, shape, random, exact)
+    target = settings.target_acceptance
     with np.errstate(over="ignore", invalid="ignore"):
         walker.walk(settings.warmup, target)
         if walker.step < _LONGEST_STEP / 3:

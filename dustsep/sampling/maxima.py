@@ -35,10 +35,8 @@ def _root(density: Density, position: Array, gradient: Array, guess: Array, reac
     """
     steps = guess * np.minimum(_DIFFERENCE, _LARGEST_DIFFERENCE / np.abs(guess).max(axis=0))
     rows = (gradient - np.array([density(point)[1] for point in position + steps.T])) @ steps
-    curvature, floor = (
-        np.nan_to_num((rows + rows.T) / 2, posinf=0, neginf=0),
-        steps.T @ steps / reach**2,
-    )
+    curvature = np.nan_to_num((rows + rows.T) / 2, posinf=0, neginf=0)
+    floor = steps.T @ steps / reach**2
     scale = np.sqrt(np.abs(np.diag(curvature)) + np.diag(floor))
     values, vectors = np.linalg.eigh(curvature / scale / scale[:, None])
     turned = (vectors * (np.abs(values) + 1e-13)) @ vectors.T + floor / scale / scale[:, None]
@@ -55,7 +53,8 @@ def shape_at(
     density: Density, position: Array, widths: Array | float, reach: float = 3.0
 ) -> Gaussian:
     """The Gaussian that has the density's curvature here."""
-    gradient, root = density(position)[1], _first_guess(widths, len(position))
+    gradient = density(position)[1]
+    root = _first_guess(widths, len(position))
     for _ in range(3):
         root = _root(density, position, gradient, root, 10 * reach)
     return Gaussian(position, root)
@@ -75,7 +74,9 @@ def climb(
     `widths` is a first guess at how far each coordinate may move before the density changes shape,
     or a root of the covariance. No step moves a coordinate by more than `reach`.
     """
-    position, (value, gradient), root = start, density(start), _first_guess(widths, len(start))
+    position = start
+    value, gradient = density(start)
+    root = _first_guess(widths, len(start))
     for _ in range(max_steps if np.isfinite(value) else 0):
         root = _root(density, position, gradient, root, 10 * reach)
         white = gradient @ root

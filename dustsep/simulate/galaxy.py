@@ -52,7 +52,8 @@ def _emission(field: Mapping[str, Array], directions: Array) -> tuple[dict[str, 
 
     latitude = np.degrees(np.arcsin(directions[:, 2])).astype(np.float32)
     inward = ((1 + directions[:, 0]) / 2).astype(np.float32)  # 1 toward the Galactic centre
-    height, polar = np.abs(latitude + 0.6 * field["warp"]), sphere.is_beyond(latitude, 30)
+    height = np.abs(latitude + 0.6 * field["warp"])
+    polar = sphere.is_beyond(latitude, 30)
     clouds = np.exp(0.42 * field["clouds"]) * (1 + 0.8 * ridges("filaments", 0.15))
     hi = (
         1.25 / (np.sin(np.radians(height)) + 0.025) + 60 * inward * np.exp(-height / 2.5)

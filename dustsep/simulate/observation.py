@@ -116,11 +116,14 @@ class Observation:
         return Band(name, band.frequency_ghz, unit, bandpass, line_responses=band.co_response)
 
     def _observe(self, band: Band) -> Layer:
-        settings, name, instrument = self.settings, band.name, Instrument([band])
+        settings = self.settings
+        name = band.name
+        instrument = Instrument([band])
         quadrupole = instrument.mixing_matrix(
             with_quadrupole({}, settings.kinematic_quadrupole)
         ).sum()
-        nside, own = self.resolutions.of_band(settings.bands[name])[0], settings.bands[name]
+        nside = self.resolutions.of_band(settings.bands[name])[0]
+        own = settings.bands[name]
 
         def sky(part: slice) -> Array:
             if not quadrupole:
@@ -146,10 +149,8 @@ class Observation:
             noise = sigma * stream(settings.seed, "noise", name, part.start).standard_normal(
                 len(sigma)
             )
-            values[part], variance[part] = (
-                own.true_gain * seen(part) + self.true_monopole(name) + noise,
-                sigma**2,
-            )
+            values[part] = own.true_gain * seen(part) + self.true_monopole(name) + noise
+            variance[part] = sigma**2
         return Layer(band, values, variance)
 
     def _own_width(self, key: str) -> float:
@@ -168,7 +169,9 @@ class Observation:
             return layer
         from dustsep.sky.beams import Beam  # astropy is slow to import
 
-        about, nside, own = layer.about, sphere.nside_of(layer.values), self._own_width(key)
+        about = layer.about
+        nside = sphere.nside_of(layer.values)
+        own = self._own_width(key)
         resolution = (
             self.resolutions.of_band(self.settings.bands[about.name])
             if isinstance(about, Band)

@@ -62,10 +62,8 @@ class PopulationObservation(Observation):
             return values / values.std()
 
         smooth = power_law(settings.nside, -4.5, 180 / truth.cloud_deg)
-        clouds, shares = (
-            field("populations", smooth),
-            [each.fraction for each in truth.populations.values()],
-        )
+        clouds = field("populations", smooth)
+        shares = [each.fraction for each in truth.populations.values()]
         # The fractions hold where the mixture paper looks: on the faintest 40% of the sky.
         faint = clouds[self.sky["hi"] < np.quantile(self.sky["hi"], 0.4)]
         labels = np.digitize(clouds, np.quantile(faint, np.cumsum(shares)[:-1] / sum(shares)))
@@ -121,10 +119,8 @@ class LineObservation(Observation):
 
     @cached_property
     def labels(self) -> Array:
-        counts, labels = (
-            self.settings.truth.counts,
-            np.full(sphere.pixel_count(self.settings.nside), np.nan),
-        )
+        counts = self.settings.truth.counts
+        labels = np.full(sphere.pixel_count(self.settings.nside), np.nan)
         labels[: sum(counts)] = np.repeat(np.arange(len(counts)), counts)
         return stream(self.settings.seed, "labels").permutation(labels)
 

@@ -65,10 +65,8 @@ def firas_variance(spectra: Path, c_vector: Path, ghz: float) -> Array:
     """C² / WEIGHT, in (MJy/sr)² and in the file's order of pixels."""
     with open_fits(spectra) as hdus:
         table = choose_table(hdus, None)
-        weight, channels = (
-            _named(table, "WEIGHT"),
-            _firas_channels(hdus, table, _named(table, "SPECTRUM").shape[1]),
-        )
+        weight = _named(table, "WEIGHT")
+        channels = _firas_channels(hdus, table, _named(table, "SPECTRUM").shape[1])
         index = _firas_channel(channels, ghz, 0.05)
     with open_fits(c_vector) as hdus:
         sigmas = _named(choose_table(hdus, None), "C_VECTOR").ravel()

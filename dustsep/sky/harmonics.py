@@ -114,8 +114,11 @@ def convolve(values: Array, window: Array, threads: int = 1) -> Array:
     Beyond its end, the window keeps its last value. That part is applied to the pixels themselves,
     so a bright pixel does not ring, and a window near 1 changes a map little however rough it is.
     """
-    nside, lmax, edge = sphere.nside_of(values), len(window) - 1, values.dtype.type(window[-1])
-    rest, ring = (window - window[-1]).astype(values.dtype), sphere.to_ring(values)
+    nside = sphere.nside_of(values)
+    lmax = len(window) - 1
+    edge = values.dtype.type(window[-1])
+    rest = (window - window[-1]).astype(values.dtype)
+    ring = sphere.to_ring(values)
     alm = _from_ring(ring, lmax, threads)
     alm *= rest[multipoles(lmax)]
     ring *= edge

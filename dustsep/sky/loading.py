@@ -112,7 +112,8 @@ class Files:
                 if settings.bandpass
                 else None
             )
-        band, beam = Band(name, settings.frequency_ghz, unit, bandpass), self._beam(settings)
+        band = Band(name, settings.frequency_ghz, unit, bandpass)
+        beam = self._beam(settings)
         with concerning(f"dataset.bands.{name}.noise"):
             noise = open_noise(settings.noise, file, root, band)
         with concerning(f"dataset.bands.{name}"):
@@ -128,10 +129,8 @@ class Files:
         settings, (nside, common) = self.dataset.maps[name], self.resolutions.main
         with concerning(f"dataset.maps.{name}"):
             factor = settings.factor if isinstance(settings.factor, float) else 1.0
-            file, beam = (
-                replace(open_map(settings, self.dataset.root), factor=factor),
-                self._beam(settings),
-            )
+            file = replace(open_map(settings, self.dataset.root), factor=factor)
+            beam = self._beam(settings)
             is_brightness = name == CMB_MAP or name in self.dataset.subtracted
             if is_brightness and file.unit is None:
                 raise UserError(
@@ -166,7 +165,9 @@ class Files:
 
     def _judge(self, key: str, opened: _Input) -> list[str]:
         """Notes on doubtful values. It reads a sample of the pixels."""
-        name, about, nside = key.partition(".")[2], opened.about, opened.file.nside
+        name = key.partition(".")[2]
+        about = opened.about
+        nside = opened.file.nside
         if isinstance(about, Band):
             is_trusted = self.dataset.bands[name].map.trust_unit
             return (

@@ -89,7 +89,8 @@ def _brightness(group: ResolutionGroup, ghz: float | None, threads: int) -> Arra
 
 
 def _in_box(cut: Cut, nside: int) -> Array:
-    (west, east), (south, north) = cut.ra_deg or (0, 360), sorted(cut.dec_deg or (-90, 90))
+    west, east = cut.ra_deg or (0, 360)
+    south, north = sorted(cut.dec_deg or (-90, 90))
     inside = np.empty(sphere.pixel_count(nside), bool)
     for part in sphere.chunks(len(inside)):
         ra, dec = sphere.equatorial_deg(nside, part)

@@ -77,7 +77,8 @@ def _from_realisations(readers: list[Reader], nside: int, to_one: float) -> Nois
         )
 
     def variance(part: slice) -> Array:
-        first, (total, squares) = readers[0](part), np.zeros((2, part.stop - part.start))
+        first = readers[0](part)
+        total, squares = np.zeros((2, part.stop - part.start))
         for read, level in zip(readers[1:], levels[1:], strict=True):
             values = read(part) - first - level
             total, squares = total + values, squares + values**2

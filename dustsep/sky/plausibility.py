@@ -48,7 +48,8 @@ def judge_band(band: Band, read: Reader, variance: Reader, nside: int) -> list[s
     values, variances = sampled(read, nside), sampled(variance, nside)
     if band.frequency_ghz > _HIGHEST_GHZ or not len(variances):
         return []
-    expected, rms = typical_spread(band), float(np.sqrt(np.median(variances)))
+    expected = typical_spread(band)
+    rms = float(np.sqrt(np.median(variances)))
     if len(values) > 20 and 0 < values.std() < rms / _DOUBTFUL:
         raise UserError(
             f"its noise, {rms:.2g} {band.unit.name}, is far above the map's own scatter of "

@@ -50,10 +50,8 @@ class ResolutionGroup:
     @cached_property
     def typical_weights(self) -> Array:
         """Each band's median weight, from a few blocks all over the sky."""
-        weights, sample = (
-            np.empty(len(self.bands)),
-            self.blocks[:: (len(self.blocks) // _SAMPLED_BLOCKS) | 1],
-        )
+        weights = np.empty(len(self.bands))
+        sample = self.blocks[:: (len(self.blocks) // _SAMPLED_BLOCKS) | 1]
         for index in range(len(weights)):
             seen = sample[:, index, 1] if sample[:, index, 1].any() else self.blocks[:, index, 1]
             weights[index] = np.median(seen[seen > 0])

@@ -49,7 +49,8 @@ def _average(values: Array, variance: Array, wanted: Array) -> tuple[Array, Arra
     `wanted` counts the values in each row that no source mask took.
     """
     children = values.shape[1]
-    mean, mean_variance = values.mean(axis=1), variance.mean(axis=1) / children
+    mean = values.mean(axis=1)
+    mean_variance = variance.mean(axis=1) / children
     holed = np.flatnonzero(np.isnan(mean + mean_variance))
     mean[holed] = mean_variance[holed] = np.nan
     present = np.isfinite(values[holed] + variance[holed])
@@ -160,7 +161,8 @@ class Resampling:
         children = self.children
         means, variances = np.empty((2, sphere.pixel_count(self.nside)), np.float32)
         for part in sphere.chunks(sphere.pixel_count(self.native), max(sphere.CHUNK, children)):
-            values, noise = read(part).reshape(-1, children), variance(part).reshape(-1, children)
+            values = read(part).reshape(-1, children)
+            noise = variance(part).reshape(-1, children)
             wanted = np.full(len(values), children)
             if self.unmasked is not None:
                 kept = self.unmasked[part].reshape(-1, children)

@@ -22,7 +22,8 @@ _TO_ICRS = np.array(
         [-0.4838350155, 0.7469822445, 0.4559837762],
     ]
 )
-_COS_TILT, _SIN_TILT = math.cos(math.radians(23.4392911)), math.sin(math.radians(23.4392911))
+_COS_TILT = math.cos(math.radians(23.4392911))
+_SIN_TILT = math.sin(math.radians(23.4392911))
 FROM_GALACTIC = {  # matrices that act on unit vectors
     "galactic": np.eye(3),
     "equatorial": _TO_ICRS,
@@ -167,7 +168,8 @@ def interpolate(values: Array, nside: int) -> Array:
     """A coarse map on finer pixels, bilinearly. A missing pixel's children stay missing."""
     import healpy
 
-    coarse, result = nside_of(values), np.empty(pixel_count(nside), np.float32)
+    coarse = nside_of(values)
+    result = np.empty(pixel_count(nside), np.float32)
     for part in chunks(len(result)):
         pixels = np.arange(part.start, part.stop)
         theta, phi = grid(nside).pix2ang(pixels).T

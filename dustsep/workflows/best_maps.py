@@ -31,7 +31,9 @@ class MapSummary:
 
 
 def _template_maps(problem: Problem, best: BestPoint, part: slice) -> dict[str, Array]:
-    sky, laws, maps = problem.sky, with_parameters(problem.sky.components, best.parameters), {}
+    sky = problem.sky
+    laws = with_parameters(problem.sky.components, best.parameters)
+    maps = {}
     for name, row, factor in zip(
         sky.templated, sky.template_rows, sky.template_factors, strict=True
     ):
@@ -49,7 +51,8 @@ class _Chunk(NamedTuple):
 
 
 def _chunk(config: RunConfig, problem: Problem, best: BestPoint, nside: int, part: slice) -> _Chunk:
-    sky, piece = problem.sky, best_maps(problem, best.posterior, part, nside)
+    sky = problem.sky
+    piece = best_maps(problem, best.posterior, part, nside)
     maps = dict(zip(sky.free, piece.amplitude, strict=True))
     maps |= {f"{name}_rms": rms for name, rms in zip(sky.free, piece.rms, strict=True)}
     maps |= _template_maps(problem, best, part) | {"chi2": piece.chi2}
@@ -78,7 +81,8 @@ def store_maps(
 ) -> MapSummary | None:
     """Every rank makes chunks. Rank 0, which has the store, writes them and gets the summary."""
     group, summaries = problem.group, dict[int, MapSummary]()
-    count, nside = group.pixel_count, min(group.nside, config.component_model.products.nside)
+    count = group.pixel_count
+    nside = min(group.nside, config.component_model.products.nside)
     size = min(count, max(_CHUNK, (group.nside // nside) ** 2))
     arrays: dict[str, Any] = {}
 

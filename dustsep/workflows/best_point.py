@@ -21,11 +21,9 @@ _OWN, _BY_PARAMETER, _BY_BAND = "the parameter's", ("parameter",), ("band",)
 
 
 def _store_draws(store: Store, problem: Problem, best: BestPoint) -> None:
-    draws, units, dims = (
-        best.posterior.draws,
-        parameter_units(problem.sky.components),
-        ("chain", "draw"),
-    )
+    draws = best.posterior.draws
+    units = parameter_units(problem.sky.components)
+    dims = ("chain", "draw")
     counters = chain_counters(draws)
     node = {
         **counters,
@@ -50,22 +48,18 @@ def _over(names: list[str], values: dict[str, float]) -> Array:
 
 
 def _range_variables(setup: ComponentSetup, choice: Choice, best: BestPoint) -> dict[str, Variable]:
-    names, low, high, status = (
-        setup.plan.names,
-        choice.low,
-        choice.high,
-        np.array(choice.status, dtype="U12"),
-    )
+    names = setup.plan.names
+    low = choice.low
+    high = choice.high
+    status = np.array(choice.status, dtype="U12")
     cleanest = (
         np.full(len(names), np.nan)
         if choice.cleanest is None or best.joint
         else setup.plan.points[choice.cleanest]
     )
-    widths, threshold, point = (
-        best.minima[0].widths if best.minima and best.minima[0].is_stationary else {},
-        choice.threshold,
-        best.posterior.point,
-    )
+    widths = best.minima[0].widths if best.minima and best.minima[0].is_stationary else {}
+    threshold = choice.threshold
+    point = best.posterior.point
     if best.joint:
         widths = {name: float(values.std()) for name, values in best.joint.parameters.items()}
         threshold = (
@@ -73,14 +67,10 @@ def _range_variables(setup: ComponentSetup, choice: Choice, best: BestPoint) -> 
         )
     rms = _over(names, widths)
     # Where the curvature is known, the range lets every other fitted parameter follow.
-    reach, is_known = (
-        rms * np.sqrt(threshold / setup.problem.group.noise_oversampling),
-        np.isfinite(rms),
-    )
-    centre, status[is_known] = (
-        _over(names, best.parameters),
-        "posterior" if best.joint else "curvature",
-    )
+    reach = rms * np.sqrt(threshold / setup.problem.group.noise_oversampling)
+    is_known = np.isfinite(rms)
+    centre = _over(names, best.parameters)
+    status[is_known] = "posterior" if best.joint else "curvature"
     return {
         **labels("parameter", names),
         "parameter_rms": Variable(_BY_PARAMETER, rms, _OWN, "from noise alone"),
@@ -187,7 +177,8 @@ def store_best_point(
     store.write("masks", masks, map_attributes(problem.group.nside))
     efficiency = store_products(store, config, problem, best, summary)
 
-    rms, gain_rms = np.linalg.norm(posterior.spread, axis=0), np.zeros(bands)
+    rms = np.linalg.norm(posterior.spread, axis=0)
+    gain_rms = np.zeros(bands)
     gain_rms[sky.gain_bands] = rms[bands:]
     units = parameter_units(sky.components)
     node = {name: Variable((), value, units[name]) for name, value in best.parameters.items()}

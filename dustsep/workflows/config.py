@@ -174,10 +174,8 @@ class RunConfig(Settings):
 
     @model_validator(mode="after")
     def _suits_the_model(self) -> Self:
-        has_components, has_both = (
-            isinstance(self.model, Components),
-            isinstance(self.model, HotColdMixture),
-        )
+        has_components = isinstance(self.model, Components)
+        has_both = isinstance(self.model, HotColdMixture)
         if isinstance(self.sampler, Hmc | Dynesty) == has_components:
             suitable = (
                 "gibbs, gibbs_plain, moments, joint or cg" if has_components else "hmc or dynesty"

@@ -27,7 +27,8 @@ class MixtureStage:
     ) -> None:
         assert isinstance(config.model, HotColdMixture)
         self.config, self.model, self.problem, self.region = config, config.model, problem, region
-        self.context, self.filtered_on = context, filter_mask(self.model, problem.group, context)
+        self.context = context
+        self.filtered_on = filter_mask(self.model, problem.group, context)
 
     def analysis(self, parameters: Mapping[str, float], fit: PointFit) -> PairAnalysis:
         sky, config = self.problem.sky, self.config
@@ -54,7 +55,8 @@ class MixtureStage:
     def variables(self, parameters: Mapping[str, float], fit: PointFit) -> dict[str, Variable]:
         """What the scans gain at this point; NaN if it has no component fit."""
         pairs = self.model.pairs
-        evidence, converged = np.full((2, len(pairs)), np.nan), np.zeros(len(pairs), bool)
+        evidence = np.full((2, len(pairs)), np.nan)
+        converged = np.zeros(len(pairs), bool)
         slope, slope_rms, fraction, with_hot = np.full(
             (4, len(pairs), self.model.populations), np.nan
         )
@@ -65,19 +67,15 @@ class MixtureStage:
             share = analysis.extra_maps[HOT_SHARE][analysis.points(pair).used]
             evidence[:, index] = result.evidence
             converged[index] = result.converged
-            slope[index], slope_rms[index] = (
-                result.draws["slope"].mean((0, 1)),
-                result.draws["slope"].std((0, 1)),
-            )
+            slope[index] = result.draws["slope"].mean((0, 1))
+            slope_rms[index] = result.draws["slope"].std((0, 1))
             fraction[index] = result.draws["fraction"].mean((0, 1))
             with_hot[index] = [
                 correlation(row, share) for row in result.probability[: self.model.populations]
             ]
-        by_pair, by_population, own = (
-            ("mixture_pair",),
-            ("mixture_pair", "population"),
-            "the pair's",
-        )
+        by_pair = ("mixture_pair",)
+        by_population = ("mixture_pair", "population")
+        own = "the pair's"
         return {
             "ln_evidence": Variable(by_pair, evidence[0]),
             "ln_evidence_error": Variable(by_pair, evidence[1]),

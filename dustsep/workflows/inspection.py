@@ -95,7 +95,8 @@ def preview(config: RunConfig, check_model: ModelCheck | None = None) -> None:
     """Check the run folder, the files, their headers, and the model against the bands and maps."""
     if config.folder and config.task == "fit":
         check_same_config(config.folder, config.model_dump(mode="json"))
-    problems, dataset = _Problems(gathers=config.task == "check"), resolved(config)[0]
+    problems = _Problems(gathers=config.task == "check")
+    dataset = resolved(config)[0]
     missing = _missing_files(config, dataset, problems)
     if not any(key.startswith("mask") for key in missing):
         with problems.noting():

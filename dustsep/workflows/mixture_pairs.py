@@ -56,7 +56,9 @@ class PairAnalysis:
     ) -> None:
         """`extra_maps` are compared with the populations, as the dataset's own maps are."""
         self.axes, self.region, self.model, self.sampler = axes, region, model, sampler
-        self.seed, self.team, self.extra_maps = seed, team, dict(extra_maps or {})
+        self.seed = seed
+        self.team = team
+        self.extra_maps = dict(extra_maps or {})
         self.models, self.axis = model.models(), cache(axes.__getitem__)
         self.fits = [Fit(pair, label) for pair in model.pairs for label in self.models]
         self.points = cache(self._points)

@@ -97,10 +97,8 @@ class MultibandAnalysis:
         values = np.where(region, [axis.values for axis in axes], np.nan)
         response = self.factors @ Instrument(group.bands).mixing_matrix({CMB_MAP: Cmb()})[:, 0]
         response *= group.map_info[CMB_MAP].template_factor(Cmb()) if self.model.subtract_cmb else 0
-        shared, variance = (
-            group.map_variances.get(CMB_MAP, 0.0),
-            np.array([axis.variance for axis in axes]),
-        )
+        shared = group.map_variances.get(CMB_MAP, 0.0)
+        variance = np.array([axis.variance for axis in axes])
         return BandPoints.checked(values, variance, shared, response, 1 / group.sky_oversampling)
 
     def fit(self, folder: Path) -> Group | None:

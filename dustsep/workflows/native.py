@@ -94,11 +94,9 @@ class _NativeRun:
         return maps
 
     def node(self, state: State) -> Group:
-        sky, system, equations = (
-            self.problem.sky,
-            self.fit.system,
-            Equations(self.fit.system, state.calibration.gain),
-        )
+        sky = self.problem.sky
+        system = self.fit.system
+        equations = Equations(self.fit.system, state.calibration.gain)
         chi2, values = np.zeros((2, len(sky.bands)))
         for group, residual in zip(
             system.groups,
@@ -106,10 +104,8 @@ class _NativeRun:
             strict=True,
         ):
             weight = group.weight * group.region
-            chi2[group.members], values[group.members] = (
-                (weight * residual**2).sum(axis=1),
-                (weight > 0).sum(axis=1),
-            )
+            chi2[group.members] = (weight * residual**2).sum(axis=1)
+            values[group.members] = (weight > 0).sum(axis=1)
         maps = zip(sky.free, self.maps(state.coefficients), strict=True)
         node = {name: Variable(("pixel",), each, sky.components[name].unit) for name, each in maps}
         node |= band_labels(self.problem) | labels("component", sky.free)
@@ -138,10 +134,8 @@ class _NativeRun:
 
     def store_draws(self, store: Store | None, state: State, folder: Path) -> None:
         """Each is an independent solve, on whichever rank is free."""
-        sky, jobs = (
-            self.problem.sky,
-            [f"draw-{n}" for n in range(self.config.component_sampler.map_draws)],
-        )
+        sky = self.problem.sky
+        jobs = [f"draw-{n}" for n in range(self.config.component_sampler.map_draws)]
 
         def work(job: str) -> list[Array]:
             coefficients, theta = self.fit.draw(state, stream(self.config.seed, "native", job))
@@ -178,7 +172,8 @@ def solve_native(
     context: Context,
 ) -> None:
     """Every rank calls this. Rank 0 finds the best fit, on its threads."""
-    run, saved = _NativeRun(config, problem, best, context), folder / CHECKPOINTS
+    run = _NativeRun(config, problem, best, context)
+    saved = folder / CHECKPOINTS
     state = context.world.from_root(lambda: store and run.solve(store, saved / "native"))
     assert state
     run.store_draws(store, state, saved)

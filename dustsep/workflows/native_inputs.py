@@ -30,7 +30,9 @@ class _Template:
     def __init__(self, layer: Layer, window: Array, threads: int) -> None:
         from dustsep.sky.resampling import filled
 
-        self.about, self.present, self.threads = layer.about, np.isfinite(layer.values), threads
+        self.about = layer.about
+        self.present = np.isfinite(layer.values)
+        self.threads = threads
         self.window = window[: _MODES_PER_NSIDE * sphere.nside_of(self.present) + 1]
         self.alm = harmonics.analyse_exactly(
             filled(layer.values).astype(float), len(self.window) - 1, threads
@@ -56,7 +58,9 @@ def _bands(
     config: RunConfig, settings: Native, problem: Problem, templates: Array
 ) -> list[NativeBand]:
     """Their windows reach the highest multipole that the finest map can hold."""
-    sky, threads, dataset = problem.sky, problem.team.threads, resolved(config)[0]
+    sky = problem.sky
+    threads = problem.team.threads
+    dataset = resolved(config)[0]
     source, group = source_of(dataset, threads), problem.group
     lmax = _MODES_PER_NSIDE * MAX_NSIDE
     sources = [str(sky.components[name].template) for name in sky.templated]
@@ -74,7 +78,8 @@ def _bands(
     region, bands = problem.pixels.flags[: group.pixel_count] & REGION > 0, []
     for band, responses in zip(sky.bands, templates * factors, strict=True):
         layer, window = source.native(f"bands.{band.name}", settings.nside, lmax)
-        nside, template = sphere.nside_of(layer.values), np.zeros(len(layer.values))
+        nside = sphere.nside_of(layer.values)
+        template = np.zeros(len(layer.values))
         for name, response in zip(sources, responses, strict=True):
             template += response * maps[name].seen(window, nside)
         for name in subtracted[band.name]:

@@ -45,9 +45,8 @@ def predict(folder: Path, settings: Prediction) -> list[Path]:
     fitted = {
         f"{name}_{key}": float(best[f"{name}_{key}"]) for name in laws for key in ("T", "beta")
     }
-    laws = with_parameters(
-        laws, fitted | {f"{name}_scale": 1.0 for name in laws}
-    )  # the maps have their scales
+    # The maps have their scales.
+    laws = with_parameters(laws, fitted | {f"{name}_scale": 1.0 for name in laws})
     bands = []
     for name, entry in settings.bands.items():
         with concerning(f"predict.bands.{name}"):

@@ -82,7 +82,8 @@ class _Builder:
     def _set_factors(self, groups: dict[str, dict[str, Layer]], dataset: FileDataset) -> None:
         for name, entry in dataset.maps.items():
             if isinstance(entry.factor, FactorFromData):
-                factor, key = regressed_factor(name, entry.factor, groups[MAIN]), f"maps.{name}"
+                factor = regressed_factor(name, entry.factor, groups[MAIN])
+                key = f"maps.{name}"
                 note = f"{key}: its factor, {factor:.5g}, is from a regression on {entry.factor.regress}."
                 for layers in groups.values():
                     about = replace(cast(MapInfo, layers[key].about), regressed_factor=factor)

@@ -37,10 +37,8 @@ def single_dust_variables(fit: SingleDust) -> dict[str, Variable]:
 
 def _store_residuals(store: Store, problem: Problem, gain: Array, summary: MapSummary) -> None:
     bands = problem.group.bands
-    ghz, to_mjy = (
-        np.array([band.frequency_ghz for band in bands]),
-        np.array([band.conversion(band.unit, "MJy/sr") for band in bands]),
-    )
+    ghz = np.array([band.frequency_ghz for band in bands])
+    to_mjy = np.array([band.conversion(band.unit, "MJy/sr") for band in bands])
     weights = (ghz == np.unique(ghz)[:, None]) * problem.group.typical_weights / to_mjy**2
     factors = (weights / weights.sum(axis=1, keepdims=True) * to_mjy / gain).astype(np.float32)
     coadded = [
@@ -71,10 +69,8 @@ def _store_low_resolution(store: Store, problem: Problem, best: BestPoint) -> Ar
     if pixels is None or problem.low is None:
         return np.empty(0)
     # The amplitudes are fitted to all bands, so the residuals are those that χ² counts.
-    design, part = (
-        best.posterior.calibrator.design(best.posterior.theta, len(problem.sky.bands)),
-        slice(0, len(pixels.flags)),
-    )
+    design = best.posterior.calibrator.design(best.posterior.theta, len(problem.sky.bands))
+    part = slice(0, len(pixels.flags))
     dust, other = (
         each[count:]
         for each in emission(problem, design, amplitudes(pixels, design, part)[0], part, pixels)
@@ -113,7 +109,8 @@ def _comparisons(
     problem: Problem, best: BestPoint, summary: MapSummary, dust: dict[str, Law]
 ) -> dict[str, Variable]:
     """The correlation matrix, and each free dust map at each tracer's resolution."""
-    group, templates = problem.group, {law.template: name for name, law in dust.items()}
+    group = problem.group
+    templates = {law.template: name for name, law in dust.items()}
     tracers = [
         name for name in problem.statistics.tracers if name not in templates and name not in dust
     ]
@@ -197,10 +194,8 @@ def store_products(
     store: Store, config: RunConfig, problem: Problem, best: BestPoint, summary: MapSummary
 ) -> Array:
     """Returns every band's efficiency."""
-    gain, attributes = (
-        best.posterior.point.gain[: problem.sky.main_count],
-        map_attributes(summary.nside),
-    )
+    gain = best.posterior.point.gain[: problem.sky.main_count]
+    attributes = map_attributes(summary.nside)
     _store_residuals(store, problem, gain, summary)
     dust = {
         name: law

@@ -141,10 +141,8 @@ class _Refiner:
                 and columns["chi2"][here] < columns["chi2"][choice.best] + choice.threshold
             ):
                 break
-            centre, minima[0] = (
-                plan.parameters(choice.best),
-                replace(minima[0], is_stationary=False),
-            )
+            centre = plan.parameters(choice.best)
+            minima[0] = replace(minima[0], is_stationary=False)
         plan.preferred = here if is_settled else None
         return Refined(plan, columns, minima, is_settled)
 

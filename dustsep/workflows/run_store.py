@@ -29,10 +29,8 @@ def run_store(
 
     def begin() -> tuple[Path, bool]:
         nonlocal store
-        folder, inputs = (
-            config.folder or new_folder(),
-            dataset.checksums | checksums(config.mask_files()),
-        )
+        folder = config.folder or new_folder()
+        inputs = dataset.checksums | checksums(config.mask_files())
         record = writing(
             folder,
             config.model_dump(mode="json"),

@@ -92,11 +92,9 @@ class Scanner:
         }
 
     def _open_table(self, store: Store, plan: Plan) -> ScanTable:
-        sky, units, blank = (
-            self.problem.sky,
-            parameter_units(self.problem.sky.components),
-            self.problem.unfitted(),
-        )
+        sky = self.problem.sky
+        units = parameter_units(self.problem.sky.components)
+        blank = self.problem.unfitted()
         shared = point_labels(self.problem) | (self.mixture.labels() if self.mixture else {})
         table = ScanTable(
             store,

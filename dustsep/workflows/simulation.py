@@ -46,10 +46,8 @@ def _write_layer(observation: Observation, folder: Path, key: str) -> dict[str, 
     layer, name = observation.observed(key), key.partition(".")[2]
     about, file = layer.about, f"maps/{key.replace('.', '_')}.fits"
     if not isinstance(about, Band):
-        columns, described = (
-            {name.upper(): (layer.values, str(about.unit))},
-            {"file": file, "column": name.upper()},
-        )
+        columns = {name.upper(): (layer.values, str(about.unit))}
+        described = {"file": file, "column": name.upper()}
         if layer.variance is not None:
             columns["VARIANCE"] = (layer.variance, f"({about.unit})^2")
         write_maps(folder / file, columns)

@@ -108,10 +108,8 @@ def evidence_of(
 def finish(posterior: BandPosterior, maxima: list[Maximum], chains: Sequence[Chain]) -> BandFit:
     positions = np.array([chain.positions for chain in chains])
     places = np.arange(positions.shape[2]).reshape(posterior.populations, -1)
-    flat, order = (
-        np.concatenate(positions),
-        places[np.argsort(maxima[0].position[places[:, 0]])].ravel(),
-    )
+    flat = np.concatenate(positions)
+    order = places[np.argsort(maxima[0].position[places[:, 0]])].ravel()
     draws = posterior.values(positions[..., order])
     quantities = np.concatenate(
         [each.reshape(*positions.shape[:2], -1) for each in draws.values()], axis=2
@@ -139,7 +137,8 @@ def spectrum_draws(
     """
     from scipy.optimize import least_squares
 
-    shape, limits = Gaussian.of_draws(slopes), np.array([settings.T_range, settings.beta_range])
+    shape = Gaussian.of_draws(slopes)
+    limits = np.array([settings.T_range, settings.beta_range])
 
     def misfit(temperatures: Array, betas: Array) -> Array:
         responses = np.tensordot(factors, instrument.dust_responses(temperatures, betas), 1)

@@ -96,12 +96,12 @@ def _line_terms(
     size = len(sample.shared)
     pairs = size * (size + 1) // 2
     first, slope = line * (pairs + size + 2), lines.slope[line]
-    matrix, residual, pull = scratch(_TRIANGLE), scratch(MAX_BANDS), scratch(MAX_BANDS)
-    mean, variance, shared = (
-        _value(sample, group, MEAN),
-        _value(sample, group, VARIANCE),
-        _value(sample, group, SHARED),
-    )
+    matrix = scratch(_TRIANGLE)
+    residual = scratch(MAX_BANDS)
+    pull = scratch(MAX_BANDS)
+    mean = _value(sample, group, MEAN)
+    variance = _value(sample, group, VARIANCE)
+    shared = _value(sample, group, SHARED)
     for i in range(size):
         residual[i] = (
             _value(sample, group, FIRST_BAND + 2 * i) - lines.offset[line, i] - slope[i] * mean
@@ -142,7 +142,8 @@ def _add_gradient(
     size = len(sample.shared)
     pairs = size * (size + 1) // 2
     first, out = line * (pairs + size + 2), line * (2 * (size + pairs) + 3)
-    mean, variance = _value(sample, group, MEAN), _value(sample, group, VARIANCE)
+    mean = _value(sample, group, MEAN)
+    variance = _value(sample, group, VARIANCE)
     for i in range(size):
         along = repeat(0.0)
         for j in range(size):
@@ -172,10 +173,14 @@ def band_likelihood(sample: BandSample, lines: BandLines, shares: Array) -> tupl
     size, count = len(sample.shared), len(lines.fraction)
     pairs = size * (size + 1) // 2
     step, width = pairs + size + 2, 2 * (size + pairs) + 3
-    terms, sums, odds = scratch(count * step), zeros(count * width), scratch(count)
+    terms = scratch(count * step)
+    sums = zeros(count * width)
+    odds = scratch(count)
     product, powers, rest = repeat(1.0), repeat(0.0), repeat(0.0)
     for group in range(len(sample.values)):
-        nearest, heights, counts = repeat(np.inf), repeat(0.0), _value(sample, group, COUNTS)
+        nearest = repeat(np.inf)
+        heights = repeat(0.0)
+        counts = _value(sample, group, COUNTS)
         level, all_odds = _value(sample, group, LEVEL), repeat(0.0)
         for line in range(count):
             _line_terms(sample, group, lines, line, terms)

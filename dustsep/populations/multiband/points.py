@@ -87,14 +87,17 @@ class BandPoints:
                 f"a band shares fewer than {_MIN_POINTS} pixels with the reference. Check model.bands."
             )
         shared = np.nan_to_num(np.broadcast_to(shared, used.shape)[used])
-        response, errors = np.broadcast_to(response, len(values)), np.sqrt(variance)
+        response = np.broadcast_to(response, len(values))
+        errors = np.sqrt(variance)
         pairs = (
             Points.checked(values[0], y, errors[0], error)
             for y, error in zip(values[1:], errors[1:], strict=True)
         )
         slope, offset, scatter = np.transpose([pair.rough_line(offset=True) for pair in pairs])
-        centre, spread = values[0, present[0]].mean(), values[0, present[0]].std()
-        origin, unit = np.append(centre, offset + slope * centre), np.append(spread, scatter)
+        centre = values[0, present[0]].mean()
+        spread = values[0, present[0]].std()
+        origin = np.append(centre, offset + slope * centre)
+        unit = np.append(spread, scatter)
         values, variance = (values - origin[:, None]) / unit[:, None], variance / unit[:, None] ** 2
         values[~present], response = 0, (response / unit)[1:]
         own = np.where(

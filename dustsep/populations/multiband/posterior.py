@@ -28,7 +28,8 @@ def _factor(entries: Array, size: int, rank: int) -> Array:
     factor, index = np.zeros((size, rank)), 0
     for i in range(size):
         for j in range(min(i + 1, rank)):
-            factor[i, j], index = math.exp(entries[index]) if i == j else entries[index], index + 1
+            factor[i, j] = math.exp(entries[index]) if i == j else entries[index]
+            index = index + 1
     return factor
 
 
@@ -100,12 +101,15 @@ def _packed(points: BandPoints) -> Array:
 
 class BandPosterior:
     def __init__(self, points: BandPoints, populations: int, *, has_spread: bool = False) -> None:
-        self.points, self.populations, self.bands = points, populations, len(points.y)
+        self.points = points
+        self.populations = populations
+        self.bands = len(points.y)
         self.sample = BandSample(
             _packed(points), tuple(points.shared_response.tolist()), has_spread
         )
         self._rows, self._columns = np.tril_indices(self.bands)
-        is_diagonal, reach = self._rows == self._columns, 10 + np.abs(points.rough_slope) / 2
+        is_diagonal = self._rows == self._columns
+        reach = 10 + np.abs(points.rough_slope) / 2
         means: list[Any] = [
             points.rough_slope,
             np.zeros(self.bands),
@@ -115,10 +119,8 @@ class BandPosterior:
         widths: list[Any] = [reach, reach, np.full(len(is_diagonal), 3.0), [1.5, 1.0]]
         if has_spread:
             is_diagonal = is_diagonal[self._columns < _SPREAD_RANK]
-            means, widths = (
-                [*means, -2.0 * is_diagonal, [-1.0]],
-                [*widths, 1.0 + is_diagonal, [2.0]],
-            )
+            means = [*means, -2.0 * is_diagonal, [-1.0]]
+            widths = [*widths, 1.0 + is_diagonal, [2.0]]
         self.prior_mean, self.prior_width = (
             np.tile(np.concatenate(each), populations) for each in (means, widths)
         )
@@ -146,7 +148,8 @@ class BandPosterior:
 
     def position(self, members: list[Array]) -> Array:
         """The lines that least squares puts through each set of points."""
-        points, rows = self.points, self.prior_mean.reshape(self.populations, -1).copy()
+        points = self.points
+        rows = self.prior_mean.reshape(self.populations, -1).copy()
         rough = points.rough_residuals
         for row, chosen in zip(rows, members, strict=True):
             turn, offset = np.polyfit(points.x[chosen], rough[:, chosen].T, 1)
@@ -175,24 +178,18 @@ class BandPosterior:
 
     def values(self, positions: Array) -> dict[str, Array]:
         """In the bands' own unit, over (..., population) and then bands."""
-        rows, size, points = (
-            positions.reshape(*positions.shape[:-1], self.populations, -1),
-            self.bands,
-            self.points,
-        )
+        rows = positions.reshape(*positions.shape[:-1], self.populations, -1)
+        size = self.bands
+        points = self.points
         logit, unit = 2 * size + len(self._rows), points.unit[1:]
-        factor, entries = (
-            np.zeros((*rows.shape[:-1], size, size)),
-            rows[..., 2 * size : logit].copy(),
-        )
+        factor = np.zeros((*rows.shape[:-1], size, size))
+        entries = rows[..., 2 * size : logit].copy()
         entries[..., self._rows == self._columns] = np.exp(
             entries[..., self._rows == self._columns]
         )
         factor[..., self._rows, self._columns] = entries
-        slope, levels = (
-            rows[..., :size] * unit / points.unit[0],
-            np.quantile(points.level, _QUANTILES),
-        )
+        slope = rows[..., :size] * unit / points.unit[0]
+        levels = np.quantile(points.level, _QUANTILES)
         odds = np.exp(rows[..., logit, None] + rows[..., logit + 1, None] * levels)
         return {
             "slope": slope,
