@@ -6,7 +6,7 @@ from harness import Row, command, configured, fastest
 from dustsep.cluster.team import Team
 from dustsep.components.moments import unblock
 from dustsep.components.pixel_pass import pixel_pass
-from dustsep.workflows.component_setup import set_up
+from dustsep.workflows.components.setup import set_up
 
 
 def numpy_pass(problem, design):

@@ -10,7 +10,7 @@ from dustsep.populations.multiband.fit import find_maxima
 from dustsep.populations.spatial import with_spatial_prior
 from dustsep.sampling.diagnostics import diagnose
 from dustsep.sampling.hmc import Hmc, run_chain
-from dustsep.workflows.multiband import MultibandAnalysis
+from dustsep.workflows.populations.multiband import MultibandAnalysis
 
 
 def numpyro_potential(posterior, shape):

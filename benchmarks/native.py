@@ -17,8 +17,8 @@ from dustsep.sampling.conjugate import conjugate_gradients
 from dustsep.sampling.streams import stream
 from dustsep.simulate.skies import observation_of
 from dustsep.sky import harmonics, sphere
-from dustsep.workflows.component_setup import set_up
-from dustsep.workflows.native_inputs import _bands, native_system
+from dustsep.workflows.components.native_inputs import _bands, native_system
+from dustsep.workflows.components.setup import set_up
 
 TOLERANCE = 1e-6
 

@@ -13,9 +13,9 @@ from dustsep.components.single_dust import fit_single_dust
 from dustsep.physics.emission import modified_blackbody
 from dustsep.physics.mixing import Instrument
 from dustsep.sampling.diagnostics import diagnose
-from dustsep.workflows.component_setup import set_up
-from dustsep.workflows.posteriors import sample_best
-from dustsep.workflows.scanning import Scanner
+from dustsep.workflows.components.posteriors import sample_best
+from dustsep.workflows.components.scanning import Scanner
+from dustsep.workflows.components.setup import set_up
 
 
 def moments():

@@ -15,7 +15,7 @@ from dustsep.components.problem import Physicality, Problem
 from dustsep.components.sky_model import SkyModel
 from dustsep.components.survey import survey_sky
 from dustsep.simulate.skies import observation_of
-from dustsep.workflows.component_setup import set_up
+from dustsep.workflows.components.setup import set_up
 
 NO_FIRAS = "dataset.use_low_resolution=false"
 FREE = ("cmb", "cold", "hot", "co10", "co21", "co32")

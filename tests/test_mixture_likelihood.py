@@ -18,6 +18,7 @@ models = st.builds(
     scatter=st.sampled_from(["constant", "proportional", "none"]),
     offset=st.booleans(),
     fit_fractions=st.booleans(),
+    fraction_trend=st.booleans(),
     outliers=st.booleans(),
     noise_projection=st.sampled_from(["exact", "paper"]),
     priors=st.just(Lines().priors),
@@ -29,9 +30,10 @@ def posterior_and_position(model, seed, count=301, team=None):
     posterior = LinePosterior(Points.checked(*arrays), model, team or Team())
     random, size = np.random.default_rng(seed), model.populations
     ranges = [(0.4, 0.6), (-0.05, 0.05), (1e-3, 5e-3), (1e-3, 9e-3), (-0.5, 0.9), (0.2, 1)]
-    return posterior, posterior.coordinates.position(
-        np.transpose([random.uniform(*r, size) for r in ranges])
-    )
+    z = posterior.coordinates.position(np.transpose([random.uniform(*r, size) for r in ranges]))
+    if model.has_trend:
+        posterior.coordinates.by_line(z)[:, -2] = random.normal(size=size)
+    return posterior, z
 
 
 @settings(max_examples=60)
@@ -51,7 +53,15 @@ def test_likelihood_and_shares_are_the_papers(model, seed):
     densities = line_densities(
         points, values["slope"], values["offset"], variance, paper=model.noise_projection == "paper"
     )
-    densities *= values["fraction"][:, None]
+    fractions = values["fraction"][:, None]
+    if model.has_trend:
+        low, high = np.quantile(points.x, [0.1, 0.9])
+        deviation = (points.x - (low + high) / 2) / (high - low) * 2.563
+        tilt, log_odds = posterior.coordinates.by_line(z)[:, -2:].T[..., None]
+        odds = np.exp(log_odds + tilt * deviation / np.sqrt(1 + deviation**2 / 9))
+        fractions = odds / odds.sum(axis=0) * fractions.sum()
+        assert values["fraction"] == pytest.approx(fractions.mean(axis=1), abs=2e-3)
+    densities *= fractions
     if model.outliers:
         slope, offset, scatter = posterior.line
         stretch = np.sqrt(points.stretch(slope))
@@ -79,7 +89,12 @@ def test_gradient_matches_differences(model, seed):
 
 
 @pytest.mark.parametrize(
-    "model", [Lines(), Lines(populations=3, scatter="none", offset=False, outliers=True)]
+    "model",
+    [
+        Lines(),
+        Lines(populations=3, scatter="none", offset=False, outliers=True),
+        Lines(scatter="none", offset=False, fraction_trend=True),
+    ],
 )
 def test_prior_is_normalised_and_is_what_the_cube_gives(model):
     posterior, _ = posterior_and_position(model, 0, count=20)
@@ -96,6 +111,8 @@ def test_prior_is_normalised_and_is_what_the_cube_gives(model):
         (np.arctan(values["slope"]), stats.uniform(0, np.pi / 2)),
         (shares, stats.beta(1, model.populations - 1)),
     ]
+    if model.has_trend:
+        expected[1] = (values["tilt"], stats.norm(0, 0.5**0.5))
     expected += [(values["offset"], stats.truncnorm(-2, 2))] * model.offset
     assert all(
         stats.kstest(column, law.cdf).pvalue > 1e-3 for drawn, law in expected for column in drawn.T

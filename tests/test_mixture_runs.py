@@ -17,7 +17,7 @@ from dustsep.report.findings import findings_of
 from dustsep.report.mixture_findings import claim, models_of
 from dustsep.simulate.skies import observation_of
 from dustsep.sky.masks import build_masks
-from dustsep.workflows.component_setup import set_up
+from dustsep.workflows.components.setup import set_up
 from dustsep.workflows.preparation import prepare
 
 PAIR = "ghz857_x_ghz353"

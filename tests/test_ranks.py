@@ -21,7 +21,7 @@ import sys
 from mpi4py import MPI
 import dustsep
 from dustsep.app.cli import main
-from dustsep.workflows.scanning import Scanner
+from dustsep.workflows.components.scanning import Scanner
 
 def fail(self, point):
     raise {error}("the fault's own words")

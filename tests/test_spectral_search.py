@@ -9,7 +9,7 @@ import dustsep
 from dustsep.components.moments import unblock
 from dustsep.report.findings import findings_of
 from dustsep.simulate.skies import observation_of
-from dustsep.workflows.component_setup import set_up
+from dustsep.workflows.components.setup import set_up
 
 NAMES = ("cold_T", "cold_beta", "hot_T", "hot_beta")
 NO_FIRAS = "dataset.use_low_resolution=false"

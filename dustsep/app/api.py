@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dustsep.app.signals import interruptible
 from dustsep.app.tasks import execute, plan_runs
 from dustsep.cluster.world import AgreedError, join_world
 from dustsep.results.store import open_result, stored_attributes
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     import xarray
 
 
+@interruptible()
 def run(
     overrides: Sequence[str] = (), *, config_dir: str | Path | None = None, quiet: bool = False
 ) -> "xarray.DataTree | None":

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from threadpoolctl import threadpool_limits
 
+from dustsep.app.signals import interruptible
 from dustsep.app.validation import validate
 from dustsep.cluster.team import Team
 from dustsep.errors import UserError
@@ -13,12 +14,13 @@ from dustsep.populations.posterior import LinePosterior
 from dustsep.populations.settings import Lines
 from dustsep.sampling.hmc import Hmc
 from dustsep.sampling.nested import Dynesty
-from dustsep.workflows.mixture_nodes import fit_group, parameter_units
+from dustsep.workflows.populations.nodes import fit_group, parameter_units
 
 if TYPE_CHECKING:
     import xarray
 
 
+@interruptible()
 def fit_mixture(
     x: Any,
     y: Any,
@@ -35,8 +37,9 @@ def fit_mixture(
 ) -> "xarray.DataTree":
     """Fit one mixture of lines to points with noise in both coordinates.
 
-    `model` takes `scatter`, `offset`, `fit_fractions`, `outliers`, `noise_projection` and `priors`,
-    as the config does. The default prior on offsets, within ±2, suits MJy/sr. Points that are NaN
+    `model` takes `scatter`, `offset`, `fit_fractions`, `fraction_trend`, `outliers`,
+    `noise_projection` and `priors`, as the config does.
+    The default prior on offsets, within ±2, suits MJy/sr. Points that are NaN
     or masked are left out and counted. The result is laid out like `/mixture/<x>_x_<y>`.
 
     Before claiming several populations, compare `ln_evidence` with that of

@@ -2,24 +2,19 @@
 
 import argparse
 import errno
-import os
 import signal
 import sys
-import threading
 import time
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
-from types import FrameType
 
 from dustsep.app.locations import BUILT_IN, group_options
+from dustsep.app.signals import stopping_on_signals
 from dustsep.cluster.world import AgreedError, World, join_world
 from dustsep.errors import UserError
 
 _USER_ERROR, _CRASH, _SIGNALLED = 2, 1, 128
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-_RETRY_SECONDS = 0.005
 _SAVING_SECONDS = 10.0  # that a signalled rank leaves rank 0, to save finished work
 _ROOT_HEAD_START = 1.0  # seconds, so that a fault common to all ranks is reported once
 
@@ -102,29 +97,6 @@ def _run(arguments: argparse.Namespace, world: World) -> None:
         compare_runs(folder.parent, console)
 
 
-@contextmanager
-def _stopping_on_signals() -> Iterator[None]:
-    """Unwind as on Ctrl-C, which saves finished work. A second signal must not cut that short."""
-
-    def stop(number: int, frame: FrameType | None) -> None:
-        # Numba crashes if Python raises while it is boxing a kernel's result, so try again soon.
-        modules = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
-        if any(name.startswith(("numba", "namedtuple_")) for name in modules):
-            threading.Timer(_RETRY_SECONDS, os.kill, (os.getpid(), number)).start()
-            return
-        for each in _STOP_SIGNALS:
-            signal.signal(each, signal.SIG_IGN)
-        raise KeyboardInterrupt(number)
-
-    before = {number: signal.signal(number, stop) for number in _STOP_SIGNALS}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            if signal.getsignal(number) is stop:
-                signal.signal(number, handler)
-
-
 def _fail(world: World, message: str, status: int) -> int:
     """One rank's failure ends them all: the others would wait for it for ever."""
     if not world.is_root:
@@ -148,7 +120,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             _show_config(arguments)
         else:
             world = join_world()
-            with _stopping_on_signals():
+            with stopping_on_signals():
                 _run(arguments, world)
     except AgreedError as error:
         if world.is_root:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from dustsep.app.signals import interruptible
 from dustsep.app.tasks import plan_runs
 from dustsep.cluster.team import Team
 from dustsep.cluster.world import World
@@ -18,31 +19,23 @@ from dustsep.physics.mixing import Instrument
 from dustsep.results.store import Group, open_result
 from dustsep.settings import Array
 from dustsep.sky import sphere
+from dustsep.sky.arrays import numbers
 from dustsep.sky.layers import MapInfo
 from dustsep.sky.prepared import MAIN, PreparedDataset, ResolutionGroup, to_blocks
-from dustsep.workflows.component_setup import set_up
+from dustsep.workflows.components.grid_search import fit_components as fit_prepared
+from dustsep.workflows.components.products import single_dust_variables
+from dustsep.workflows.components.setup import set_up
 from dustsep.workflows.config import Components, RunConfig
 from dustsep.workflows.context import Context, user_console
-from dustsep.workflows.grid_search import fit_components as fit_prepared
-from dustsep.workflows.products import single_dust_variables
 from dustsep.workflows.run_store import run_store
 
 if TYPE_CHECKING:
     import xarray
 
 
-def _numbers(values: Any, name: str) -> Array:
-    try:
-        array: Array = np.ma.filled(np.ma.asarray(values, float), np.nan)
-    except (TypeError, ValueError):
-        raise UserError(f"{name} must be an array of numbers.") from None
-    # Below that is healpy's UNSEEN.
-    return np.where(np.isfinite(array) & (array > -1.6e30), array, np.nan)
-
-
 def _band_arrays(data: Any, rms: Any, bands: Sequence[Band]) -> tuple[Array, Array]:
     """Data and variance over (band, pixel)."""
-    values, noise = _numbers(data, "data"), _numbers(rms, "rms")
+    values, noise = numbers(data, "data"), numbers(rms, "rms")
     noise = noise[:, None] if noise.ndim == 1 else noise
     if (
         values.ndim != 2
@@ -58,6 +51,7 @@ def _band_arrays(data: Any, rms: Any, bands: Sequence[Band]) -> tuple[Array, Arr
     return values, np.broadcast_to(np.where(noise > 0, noise, np.nan) ** 2, values.shape)
 
 
+@interruptible()
 def fit_single_dust(
     data: Any, rms: Any, bands: Sequence[Band], *, threads: int = 1
 ) -> "xarray.DataTree":
@@ -70,6 +64,7 @@ def fit_single_dust(
     return Group(single_dust_variables(fit)).as_tree()
 
 
+@interruptible()
 def fit_components(
     data: Any,
     rms: Any,
@@ -88,7 +83,7 @@ def fit_components(
     """
     values, variance = _band_arrays(data, rms, bands)
     nside = sphere.nside_of(values)
-    named = {name: _numbers(each, name) for name, each in (maps or {}).items()}
+    named = {name: numbers(each, name) for name, each in (maps or {}).items()}
     lengths = {
         len(each) for each in (values.T, *named.values(), *([] if region is None else [region]))
     }

@@ -145,11 +145,11 @@ def _do_task(run: RunConfig, context: Context) -> Path | None:
 
         return simulate(run, context)
     if isinstance(run.model, Components):
-        from dustsep.workflows.grid_search import grid_search as analysis
+        from dustsep.workflows.components.grid_search import grid_search as analysis
     elif run.model.kind == "multiband":
-        from dustsep.workflows.multiband import multiband as analysis
+        from dustsep.workflows.populations.multiband import multiband as analysis
     else:
-        from dustsep.workflows.mixture import mixture as analysis
+        from dustsep.workflows.populations.mixture import mixture as analysis
 
     folder = analysis(run, context)
     context.world.from_root(lambda: _conclude(folder, context, with_report=run.report))

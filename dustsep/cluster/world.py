@@ -57,6 +57,10 @@ class World:
             raise AgreedError(complaint)
         return cast(Value, value if self.is_root else shared)
 
+    def goes_on(self, decision: bool = False) -> bool:
+        """Rank 0's decision whether there is another round of work, on every rank."""
+        return self.from_root(lambda: decision)
+
     def add_up(self, values: "Array") -> None:
         """Replace `values` by their sum over the ranks."""
         from mpi4py import MPI

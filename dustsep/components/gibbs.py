@@ -17,6 +17,7 @@ from dustsep.components.calibration import Calibrator, positive_part
 from dustsep.components.curvature import Curvature
 from dustsep.components.design import GAIN, MONOPOLE, REGION, Design
 from dustsep.components.problem import PointFit, Problem
+from dustsep.sampling.density import covariance_root
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array, Settings
 
@@ -55,13 +56,6 @@ class Posterior:
     @property
     def design(self) -> Design:
         return self.calibrator.design(self.theta)
-
-
-def covariance_root(covariance: Array) -> Array:
-    """Rows r with Σ r rᵀ = covariance, which may be singular."""
-    scale = np.sqrt(np.abs(np.diag(covariance)) + np.finfo(float).tiny)
-    values, vectors = np.linalg.eigh(covariance / scale / scale[:, None])
-    return np.asarray((scale[:, None] * vectors * np.sqrt(np.maximum(values, 0))).T)
 
 
 def _covariance(problem: Problem, calibrator: Calibrator, theta: Array, own: Curvature) -> Array:

@@ -13,10 +13,11 @@ from pydantic import Field
 
 from dustsep.components.calibration import Solved, positive_part
 from dustsep.components.design import REGION
-from dustsep.components.gibbs import ComponentSampler, Posterior, covariance_root
+from dustsep.components.gibbs import ComponentSampler, Posterior
+from dustsep.components.minima import Minimum
 from dustsep.components.problem import Problem
-from dustsep.components.spectral import Minimum, Profile, Space
-from dustsep.sampling.density import Gaussian
+from dustsep.components.spectral import Profile, Space
+from dustsep.sampling.density import Gaussian, covariance_root
 from dustsep.sampling.diagnostics import Diagnostics, diagnose
 from dustsep.sampling.hmc import Hmc, run_chain
 from dustsep.sampling.maxima import climb

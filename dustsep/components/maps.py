@@ -30,7 +30,7 @@ class MapPiece(NamedTuple):
     coarse: Array
 
 
-def _pieces(problem: Problem, part: slice, at_least: int = 1) -> list[slice]:
+def _pieces(part: slice, at_least: int = 1) -> list[slice]:
     stop, size = -(-part.stop // BLOCK) * BLOCK, max(_PIECE, at_least)
     return [slice(start, min(start + size, stop)) for start in range(part.start, stop, size)]
 
@@ -97,7 +97,7 @@ def _best_piece(
 def best_maps(problem: Problem, posterior: Posterior, part: slice, coarse_nside: int) -> MapPiece:
     """Best-fit amplitudes, their rms with that of the gains and monopoles, χ², and residuals."""
     design, children = posterior.design, (problem.group.nside // coarse_nside) ** 2
-    spans = _pieces(problem, part, children)
+    spans = _pieces(part, children)
     pieces = problem.team.map(
         lambda span: _best_piece(problem, posterior, design, span, children), spans
     )
@@ -128,7 +128,7 @@ def drawn_maps(problem: Problem, posterior: Posterior, part: slice, seed: int, d
         random = stream(seed, "amplitudes", draw, span.start)
         return amplitudes(problem.pixels, design, span, random=random)[0]
 
-    return _joined(problem, part, problem.team.map(piece, _pieces(problem, part)))
+    return _joined(problem, part, problem.team.map(piece, _pieces(part)))
 
 
 def coarse_maps(problem: Problem, design: Design, nside: int) -> Iterator[Array]:
@@ -136,6 +136,6 @@ def coarse_maps(problem: Problem, design: Design, nside: int) -> Iterator[Array]
     children = (problem.group.nside // nside) ** 2
     for part in sphere.chunks(problem.group.pixel_count, max(sphere.CHUNK, children)):
         pieces = problem.team.map(
-            lambda span: amplitudes(problem.pixels, design, span)[0], _pieces(problem, part)
+            lambda span: amplitudes(problem.pixels, design, span)[0], _pieces(part)
         )
         yield sphere.average_children(_joined(problem, part, pieces), children)

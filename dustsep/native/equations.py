@@ -1,6 +1,7 @@
 """The amplitudes' normal equations at given gains. A vector is the real view of the coefficients."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import starmap
 
 import numpy as np
@@ -16,7 +17,10 @@ class Equations:
     def __init__(self, system: System, gain: Array) -> None:
         self.system = system
         self.gain = gain
-        self.inverse = Preconditioner(system, gain)
+
+    @cached_property
+    def inverse(self) -> Preconditioner:
+        return Preconditioner(self.system, self.gain)
 
     def unpack(self, vector: Array) -> Array:
         return vector.view(complex).reshape(self.system.is_free.shape)

@@ -2,7 +2,7 @@
 
 Each line has the same run of coordinates, so relabelling only reorders z. A bounded parameter is a
 logistic function of its coordinate. Fractions are the softmax of one coordinate for each line;
-the sum of those, which changes nothing, is given a standard normal prior.
+the sum of those, which changes nothing, is given a standard normal prior, as is each tilt.
 """
 
 import math
@@ -10,6 +10,7 @@ from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import erfinv, logit, ndtri
 
 from dustsep.kernels.jit import inline, kernel
 from dustsep.populations.likelihood import (
@@ -19,16 +20,18 @@ from dustsep.populations.likelihood import (
     LINK,
     OFFSET,
     SLOPE,
+    TILT,
     VARIANCE,
     Sample,
     log_likelihood,
 )
-from dustsep.populations.points import Points
+from dustsep.populations.points import Points, brightness_level, mean_fractions
 from dustsep.populations.settings import Lines
 from dustsep.settings import Array
 
-NAMES = ("slope", "offset", "variance", "spread", "pivot", "fraction")
+NAMES = ("slope", "offset", "variance", "spread", "pivot", "fraction", "tilt")
 _TYPICAL_POINTS = 63
+_SIGMAS_IN_SPAN = 2.563  # from the 10th to the 90th percentile of a Gaussian
 
 
 class Layout(NamedTuple):
@@ -57,6 +60,8 @@ def _fill_table(z: Array, layout: Layout, table: Array) -> None:
             value, low = z[line * width + place], layout.low[column]
             if column == FRACTION:
                 table[line, column] = math.exp(min(value, 300.0))
+            elif column == TILT:
+                table[line, column] = value
             else:
                 table[line, column] = low + (layout.high[column] - low) * _logistic(value)
         table[line, SLOPE] = math.tan(table[line, SLOPE])
@@ -102,6 +107,10 @@ def chain_rule(
                     sums[line, column] - share * members + prior * (1 - lines * share - common)
                 )
                 continue
+            if column == TILT:
+                log_prior -= (z[index] ** 2 + math.log(2 * math.pi)) / 2
+                gradient[index] = sums[line, column] - prior * z[index]
+                continue
             unit, derivative = _logistic(z[index]), sums[line, column]
             span = layout.high[column] - layout.low[column]
             if column == SLOPE:
@@ -146,6 +155,7 @@ class Coordinates:
             VARIANCE: model.scatter != "none",
             BRIGHT: model.scatter == "proportional",
             LINK: model.scatter == "proportional",
+            TILT: model.has_trend,
             FRACTION: model.fit_fractions and model.populations > 1,
         }
         self.columns = [column for column, fitted in is_fitted.items() if fitted]
@@ -153,10 +163,11 @@ class Coordinates:
         bounds[SLOPE] = np.clip(priors.slope_angle, -math.pi / 2, math.pi / 2)
         bounds[OFFSET] = priors.offset_mean + np.array([-1, 1]) * priors.offset_limit
         bounds[[VARIANCE, BRIGHT], 1] = priors.variance_limit * points.total_variance
-        bounds[LINK], bounds[FRACTION, 1] = (-1, 1), priors.outlier_limit
+        bounds[[LINK, TILT]], bounds[FRACTION, 1] = (-1, 1), priors.outlier_limit
         faint, bright = np.quantile(points.x, [0.1, 0.9])
         self.faint_x = float(faint)
         self.x_span = float(bright - faint or points.x.std())
+        self._levels = self.level(points.x) if model.has_trend else None
         self._typical = points.thinned(_TYPICAL_POINTS)
         self._offset_mass = math.erf(priors.offset_limit / priors.offset_sigma / math.sqrt(2))
         norm = (
@@ -177,6 +188,9 @@ class Coordinates:
         self.relabellings = np.array(
             [self.reordering(o) for o in permutations(range(model.populations))]
         )
+
+    def level(self, x: Array) -> Array:
+        return brightness_level(((x - self.faint_x) / self.x_span - 0.5) * _SIGMAS_IN_SPAN)
 
     def reordering(self, order: Array | tuple[int, ...]) -> Array:
         """The indices of z that put the lines in this order."""
@@ -200,6 +214,13 @@ class Coordinates:
         values = {name: tables[..., :-1, column] for column, name in enumerate(NAMES)}
         faint, bright, link = (values.pop(name) for name in ("variance", "spread", "pivot"))
         values["variance"] = faint
+        if self._levels is None:
+            del values["tilt"]
+        else:  # only the differences between tilts mean anything
+            fraction, tilt = values["fraction"], values["tilt"]
+            shares = mean_fractions(np.log(fraction), tilt, self._levels)
+            values["fraction"] = shares * fraction.sum(axis=-1, keepdims=True)
+            values["tilt"] = tilt - tilt.mean(axis=-1, keepdims=True)
         if BRIGHT in self.columns:  # the same quadratic, as V + stretch × spread² × (x - pivot)²
             bend = np.maximum(faint + bright - 2 * link, 1e-14 * faint)
             stretch = np.median(self._typical.stretch(values["slope"][..., None]), axis=-1)
@@ -211,34 +232,30 @@ class Coordinates:
         )
 
     def position(self, rows: Array, outliers: float = 0.01) -> Array:
-        """z of lines given as rows of a table, whose LINK is a correlation. It clips to the prior."""
+        """z of lines given as rows of a table, whose LINK is a correlation, less the TILT."""
         low, high = self.layout.low, self.layout.high
-        rows = np.array(rows, float)
+        rows = np.column_stack([rows, np.zeros(len(rows))])
         rows[:, SLOPE] = np.arctan(rows[:, SLOPE])
         floors = np.where(np.isin(np.arange(COLUMNS), (VARIANCE, BRIGHT)), 1e-30, 1e-9)
-        z = _logit(np.clip((rows - low) / (high - low), floors, 1 - 1e-4))
+        z = logit(np.clip((rows - low) / (high - low), floors, 1 - 1e-4))
         z[:, FRACTION] = np.log(rows[:, FRACTION]) - np.log(rows[:, FRACTION]).mean()
-        last = [_logit(np.clip(outliers / high[FRACTION], 1e-9, 0.9))] * self.model.outliers
+        last = [logit(np.clip(outliers / high[FRACTION], 1e-9, 0.9))] * self.model.outliers
         return np.concatenate([z[:, self.columns].ravel(), last])
 
     def from_cube(self, cube: Array) -> Array:
         """z for a point of the unit cube, which this maps onto the prior."""
-        from scipy.special import erfinv
-
         lines, priors = self.model.populations, self.model.priors
         bounded = len(self.columns) - (FRACTION in self.columns)
         units = cube[: lines * bounded].reshape(lines, bounded).copy()
         if self.model.offset:
             pulls = math.sqrt(2) * erfinv((2 * units[:, OFFSET] - 1) * self._offset_mass)
             units[:, OFFSET] = 0.5 + pulls * priors.offset_sigma / (2 * priors.offset_limit)
-        z = _logit(units)
+        z = logit(units)
+        if self.model.has_trend:
+            z[:, -1] = ndtri(units[:, -1])
         if FRACTION in self.columns:
             # Breaking a stick by Beta(1, n) shares is flat on the simplex.
             left = np.log(cube[lines * bounded :][: lines - 1]) / np.arange(lines - 1, 0, -1)
             logs = np.append(np.log(-np.expm1(left)), 0) + np.append(0, np.cumsum(left))
             z = np.column_stack([z, logs - logs.mean()])
-        return np.append(z, _logit(cube[-1:])) if self.model.outliers else z.ravel()
-
-
-def _logit(unit: Array) -> Array:
-    return np.log(unit) - np.log1p(-unit)
+        return np.append(z, logit(cube[-1:])) if self.model.outliers else z.ravel()

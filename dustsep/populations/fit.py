@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import expit
 
 from dustsep.populations.coordinates import NAMES, Coordinates
-from dustsep.populations.likelihood import BRIGHT, FRACTION, LINK, VARIANCE
+from dustsep.populations.likelihood import BRIGHT, FRACTION, LINK, TILT, VARIANCE
 from dustsep.populations.posterior import LinePosterior
 from dustsep.populations.search import Search, nearest_labelling, search, slopes_by_direction
 from dustsep.sampling.density import Gaussian
@@ -52,7 +53,7 @@ class MixtureFit:
 def _at_bounds(coordinates: Coordinates, positions: Array) -> list[str]:
     """The parameters whose posterior is piled against an end of its prior."""
     found = []
-    units = 1 / (1 + np.exp(-np.clip(positions, -300, 300)))
+    units = expit(positions)
     labels = [
         (f"{NAMES[VARIANCE if column == BRIGHT else column]} of population {line}", column)
         for line in range(coordinates.model.populations)
@@ -61,7 +62,7 @@ def _at_bounds(coordinates: Coordinates, positions: Array) -> list[str]:
     for (label, column), mean, width in zip(
         labels, units.mean(axis=0), units.std(axis=0), strict=True
     ):
-        if column in (FRACTION, LINK) or width > 0.15:  # the prior's own width is 0.29
+        if column in (FRACTION, LINK, TILT) or width > 0.15:  # the prior's own width is 0.29
             continue
         # No scatter, or no outliers, is a finding and not the prior's doing.
         if mean < _PILED_SIGMAS * width and column not in (VARIANCE, BRIGHT, -1):

@@ -4,6 +4,7 @@ For slope m, with r = y - b - m x and noise variances a and c in x and y, let h 
 e = c² + m²a². A point's distance from the line is t² = r² e / h², and the variance of t is
 e / h + V, written w / h. With proportional scatter, V is a quadratic in x: where u runs from 0 at a
 faint x to 1 at a bright one, it is VARIANCE (1 - u)² + 2 LINK u (1 - u) + BRIGHT u².
+With a trend, a line's odds are FRACTION × exp(TILT × level), where the level rises with x.
 """
 
 import math
@@ -32,15 +33,15 @@ from dustsep.kernels.lanes import (
 from dustsep.settings import Array
 
 # The columns of a table with a row for each line. A last row holds the outliers' FRACTION.
-SLOPE, OFFSET, VARIANCE, BRIGHT, LINK, FRACTION = range(6)
-COLUMNS = 6
+SLOPE, OFFSET, VARIANCE, BRIGHT, LINK, FRACTION, TILT = range(7)
+COLUMNS = 7
 
 # A point's values, in the order in which `Sample.values` holds them.
-_X, _Y, _VARIANCE_X, _VARIANCE_Y, COUNTS, _OUTLIER = range(6)
-_ROWS = 6
+_X, _Y, _VARIANCE_X, _VARIANCE_Y, COUNTS, _OUTLIER, _LEVEL = range(7)
+_ROWS = 7
 # For each line and group, a scratch holds three derivatives of ln L in their columns, then these.
-_CHI2, _HEIGHT = 3, 4
-_TERMS = 5
+_CHI2, _HEIGHT, _ODDS = 3, 4, 5
+_TERMS = 6
 # Each step runs over this many groups before the next, so that their slow divisions overlap.
 _RUN = 8
 _LN2, _LN_ROOT_TWO_PI = math.log(2), math.log(2 * math.pi) / 2
@@ -53,14 +54,15 @@ class Sample(NamedTuple):
     faint_x: float
     per_x: float  # du/dx
     has_outliers: bool
+    has_trend: bool
     uses_paper_noise: bool
 
 
 def packed(
-    x: Array, y: Array, variance_x: Array, variance_y: Array, outlier_density: Array
+    x: Array, y: Array, variance_x: Array, variance_y: Array, outlier_density: Array, level: Array
 ) -> Array:
     """`Sample.values`, padded with copies of the last point that count for nothing."""
-    rows = np.array([x, y, variance_x, variance_y, np.ones(len(x)), outlier_density])
+    rows = np.array([x, y, variance_x, variance_y, np.ones(len(x)), outlier_density, level])
     rows[_OUTLIER] *= math.exp(_LN_ROOT_TWO_PI)
     rows = np.pad(rows, ((0, 0), (0, -len(x) % WIDTH)), mode="edge")
     rows[COUNTS, len(x) :] = 0
@@ -116,6 +118,45 @@ def _line_terms(
         terms[at + VARIANCE] = excess * h  # twice the derivative
         terms[at + _CHI2] = chi2
         terms[at + _HEIGHT] = fraction * h * sqrt(inverse)
+
+
+@inline
+def _tilt(sample: Sample, first: int, count: int, table: Array, terms: Scratch) -> None:
+    """Give each line its fraction at these points' brightness, and keep that as a share of all lines'."""
+    lines = len(table) - 1
+    for index in range(count):
+        level, whole = _value(sample, first + index, _LEVEL), repeat(0.0)
+        for line in range(lines):
+            odds = terms[_place(line, index) + _ODDS] = exp(table[line, TILT] * level)
+            whole += table[line, FRACTION] * odds
+        scale = 1.0 / whole
+        for line in range(lines):
+            at = _place(line, index)
+            terms[at + _HEIGHT] *= (1.0 - table[lines, FRACTION]) * terms[at + _ODDS] * scale
+            terms[at + _ODDS] *= table[line, FRACTION] * scale
+
+
+@inline
+def _add_trend_gradient(
+    sample: Sample,
+    first: int,
+    count: int,
+    table: Array,
+    terms: Scratch,
+    scales: Scratch,
+    sums: Scratch,
+) -> None:
+    lines = len(table) - 1
+    per_fraction = 1.0 / (1.0 - table[lines, FRACTION])
+    for index in range(count):
+        level, members = _value(sample, first + index, _LEVEL), repeat(0.0)
+        for line in range(lines):
+            members += terms[_place(line, index) + _HEIGHT] * scales[index]
+        for line in range(lines):
+            at, row = _place(line, index), line * COLUMNS
+            expected = members * terms[at + _ODDS]
+            sums[row + TILT] += level * (terms[at + _HEIGHT] * scales[index] - expected)
+            sums[row + FRACTION] += members * (table[line, FRACTION] * per_fraction) - expected
 
 
 @inline
@@ -193,6 +234,8 @@ def log_likelihood(sample: Sample, table: Array, first: int, last: int, out: Arr
         count = min(_RUN, last - start)
         for line in range(lines):
             _line_terms(sample, start, count, table, line, terms)
+        if sample.has_trend:
+            _tilt(sample, start, count, table, terms)
         for index in range(count):
             heights, nearest = _mix(sample, start + index, index, table, terms)
             counts = _value(sample, start + index, COUNTS)
@@ -203,6 +246,8 @@ def log_likelihood(sample: Sample, table: Array, first: int, last: int, out: Arr
             rest += counts * (0.5 * nearest + _LN_ROOT_TWO_PI)
         for line in range(lines + sample.has_outliers):
             _add_gradient(sample, start, count, line, terms, scales, sums)
+        if sample.has_trend:
+            _add_trend_gradient(sample, start, count, table, terms, scales, sums)
     for line in range(len(table)):
         for column in range(COLUMNS):
             out[line, column] = total(sums[line * COLUMNS + column])
@@ -223,6 +268,8 @@ def mean_shares(
         for table in tables:
             for line in range(lines):
                 _line_terms(sample, start, count, table, line, terms)
+            if sample.has_trend:
+                _tilt(sample, start, count, table, terms)
             for index in range(count):
                 scale = each / _mix(sample, start + index, index, table, terms)[0]
                 for line in range(len(shares)):

@@ -18,6 +18,7 @@ from dustsep.sky import harmonics, sphere
 from dustsep.sky.layers import MapInfo
 from dustsep.sky.prepared import CMB_MAP, ResolutionGroup
 
+_LOWEST_DUST_GHZ, _REFERENCE_GHZ = 90, 857
 _PASSED_FROM, _STOPPED_TO = 33, 8  # the multipoles of the mixture paper's Eq. 9
 
 # Takes the factor of each band in a sum, and gives that sum's dust and its variance.
@@ -51,6 +52,17 @@ def members_of(name: str, bands: Sequence[Band], maps: Mapping[str, MapInfo]) ->
 
 def frequency_names(bands: Sequence[Band]) -> list[str]:
     return [f"ghz{ghz}" for ghz in sorted({round(band.frequency_ghz) for band in bands})]
+
+
+def dust_frequencies(bands: Sequence[Band]) -> dict[str, int]:
+    """The frequencies at which dust is the main foreground, by name."""
+    return {
+        name: ghz for name in frequency_names(bands) if (ghz := int(name[3:])) >= _LOWEST_DUST_GHZ
+    }
+
+
+def usual_reference(ghz: Mapping[str, float]) -> str:
+    return min(ghz, key=lambda name: abs(ghz[name] - _REFERENCE_GHZ))
 
 
 def check_pairs(model: Mixture, bands: Sequence[Band], maps: Mapping[str, MapInfo]) -> None:

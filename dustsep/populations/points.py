@@ -5,12 +5,26 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
 
 from dustsep.errors import UserError
 from dustsep.settings import Array
+from dustsep.sky.arrays import numbers
 
 _SAMPLE = 20_000
+_LEVELS = 256
 _MAD_TO_SIGMA = 1.4826
+
+
+def brightness_level(deviation: Array) -> Array:
+    """What a population's log odds follow: brightness in σ, kept within ±3 against bright outliers."""
+    return deviation / np.sqrt(1 + deviation**2 / 9)
+
+
+def mean_fractions(log_odds: Array, tilt: Array, levels: Array) -> Array:
+    """Over (..., population): the fractions averaged over the points' levels."""
+    typical = np.quantile(levels, (np.arange(_LEVELS) + 0.5) / _LEVELS)
+    return softmax(log_odds[..., None] + tilt[..., None] * typical, axis=-2).mean(axis=-1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,12 +40,7 @@ class Points:
     def checked(cls, x: Any, y: Any, sigma_x: Any, sigma_y: Any) -> "Points":
         """Leave out what is missing. A noise may be one number for all."""
         named = {"x": x, "y": y, "sigma_x": sigma_x, "sigma_y": sigma_y}
-        try:
-            arrays: dict[str, Array] = {
-                key: np.ma.filled(np.ma.asarray(v, float), np.nan) for key, v in named.items()
-            }
-        except (TypeError, ValueError):
-            raise UserError("x, y, sigma_x and sigma_y must be arrays of numbers.") from None
+        arrays = {key: numbers(values, key) for key, values in named.items()}
         shape = arrays["x"].shape
         for key, values in arrays.items():
             if len(shape) != 1 or (
@@ -41,7 +50,7 @@ class Points:
                     f"x has shape {shape} and {key} {values.shape}: they need one length."
                 )
         table = np.array(np.broadcast_arrays(*arrays.values()))
-        used = (np.isfinite(table) & (table > -1.6e30)).all(axis=0)  # below that is healpy's UNSEEN
+        used = np.isfinite(table).all(axis=0)
         table = table[:, used]
         if (table[2:] < 0).any():
             raise UserError("the noise is negative in places. sigma_x and sigma_y are rms values.")

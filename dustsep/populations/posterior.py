@@ -42,12 +42,14 @@ class LinePosterior:
                 points.variance_x,
                 points.variance_y,
                 self._outlier_density(),
+                self.coordinates.level(points.x),
             ),
             points.weight,
             model.scatter == "proportional",
             self.coordinates.faint_x,
             1 / self.coordinates.x_span,
             model.outliers,
+            model.has_trend,
             model.noise_projection == "paper",
         )
 

@@ -41,21 +41,29 @@ class Lines(Settings):
     scatter: Scatter = "constant"
     offset: bool = True
     fit_fractions: bool = True
+    fraction_trend: bool = False
     outliers: bool = False
     noise_projection: Literal["exact", "paper"] = "exact"  # `paper` is its Eq. 4
     priors: Priors = Priors()
+
+    @property
+    def has_trend(self) -> bool:
+        """Whether the fractions follow x."""
+        return self.fraction_trend and self.fit_fractions and self.populations > 1
 
     @property
     def label(self) -> str:
         scatter = {"constant": "", "proportional": "_proportional", "none": "_noscatter"}
         is_equal = self.populations > 1 and not self.fit_fractions
         extras = "_nooffset" * (not self.offset) + "_equal" * is_equal + "_outliers" * self.outliers
-        return f"k{self.populations}{scatter[self.scatter]}{extras}"
+        return f"k{self.populations}{scatter[self.scatter]}{extras}{'_trend' * self.has_trend}"
 
     @property
-    def rival(self) -> "Lines":
-        """One population whose slope varies, which must be beaten before several are claimed."""
-        return self.model_copy(update={"populations": 1, "scatter": "proportional"})
+    def rivals(self) -> list["Lines"]:
+        """One population whose slope varies, which must be beaten before several are claimed; and
+        fractions that follow x, which show whether constant ones have biased the lines."""
+        one = self.model_copy(update={"populations": 1, "scatter": "proportional"})
+        return [one, self.model_copy(update={"fraction_trend": True})]
 
 
 class Variation(Settings):
@@ -65,6 +73,7 @@ class Variation(Settings):
     scatter: Scatter | None = None
     offset: bool | None = None
     fit_fractions: bool | None = None
+    fraction_trend: bool | None = None
     outliers: bool | None = None
 
 
@@ -103,8 +112,10 @@ class Mixture(Lines):
             raise ValueError("each of `pairs` needs two different maps, and may be listed once")
         if self.spectra and self.spectra.pair and self.spectra.pair not in self.pairs:
             raise ValueError("spectra.pair must be one of `pairs`")
-        if self.spatial and (self.outliers or self.populations == 1):
-            raise ValueError("`spatial` needs two or more populations, and outliers=false")
+        if self.spatial and (self.outliers or self.fraction_trend or self.populations == 1):
+            raise ValueError(
+                "`spatial` needs two or more populations, with no `outliers` or `fraction_trend`"
+            )
         return self
 
     @property
@@ -112,12 +123,12 @@ class Mixture(Lines):
         return Lines(**{name: getattr(self, name) for name in Lines.model_fields})
 
     def models(self) -> dict[str, Lines]:
-        """The main model, those to compare with it, and the rival, by their labels."""
+        """The main model, those to compare with it, and the rivals, by their labels."""
         main = self.main
         others = [
             main.model_copy(update=each.model_dump(exclude_none=True)) for each in self.compare
         ]
-        return {model.label: model for model in [main, *others] + [main.rival] * self.fit_rival}
+        return {model.label: model for model in [main, *others] + main.rivals * self.fit_rival}
 
     @property
     def featured_pair(self) -> tuple[str, str]:

@@ -36,3 +36,10 @@ class Gaussian:
 
     def whiten(self, points: Array) -> Array:
         return (points - self.centre) @ np.linalg.inv(self.root).T
+
+
+def covariance_root(covariance: Array) -> Array:
+    """Rows r with Σ r rᵀ = covariance, which may be singular."""
+    scale = np.sqrt(np.abs(np.diag(covariance)) + np.finfo(float).tiny)
+    values, vectors = np.linalg.eigh(covariance / scale / scale[:, None])
+    return np.asarray((scale[:, None] * vectors * np.sqrt(np.maximum(values, 0))).T)

@@ -237,7 +237,8 @@ class Files:
                 sphere.interpolate(each, opened.nside) for each in (values, variance)
             )
         known_variance = None if opened.noise is _NO_NOISE else variance
-        return Layer(opened.about, values, known_variance, tuple(notes), 1 / steps.noise_share)
+        oversampling = (opened.nside / steps.nside) ** 2 / steps.noise_share
+        return Layer(opened.about, values, known_variance, tuple(notes), oversampling)
 
     def native(self, key: str, finest: int | None, lmax: int) -> tuple[Layer, Array]:
         """Unsmoothed and with nothing subtracted; and its beam times its pixel window."""

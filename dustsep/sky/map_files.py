@@ -14,6 +14,7 @@ from dustsep.errors import UserError
 from dustsep.settings import MAX_NSIDE, Array
 from dustsep.sky import sphere
 from dustsep.sky.archive_formats import edenhofer_cube, edenhofer_map, firas_map
+from dustsep.sky.arrays import UNSEEN
 from dustsep.sky.fits_tables import (
     choose_column,
     choose_table,
@@ -22,8 +23,6 @@ from dustsep.sky.fits_tables import (
     read_column,
 )
 from dustsep.sky.settings import Source, resolve_path
-
-UNSEEN = -1.6375e30
 
 _ORDERINGS = {"RING": "RING", "NEST": "NESTED", "NESTED": "NESTED"}
 _FRAMES = {

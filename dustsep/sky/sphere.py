@@ -126,6 +126,11 @@ def degrade(values: Array, nside: int) -> Array:
     return average_children(values, values.shape[-1] // pixel_count(nside))
 
 
+def at_nside(values: Array, nside: int) -> Array:
+    """Averaged down, or repeated up."""
+    return degrade(np.repeat(values, max(1, pixel_count(nside) // len(values))), nside)
+
+
 def sample_parts(nside: int) -> list[slice]:
     """Small patches all over the sky."""
     count, size = pixel_count(nside), min(256, nside**2)

@@ -10,14 +10,14 @@ from dustsep.components.gibbs_plain import GibbsPlain
 from dustsep.components.joint import Joint
 from dustsep.sampling.hmc import Hmc
 from dustsep.sky.prepared import PreparedDataset
-from dustsep.workflows.component_setup import describe_plan, set_up
+from dustsep.workflows.components.scanning import Scanner
+from dustsep.workflows.components.setup import describe_plan, set_up
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context, duration
 from dustsep.workflows.inputs import resolved
-from dustsep.workflows.mixture import describe_fits, set_up_mixture
-from dustsep.workflows.mixture_pairs import PairAnalysis
-from dustsep.workflows.multiband import MultibandAnalysis
-from dustsep.workflows.scanning import Scanner
+from dustsep.workflows.populations.mixture import describe_fits, set_up_mixture
+from dustsep.workflows.populations.multiband import MultibandAnalysis
+from dustsep.workflows.populations.pairs import PairAnalysis
 
 _BEST_POINT_COST = 25  # the best point's draws and maps, in grid points
 _REFINE_POINTS = 2000

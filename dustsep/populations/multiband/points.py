@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dustsep.errors import UserError
-from dustsep.populations.points import Points
+from dustsep.populations.points import Points, brightness_level
 from dustsep.settings import Array
 
 MISSING = 1e16  # the variance that stands for no value
@@ -123,8 +123,7 @@ class BandPoints:
 
     @property
     def level(self) -> Array:
-        """The brightness, kept within ±3 so that a few bright pixels do not set the odds."""
-        return self.x / np.sqrt(1 + self.x**2 / 9)
+        return brightness_level(self.x)
 
     @property
     def rough_residuals(self) -> Array:

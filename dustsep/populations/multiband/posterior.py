@@ -16,10 +16,10 @@ from dustsep.kernels.jit import kernel
 from dustsep.kernels.lanes import WIDTH
 from dustsep.populations.multiband.likelihood import COUNTS, BandLines, BandSample, band_likelihood
 from dustsep.populations.multiband.points import MISSING, BandPoints
+from dustsep.populations.points import mean_fractions
 from dustsep.settings import Array
 
 _SPREAD_RANK = 2  # T and β may both vary
-_QUANTILES = (np.arange(64) + 0.5) / 64
 _NO_SHARES = np.zeros((0, 0))
 
 
@@ -189,8 +189,6 @@ class BandPosterior:
         )
         factor[..., self._rows, self._columns] = entries
         slope = rows[..., :size] * unit / points.unit[0]
-        levels = np.quantile(points.level, _QUANTILES)
-        odds = np.exp(rows[..., logit, None] + rows[..., logit + 1, None] * levels)
         return {
             "slope": slope,
             "offset": points.origin[1:]
@@ -198,5 +196,5 @@ class BandPosterior:
             - slope * points.origin[0],
             "scatter": (factor @ np.swapaxes(factor, -1, -2) - points.least_noise)
             * np.outer(unit, unit),
-            "fraction": (odds / odds.sum(axis=-2, keepdims=True)).mean(axis=-1),
+            "fraction": mean_fractions(rows[..., logit], rows[..., logit + 1], points.level),
         }

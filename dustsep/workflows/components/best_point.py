@@ -9,13 +9,13 @@ from dustsep.components.spectral import default_parameters
 from dustsep.physics.emission import parameter_units
 from dustsep.results.store import Store, Variable, labels, map_attributes
 from dustsep.settings import Array
-from dustsep.workflows.best_maps import MapSummary
-from dustsep.workflows.component_nodes import BAND_UNIT, band_labels, point_labels, point_variables
-from dustsep.workflows.component_setup import ComponentSetup
+from dustsep.workflows.chain_nodes import chain_checks, chain_counters
+from dustsep.workflows.components.best_maps import MapSummary
+from dustsep.workflows.components.nodes import BAND_UNIT, band_labels, point_labels, point_variables
+from dustsep.workflows.components.posteriors import BestPoint
+from dustsep.workflows.components.products import store_products
+from dustsep.workflows.components.setup import ComponentSetup
 from dustsep.workflows.config import RunConfig
-from dustsep.workflows.mixture_nodes import chain_checks, chain_counters
-from dustsep.workflows.posteriors import BestPoint
-from dustsep.workflows.products import store_products
 
 _OWN, _BY_PARAMETER, _BY_BAND = "the parameter's", ("parameter",), ("band",)
 

@@ -13,9 +13,9 @@ from dustsep.physics.emission import QUADRUPOLE, with_parameters
 from dustsep.results.store import MAP_CHUNK, Store, Variable, map_attributes
 from dustsep.settings import Array
 from dustsep.sky import sphere
+from dustsep.workflows.components.posteriors import BestPoint
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context
-from dustsep.workflows.posteriors import BestPoint
 
 _CHUNK = MAP_CHUNK // 2  # rank 0 holds several of these, each of every map and draw
 

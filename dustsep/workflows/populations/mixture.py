@@ -17,7 +17,7 @@ from dustsep.sky.prepared import PreparedDataset, ResolutionGroup
 from dustsep.workflows.config import MixtureModel, RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.inspection import preview
-from dustsep.workflows.mixture_pairs import Fit, PairAnalysis
+from dustsep.workflows.populations.pairs import Fit, PairAnalysis
 from dustsep.workflows.preparation import prepare
 from dustsep.workflows.run_store import run_store
 

@@ -8,8 +8,9 @@ from dustsep.populations.points import Points
 from dustsep.populations.settings import Lines
 from dustsep.populations.spectra import PopulationSpectra
 from dustsep.results.store import Group, Variable, labels
-from dustsep.sampling.diagnostics import Diagnostics
+from dustsep.sampling.evidence import Evidence
 from dustsep.settings import Array
+from dustsep.workflows.chain_nodes import chain_checks, chain_counters
 
 POPULATION, PIXELS = ("population",), ("population", "pixel")
 
@@ -45,21 +46,11 @@ def _parameters(
     }
 
 
-def chain_checks(checks: Diagnostics) -> dict[str, Variable]:
+def evidence_variables(evidence: Evidence) -> dict[str, Variable]:
     return {
-        "converged": Variable((), checks.converged),
-        "r_hat": Variable((), checks.r_hat.max(), "1", "the worst of any parameter"),
-        "effective_draws": Variable(
-            (), checks.effective_draws.min(), "1", "the fewest of any parameter"
-        ),
-        "divergences": Variable((), checks.divergences),
-    }
-
-
-def chain_counters(draws: Array) -> dict[str, Variable]:
-    return {
-        name: Variable((name,), np.arange(size))
-        for name, size in zip(("chain", "draw"), draws.shape, strict=False)
+        "ln_evidence": Variable((), evidence.log_value),
+        "ln_evidence_error": Variable((), evidence.error),
+        "log10_evidence": Variable((), evidence.log_value / np.log(10)),
     }
 
 
@@ -92,12 +83,9 @@ def fit_group(
 ) -> Group:
     """What every fit stores, be it the main model's or a rival's."""
     populations = {"population": Variable(POPULATION, np.arange(model.populations))}
-    ln_evidence, error = fit.evidence
     node = {
         **populations,
-        "ln_evidence": Variable((), ln_evidence),
-        "ln_evidence_error": Variable((), error),
-        "log10_evidence": Variable((), ln_evidence / np.log(10)),
+        **evidence_variables(fit.evidence),
         "ln_likelihood": Variable((), fit.ln_likelihood, "1", "at its maximum inside the prior"),
         "flat_excess": Variable(
             (), fit.flat_excess, "1", "ln L above that with a flat line, if any"

@@ -18,10 +18,10 @@ from dustsep.physics.mixing import Instrument
 from dustsep.results.store import Store, Variable, labels, map_attributes, pair_name
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
-from dustsep.workflows.best_maps import MapSummary
-from dustsep.workflows.component_nodes import BAND_UNIT, band_labels
+from dustsep.workflows.components.best_maps import MapSummary
+from dustsep.workflows.components.nodes import BAND_UNIT, band_labels
+from dustsep.workflows.components.posteriors import BestPoint
 from dustsep.workflows.config import RunConfig
-from dustsep.workflows.posteriors import BestPoint
 
 _SKY_FRACTIONS = (0.70, 0.94)
 _SINGLE_UNITS = {"amplitude": "uK_RJ", "T": "K"}

@@ -7,12 +7,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from dustsep.components.gibbs import ComponentSampler, Posterior, covariance_root, sample_point
+from dustsep.components.gibbs import ComponentSampler, Posterior, sample_point
 from dustsep.components.gibbs_plain import GibbsPlain, plain_chain
 from dustsep.components.joint import Joint, JointDraws, JointSampler, gather
+from dustsep.components.minima import Minimum, find_minima
 from dustsep.components.problem import Problem
-from dustsep.components.spectral import Minimum, Space, default_parameters, find_minima
+from dustsep.components.spectral import Space, default_parameters
 from dustsep.results.run_folder import CHECKPOINTS
+from dustsep.sampling.density import covariance_root
 from dustsep.sampling.diagnostics import Diagnostics, diagnose
 from dustsep.workflows.checkpoints import share_resumably
 from dustsep.workflows.context import Context

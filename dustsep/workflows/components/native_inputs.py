@@ -20,12 +20,6 @@ from dustsep.workflows.inputs import resolved, source_of
 _MODES_PER_NSIDE = 2  # beyond this, HEALPix pixels alias too much to be inverted
 
 
-def at_nside(kept: Array, nside: int) -> Array:
-    """A mask at another resolution. A pixel is kept if all of it is."""
-    count = sphere.pixel_count(nside)
-    return np.repeat(kept, max(1, count // len(kept))).reshape(count, -1).min(axis=1)
-
-
 class _Template:
     def __init__(self, layer: Layer, window: Array, threads: int) -> None:
         from dustsep.sky.resampling import filled
@@ -37,6 +31,7 @@ class _Template:
         self.alm = harmonics.analyse_exactly(
             filled(layer.values).astype(float), len(self.window) - 1, threads
         )
+        self.variance = None if layer.variance is None else layer.variance * layer.oversampling
         self._last: tuple[tuple[int, bytes], Array] | None = None
 
     def seen(self, window: Array, nside: int) -> Array:
@@ -49,9 +44,16 @@ class _Template:
             )
             self._last = (
                 (nside, window.tobytes()),
-                np.where(at_nside(self.present, nside), values, np.nan),
+                np.where(sphere.at_nside(self.present, nside) == 1, values, np.nan),
             )
         return self._last[1]
+
+    def layer(self, window: Array, nside: int) -> Layer:
+        """Likewise, with white noise of its own noise's large-scale power."""
+        variance = self.variance
+        if variance is not None:
+            variance = sphere.at_nside(variance, nside) * sphere.pixel_count(nside) / len(variance)
+        return Layer(self.about, self.seen(window, nside), variance)
 
 
 def _bands(
@@ -83,7 +85,7 @@ def _bands(
         for name, response in zip(sources, responses, strict=True):
             template += response * maps[name].seen(window, nside)
         for name in subtracted[band.name]:
-            layer = layer.less(Layer(maps[name].about, maps[name].seen(window, nside)))
+            layer = layer.less(maps[name].layer(window, nside))
         assert layer.variance is not None
         present = np.isfinite(layer.values + template) & (layer.variance > 0)
         rows = (layer.values, 1 / np.where(present, layer.variance, 1), template)
@@ -91,7 +93,9 @@ def _bands(
             sphere.to_ring(np.where(present, row, 0).astype(np.float32)) for row in rows
         )
         bands.append(
-            NativeBand(window, data, weight, template, sphere.to_ring(at_nside(region, nside)))
+            NativeBand(
+                window, data, weight, template, sphere.to_ring(sphere.at_nside(region, nside) == 1)
+            )
         )
         if not (weight * bands[-1].region).any():
             raise UserError(f"no whole pixel of {band.name} lies in the mask. Widen the mask.")

@@ -13,8 +13,8 @@ from dustsep.results.store import Store, Variable, labels, pair_name
 from dustsep.settings import Array
 from dustsep.workflows.config import HotColdMixture, RunConfig
 from dustsep.workflows.context import Context
-from dustsep.workflows.mixture import filter_mask, fit_pairs
-from dustsep.workflows.mixture_pairs import Fit, PairAnalysis
+from dustsep.workflows.populations.mixture import filter_mask, fit_pairs
+from dustsep.workflows.populations.pairs import Fit, PairAnalysis
 
 HOT_SHARE = "hot_share"
 

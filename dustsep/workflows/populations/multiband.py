@@ -11,21 +11,25 @@ from dustsep.errors import UserError, concerning
 from dustsep.physics.bands import Band
 from dustsep.physics.emission import Cmb
 from dustsep.physics.mixing import Instrument
-from dustsep.physics.units import MJY_PER_SR
-from dustsep.populations import membership
 from dustsep.populations.multiband.fit import (
-    BandFit,
     evidence_of,
     find_maxima,
     finish,
     spectrum_draws,
 )
 from dustsep.populations.multiband.likelihood import MAX_BANDS
-from dustsep.populations.multiband.points import MISSING, BandPoints
+from dustsep.populations.multiband.points import BandPoints
 from dustsep.populations.multiband.posterior import BandPosterior
-from dustsep.populations.pairs import Axes, check_cmb, frequency_names, members_of, template_cleaner
+from dustsep.populations.pairs import (
+    Axes,
+    check_cmb,
+    dust_frequencies,
+    members_of,
+    template_cleaner,
+    usual_reference,
+)
 from dustsep.results.run_folder import CHECKPOINTS
-from dustsep.results.store import Group, Variable, labels, map_attributes
+from dustsep.results.store import Group
 from dustsep.sampling.evidence import Evidence
 from dustsep.sampling.hmc import Chain, Hmc, run_chain
 from dustsep.sampling.streams import stream
@@ -37,20 +41,18 @@ from dustsep.workflows.checkpoints import share_resumably
 from dustsep.workflows.config import MultibandModel, RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.inspection import preview
-from dustsep.workflows.mixture import unfitted_gains
-from dustsep.workflows.mixture_nodes import PIXELS, POPULATION, chain_checks, chain_counters
+from dustsep.workflows.populations.mixture import unfitted_gains
+from dustsep.workflows.populations.multiband_nodes import multiband_group
 from dustsep.workflows.preparation import prepare
 from dustsep.workflows.run_store import run_store
 
-_REFERENCE_GHZ, _LOWEST_GHZ = 857, 90
 _CLOSE_LOG_MASS = 100.0  # a rival that wins or loses by more needs no chains
 _RIVAL_DRAWS = 250  # they only check its evidence
-_DRAWS, _UNIT = ("chain", "draw", "population"), MJY_PER_SR.name
 
 
 def _axis_names(model: MultibandModel, bands: Sequence[Band]) -> list[str]:
     """The reference, and then the others by rising frequency."""
-    names = model.bands or [name for name in frequency_names(bands) if int(name[3:]) >= _LOWEST_GHZ]
+    names = model.bands or list(dust_frequencies(bands))
     with concerning("model.bands"):
         members = {
             name: members_of(name, bands, {})
@@ -60,7 +62,7 @@ def _axis_names(model: MultibandModel, bands: Sequence[Band]) -> list[str]:
         if len(set(used)) < len(used) or not 3 <= len(members) <= MAX_BANDS + 1:
             raise UserError(f"name 3 to {MAX_BANDS + 1} bands or frequencies, which share no band.")
     ghz = {name: bands[each[0]].frequency_ghz for name, each in members.items()}
-    reference = model.reference or min(ghz, key=lambda name: abs(ghz[name] - _REFERENCE_GHZ))
+    reference = model.reference or usual_reference(ghz)
     return sorted(ghz, key=lambda name: (name != reference, ghz[name]))
 
 
@@ -153,93 +155,18 @@ class MultibandAnalysis:
         evidence = shared("integrating", self.labels, integrate)
         if not self.context.world.is_root:
             return None
-        return self._node(
-            finish(self.posterior(self.label), maxima[self.label], chains_of(self.label)), evidence
-        )
+        fit = finish(self.posterior(self.label), maxima[self.label], chains_of(self.label))
+        spectra = self._spectra(fit.draws["slope"])
+        return multiband_group(fit, evidence, spectra, self.points, self.names)
 
-    def _spectra(self, slopes: Array) -> tuple[dict[str, Variable], dict[str, Variable]]:
-        """For the main node and for the posterior."""
-        instrument, shape = Instrument(self.group.bands), slopes.shape[:3]
-        found = [
+    def _spectra(self, slopes: Array) -> list[tuple[Array, float]]:
+        instrument, ranges = Instrument(self.group.bands), self.model.spectra
+        return [
             spectrum_draws(
-                each,
-                instrument,
-                self.factors,
-                self.model.spectra,
-                stream(self.seed, "spectra", index),
+                each, instrument, self.factors, ranges, stream(self.seed, "spectra", index)
             )
-            for index, each in enumerate(np.swapaxes(slopes.reshape(-1, *slopes.shape[2:]), 0, 1))
+            for index, each in enumerate(np.swapaxes(np.concatenate(slopes), 0, 1))
         ]
-        temperature, beta = np.stack([draws for draws, _ in found], axis=-1).reshape(2, *shape)
-        chi2 = Variable(
-            POPULATION,
-            [chi2 for _, chi2 in found],
-            "1",
-            "of a modified blackbody against the slopes",
-        )
-        return {"spectrum_chi2": chi2}, {
-            "T": Variable(_DRAWS, temperature, "K"),
-            "beta": Variable(_DRAWS, beta),
-        }
-
-    def _node(self, fit: BandFit, evidence: dict[str, Evidence]) -> Group:
-        own, points, by_model = evidence[self.label], self.points, ("model",)
-        spectra, spectral_draws = self._spectra(fit.draws["slope"])
-        coordinates = labels("band", self.names[1:]) | {
-            "population": Variable(POPULATION, np.arange(self.model.populations))
-        }
-        x = points.origin[0] + points.unit[0] * points.x
-        y = np.where(
-            points.noise < MISSING,
-            points.origin[1:, None] + points.unit[1:, None] * points.y,
-            np.nan,
-        )
-        node = {
-            **coordinates,
-            **labels("model", list(evidence)),
-            **chain_checks(fit.diagnostics),
-            **spectra,
-            "ln_evidence": Variable((), own.log_value),
-            "ln_evidence_error": Variable((), own.error),
-            "log10_evidence": Variable((), own.log_value / np.log(10)),
-            "model_ln_evidence": Variable(by_model, [each.log_value for each in evidence.values()]),
-            "model_ln_evidence_error": Variable(
-                by_model, [each.error for each in evidence.values()]
-            ),
-            "rival_maxima": Variable((), fit.rival_maxima),
-            "points": Variable((), len(points)),
-            "probability": Variable(PIXELS, membership.on_sky(fit.probability, points.used)),
-            "significance": Variable(
-                PIXELS, membership.on_sky(membership.significance(fit.probability), points.used)
-            ),
-            "x": Variable(
-                ("pixel",),
-                membership.on_sky(x, points.used),
-                _UNIT,
-                "the reference's true value, as expected",
-            ),
-            "y": Variable(("band", "pixel"), membership.on_sky(y, points.used), _UNIT),
-        }
-        posterior = {
-            **coordinates,
-            **labels("other_band", self.names[1:]),
-            **chain_counters(fit.draws["slope"]),
-            **spectral_draws,
-            "slope": Variable((*_DRAWS, "band"), fit.draws["slope"]),
-            "offset": Variable((*_DRAWS, "band"), fit.draws["offset"], _UNIT),
-            "variance": Variable(
-                (*_DRAWS, "band"), np.einsum("...bb->...b", fit.draws["scatter"]), f"({_UNIT})^2"
-            ),
-            "covariance": Variable(
-                (*_DRAWS, "band", "other_band"), fit.draws["scatter"], f"({_UNIT})^2"
-            ),
-            "fraction": Variable(_DRAWS, fit.draws["fraction"]),
-        }
-        attributes = map_attributes(self.group.nside) | {
-            "reference": self.names[0],
-            "label": self.label,
-        }
-        return Group(node, attributes, {"posterior": Group(posterior)})
 
 
 def multiband(config: RunConfig, context: Context) -> Path:

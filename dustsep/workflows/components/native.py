@@ -17,11 +17,11 @@ from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
 from dustsep.workflows import checkpoints
-from dustsep.workflows.component_nodes import BAND_UNIT, band_labels
+from dustsep.workflows.components.native_inputs import native_system
+from dustsep.workflows.components.nodes import BAND_UNIT, band_labels
+from dustsep.workflows.components.posteriors import BestPoint
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context
-from dustsep.workflows.native_inputs import native_system
-from dustsep.workflows.posteriors import BestPoint
 
 _PROGRESS_SECONDS = 5.0
 _BY_BAND, _BY_COMPONENT = ("band",), ("component",)

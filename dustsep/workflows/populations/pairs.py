@@ -13,7 +13,7 @@ from dustsep.physics.emission import QUADRUPOLE
 from dustsep.physics.mixing import Instrument
 from dustsep.populations import membership
 from dustsep.populations.fit import MixtureFit, MixtureJob
-from dustsep.populations.pairs import Axes, frequency_names
+from dustsep.populations.pairs import Axes, dust_frequencies, usual_reference
 from dustsep.populations.points import Points
 from dustsep.populations.posterior import LinePosterior
 from dustsep.populations.settings import Mixture, Spectra
@@ -26,16 +26,13 @@ from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.sky import sphere
 from dustsep.sky.prepared import CMB_MAP
-from dustsep.workflows.mixture_nodes import (
+from dustsep.workflows.populations.nodes import (
     POPULATION,
     fit_group,
     parameter_units,
     sky_variable,
     spectra_group,
 )
-
-_SPECTRUM_GHZ = 857
-_SPECTRUM_LOWEST_GHZ = 90  # below this, dust is not the main foreground
 
 
 class Fit(NamedTuple):
@@ -168,14 +165,10 @@ class PairAnalysis:
     def _spectra(self, result: MixtureFit, points: Points, settings: Spectra) -> dict[str, Group]:
         """Nothing where there are too few frequencies, or a filter has taken the mean brightness."""
         bands, count = self.axes.group.bands, self.model.populations
-        ghz = {
-            name: int(name[3:])
-            for name in frequency_names(bands)
-            if int(name[3:]) >= _SPECTRUM_LOWEST_GHZ
-        }
+        ghz = dust_frequencies(bands)
         if len(ghz) < 3 or self.model.high_pass:
             return {}
-        reference = min(ghz, key=lambda name: abs(ghz[name] - _SPECTRUM_GHZ))
+        reference = usual_reference(ghz)
         others = [name for name in ghz if name != reference]
         x = self.axis(reference).values[points.used]
         is_unsure = membership.significance(result.probability)[:count] < settings.min_significance

@@ -16,11 +16,11 @@ from dustsep.results.scans import ScanTable
 from dustsep.results.store import MAP_CHUNK, Store, Variable, map_attributes, pair_name
 from dustsep.settings import Array
 from dustsep.sky import sphere
-from dustsep.workflows.component_nodes import POINT_FIELDS, point_labels, point_variables
-from dustsep.workflows.component_setup import ComponentSetup
+from dustsep.workflows.components.mixture_stage import MixtureStage
+from dustsep.workflows.components.nodes import POINT_FIELDS, point_labels, point_variables
+from dustsep.workflows.components.setup import ComponentSetup
 from dustsep.workflows.config import HotColdMixture, RunConfig
 from dustsep.workflows.context import Context
-from dustsep.workflows.hotcold_mixture import MixtureStage
 
 # Points travel in batches of about this many pixels, or a message would cost more than a fit.
 _BATCH_PIXELS = 1 << 19
@@ -191,14 +191,14 @@ class Scanner:
         """Fit every point of rank 0's plan that the store lacks."""
         world = self.context.world
         if store is None or plan is None:
-            while world.from_root(bool):
+            while world.goes_on():
                 share_in_groups(world, self.problem.team, [], self.fit_batch, lambda *_: None)
             return {}
         table = self._open_table(store, plan)
         for batches in self._rounds(plan, table):
-            world.from_root(lambda: True)
+            world.goes_on(True)
             self._share(store, plan, table, batches)
-        world.from_root(bool)
+        world.goes_on(False)
         return table.columns
 
     def choose(self, plan: Plan, columns: dict[str, Any]) -> Choice:

@@ -6,20 +6,14 @@ import numpy as np
 
 from dustsep.components.choice import DELTA_CHI2
 from dustsep.components.grid import Grid, Plan, Refine
+from dustsep.components.minima import Minimum, find_minima, polish
 from dustsep.components.problem import Problem
-from dustsep.components.spectral import (
-    Minimum,
-    Profile,
-    Space,
-    default_parameters,
-    find_minima,
-    polish,
-)
+from dustsep.components.spectral import Profile, Space, default_parameters
 from dustsep.physics.emission import parameters_of, with_parameters
 from dustsep.results.store import Store
-from dustsep.workflows.component_setup import describe_plan
+from dustsep.workflows.components.scanning import Columns, Scanner
+from dustsep.workflows.components.setup import describe_plan
 from dustsep.workflows.context import Context
-from dustsep.workflows.scanning import Columns, Scanner
 
 _DENSE_SIGMAS = 4.5
 _WIDE_STARTS = 3
@@ -60,7 +54,7 @@ class _Refiner:
         plan = Plan(grid, with_parameters(self.laws, centre))
         for line in describe_plan(plan):
             self.context.say(line)
-        self.context.world.from_root(lambda: True)
+        self.context.world.goes_on(True)
         return plan, self.scanner.scan(self.store, plan)
 
     def _wide_grid(self) -> Grid:
@@ -153,9 +147,9 @@ def refine(
     """Every rank calls this, and rank 0 gets the last round."""
     assert grid.refine
     if store is None:
-        while context.world.from_root(bool):
+        while context.world.goes_on():
             scanner.scan(None, None)
         return None
     refined = _Refiner(problem, grid, grid.refine, scanner, store, context).run()
-    context.world.from_root(bool)
+    context.world.goes_on(False)
     return refined

@@ -3,16 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
-from dustsep.workflows.best_maps import store_maps
-from dustsep.workflows.best_point import store_best_point
-from dustsep.workflows.component_setup import ComponentSetup, describe_plan, set_up
+from dustsep.workflows.components.best_maps import store_maps
+from dustsep.workflows.components.best_point import store_best_point
+from dustsep.workflows.components.native import solve_native
+from dustsep.workflows.components.posteriors import sample_best
+from dustsep.workflows.components.refine import refine
+from dustsep.workflows.components.scanning import Scanner
+from dustsep.workflows.components.setup import ComponentSetup, describe_plan, set_up
 from dustsep.workflows.config import Cg, RunConfig
 from dustsep.workflows.context import Context
-from dustsep.workflows.native import solve_native
-from dustsep.workflows.posteriors import sample_best
-from dustsep.workflows.refine import refine
 from dustsep.workflows.run_store import Run, run_store
-from dustsep.workflows.scanning import Scanner
 
 
 def fit_components(config: RunConfig, setup: ComponentSetup, run: Run, context: Context) -> None:
