@@ -1,5 +1,6 @@
 """The manual's commands and programs run as they are written."""
 
+import fnmatch
 import re
 import shlex
 from pathlib import Path
@@ -39,9 +40,19 @@ def test_programs(tmp_path, monkeypatch, capsys, cache, number):
     assert "nan" not in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
-def test_the_papers_commands_pass_every_check(cli, experiment):
-    assert cli(*experiment.split(), "dataset.nside=32", "task=check")[::2] == (0, "")
+def test_the_papers_commands(cli, tmp_path, experiment):
+    size = "dataset.nside=32" if "spider" in experiment else "dataset.nside=16"
+    assert cli(*experiment.split(), size, "sampler.draws=100", "output=run")[::2] == (0, "")
+    figures = {path.stem for path in tmp_path.glob("run/figures/*")}
+    assert figures or "task=check" in experiment
+    if experiment == "+experiment=hotcold":
+        named = re.findall(
+            r"`(\w+\*?)`(?=,? [`|]|, without)", PAGES["papers"].split("| The paper |")[1]
+        )
+        assert len(named) > 10
+        assert all(fnmatch.filter(figures, pattern) for pattern in named)
 
 
 def test_links_lead_somewhere():

@@ -216,7 +216,7 @@ X = np.linspace(0, 1, 50)
         ((X, X * 0 + 1, 0.1, 0.1), {}, "y is constant"),
         ((X, X, 0.1, -X), {}, "noise is negative"),
         ((X, X, 0, 0), {}, "no noise"),
-        ((X, "abc", 0.1, 0.1), {}, "arrays of numbers"),
+        ((X, "abc", 0.1, 0.1), {}, "y must be an array of numbers"),
         ((X, X, 0.1, 0.1), {"populations": 0}, "populations = 0"),
         ((X, X, 0.1, 0.1), {"scater": "none"}, "Did you mean scatter"),
     ],

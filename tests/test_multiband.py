@@ -174,3 +174,20 @@ def test_a_spatial_run_keeps_the_plain_fit_beside_it(run):
     assert (
         own["probability"].max("population").mean() > plain["probability"].max("population").mean()
     )
+
+
+def test_a_population_too_many_is_found_empty_and_the_rest_converge(run):
+    job = (
+        "model=multiband",
+        "dataset.nside=32",
+        "model.fit_rival=false",
+        "threads=2",
+    )
+    two, three = (run(*job, f"model.populations={count}")["multiband"] for count in (2, 3))
+    filled = three["probability"].sum("pixel").values > 5
+    assert (filled.sum(), bool(three["converged"])) == (2, True)
+    ours, theirs = three["posterior/slope"][:, :, filled], two["posterior/slope"]
+    assert (
+        abs(ours.values.mean((0, 1)) - theirs.values.mean((0, 1))) < 0.3 * theirs.values.std((0, 1))
+    ).all()
+    assert 5 < two["ln_evidence"] - three["ln_evidence"] < 20

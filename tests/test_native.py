@@ -3,7 +3,16 @@
 import healpy
 import numpy as np
 import pytest
-from helpers import assert_same_bits, coarser, configured, launch, needs_mpi, nested_map, random_alm
+from helpers import (
+    assert_same_bits,
+    coarser,
+    configured,
+    launch,
+    needs_mpi,
+    nested_map,
+    random_alm,
+    write_table,
+)
 
 import dustsep
 from dustsep import Band
@@ -227,3 +236,15 @@ def test_holes_converge_and_leave_no_wild_pixel(run, native_run, monkeypatch):
     assert offsets.notnull().mean() > 0.7
     assert offsets.max() < 3
     assert offsets.median() < 0.2
+
+
+def test_a_subtracted_maps_noise_is_counted(cli, run, tmp_path):
+    assert cli("task=simulate", "dataset.nside=16", "dataset.real_beams=true", "output=sky")[0] == 0
+    # Nothing but noise, in pixels of a quarter of the band's, and far above the band's own.
+    noise = np.random.default_rng(0).normal(0, 0.2, 12 * 32**2)
+    write_table(tmp_path / "sky/cib.fits", {"I": (noise, "MJy/sr")})
+    cib = "dataset.maps.cib={file:cib.fits,fwhm_arcmin:600,noise:{rms:0.2}}"
+    job = (*JOB, "dataset=simulated", cib, "dataset.bands.hfi545_1.subtract=[cib]")
+    native = run(*job, "sampler.map_draws=0", config_dir=tmp_path / "sky/conf")["native"]
+    reduced = (native["chi2"] / native["band_pixels"]).sel(band="hfi545_1")
+    assert 0.5 < reduced < 1.1  # smoothing to the band's beam leaves a little less than white noise

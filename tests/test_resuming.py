@@ -141,3 +141,32 @@ def test_a_simulation_resumes(cli, monkeypatch, tmp_path):
     )
     assert broken == whole
     assert len(whole) > 40
+
+
+INTERRUPTED = """
+import os, signal, threading
+import numpy as np
+import dustsep
+signal.signal(signal.SIGINT, signal.default_int_handler)
+x = np.random.default_rng(0).random(30_000)
+fit = lambda draws: dustsep.fit_mixture(x, x + np.sin(99 * x) / 99, 0, 0.01, draws=draws, threads={threads})
+fit(20)
+for delay in np.linspace(0.02, 0.6, 12):
+    threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        fit(1_000_000)
+    except KeyboardInterrupt:
+        print(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("threads", [1, 2])
+def test_ctrl_c_ends_a_call_from_python_and_its_threads(threads):
+    done = subprocess.run(
+        [sys.executable, "-c", INTERRUPTED.format(threads=threads)],
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, "True\n" * 12, "")

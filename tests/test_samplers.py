@@ -75,7 +75,9 @@ def test_importance_sampling_has_an_honest_error():
     )
     exact = gammaln(SHAPES).sum() - np.linalg.slogdet(MIXING)[1]
     results = [
-        importance_evidence(lambda z: log_gammas(z)[0], proposal, np.random.default_rng(seed))
+        importance_evidence(
+            lambda points: [log_gammas(z)[0] for z in points], proposal, np.random.default_rng(seed)
+        )
         for seed in range(60)
     ]
     pulls = [(result.log_value - exact) / result.error for result in results]

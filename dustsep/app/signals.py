@@ -1,7 +1,7 @@
 """Turning a signal into `KeyboardInterrupt`, at a moment when that is safe."""
 
-import os
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -9,18 +9,31 @@ from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-_RETRY_SECONDS = 0.005
+
+
+def _caller_of_numba(frame: FrameType | None) -> FrameType | None:
+    """The frame that called into Numba, if that is where this one runs."""
+    caller = None
+    for each, _ in traceback.walk_stack(frame):
+        if each.f_globals.get("__name__", "").startswith(("numba", "namedtuple_")):
+            caller = each.f_back
+    return caller
 
 
 @contextmanager
 def _handling(numbers: Sequence[int], act: Callable[[int], None]) -> Iterator[None]:
     def handle(number: int, frame: FrameType | None) -> None:
-        # Numba crashes if Python raises while it is boxing a kernel's result, so try again soon.
-        modules = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
-        if any(name.startswith(("numba", "namedtuple_")) for name in modules):
-            threading.Timer(_RETRY_SECONDS, os.kill, (os.getpid(), number)).start()
-        else:
+        if (caller := _caller_of_numba(frame)) is None:
+            return act(number)
+
+        # Numba crashes if Python raises while it is boxing a kernel's result. So, as a debugger
+        # would, stop at the caller's next line.
+        def on_return(*_: object) -> None:
+            sys.settrace(None)
             act(number)
+
+        caller.f_trace = on_return
+        return sys.settrace(lambda *_: None)
 
     before = {number: signal.signal(number, handle) for number in numbers}
     try:

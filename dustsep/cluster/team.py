@@ -1,7 +1,8 @@
 """The threads, and at times the ranks, that share one job's pixels."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
@@ -19,16 +20,30 @@ _PIECES_WORTH_A_THREAD = 4
 _PIECES_WORTH_A_MESSAGE = 12
 
 
+_task = threading.local()  # on a thread that runs an item of `Team.map`, `abandoned` is an Event
+
+
 @cache
 def _pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, thread_name_prefix="dustsep")
+
+
+def stop_if_abandoned() -> None:
+    """Long work calls this often, so that Ctrl-C or another thread's failure ends it too."""
+    if hasattr(_task, "abandoned") and _task.abandoned.is_set():
+        raise CancelledError
 
 
 class Team:
     """Runs work that releases the GIL on several threads, with results that ignore their number."""
 
     def __init__(self, threads: int = 1) -> None:
-        self.threads, self._ranks = threads, World()
+        self._threads, self._ranks = threads, World()
+
+    @property
+    def threads(self) -> int:
+        """One, inside work that `map` has already given to a thread."""
+        return 1 if hasattr(_task, "abandoned") else self._threads
 
     @contextmanager
     def spread_over(self, ranks: World) -> Iterator[None]:
@@ -40,10 +55,23 @@ class Team:
             self._ranks = World()
 
     def map(self, work: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
-        """`work` on each item, in order. `work` must not use the team itself."""
-        if self.threads == 1:
+        """`work` on each item, in order."""
+        items = list(items)
+        if self.threads == 1 or len(items) == 1 or self._ranks.size > 1:
             return [work(item) for item in items]
-        return list(_pool(self.threads).map(work, items))
+        abandoned = threading.Event()
+
+        def run(item: Item) -> Value:
+            _task.abandoned = abandoned
+            try:
+                return work(item)
+            finally:
+                del _task.abandoned
+
+        try:
+            return list(_pool(self.threads).map(run, items))
+        finally:
+            abandoned.set()
 
     def total(
         self,
@@ -51,6 +79,7 @@ class Team:
         pieces: int,
         shape: tuple[int, ...],
         also: Sequence[Array] = (),
+        least_share: int = _PIECES_WORTH_A_THREAD,
     ) -> Array:
         """Add partial sums in order. `work(first, last, partials)` fills `partials[first:last]`.
 
@@ -62,7 +91,7 @@ class Team:
         if is_spread := ranks.size > 1 and pieces >= _PIECES_WORTH_A_MESSAGE:
             first = pieces * ranks.rank // ranks.size
             count = pieces * (ranks.rank + 1) // ranks.size - first
-        shares = max(1, min(self.threads, count // _PIECES_WORTH_A_THREAD))
+        shares = max(1, min(self.threads, count // least_share))
         edges = [first + count * share // shares for share in range(shares + 1)]
         others = [
             _pool(self.threads).submit(work, edges[share], edges[share + 1], partials)
@@ -76,13 +105,13 @@ class Team:
         return partials[0] if pieces == 1 else np.asarray(partials.sum(axis=0))
 
     def total_of(self, piece: Callable[[int], Array], pieces: int, shape: tuple[int, ...]) -> Array:
-        """As `total`, for a function that returns one piece's sum."""
+        """As `total`, for a function that returns the sum of one large piece."""
 
         def work(first: int, last: int, partials: Array) -> None:
             for index in range(first, last):
                 partials[index] = piece(index)
 
-        return self.total(work, pieces, shape)
+        return self.total(work, pieces, shape, least_share=1)
 
 
 SERIAL = Team()

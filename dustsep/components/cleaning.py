@@ -13,7 +13,7 @@ from dustsep.physics.emission import Dust, Law
 from dustsep.settings import Array
 from dustsep.sky import sphere
 
-_PIECE = 1 << 14
+_PIECE = 1 << 12
 _SHARE_GHZ = 545.0
 
 
@@ -43,7 +43,8 @@ class CleanedSky:
         removed = whole * [not isinstance(self.laws[name], Dust) for name in problem.sky.free]
         products = (response[:, :, None] * response[:, None, :]).reshape(len(response), -1)
         values, variance = np.full((2, problem.group.pixel_count), np.nan)
-        for part in sphere.chunks(len(values), _PIECE):
+
+        def clean(part: slice) -> None:
             data, weight = band_rows(problem.pixels, part)
             good = (problem.pixels.flags[part] > 0) & (weight[members] > 0).all(axis=0)
             other = emission(problem, design, self.amplitude[:, part], part)[1]
@@ -51,6 +52,8 @@ class CleanedSky:
             values[part][good] = (scaled @ (data - other)[members])[good]
             variance[part][good] = scaled**2 @ (1 / weight[members][:, good])
             variance[part][good] += np.linalg.solve(normal, removed) @ (removed - 2 * whole)
+
+        problem.team.map(clean, sphere.chunks(len(values), _PIECE))
         return values, variance
 
     def share(self, component: str) -> Array:

@@ -9,7 +9,7 @@ from dustsep.components.problem import PointFit, Problem
 from dustsep.components.spectral import Profile, Space, default_parameters
 from dustsep.errors import UserError
 from dustsep.sampling.density import Gaussian
-from dustsep.sampling.maxima import Maximum
+from dustsep.sampling.maxima import Maximum, distinct
 from dustsep.settings import Array
 
 _STARTS = 16
@@ -80,13 +80,7 @@ def _are_apart(first: Array, second: Array) -> bool:
 
 
 def _distinct(maxima: Sequence[Maximum]) -> list[Maximum]:
-    kept: list[Maximum] = []
-    for each in sorted(maxima, key=lambda each: -each.log_density):
-        if np.isfinite(each.log_density) and all(
-            _are_apart(each.position, other.position) for other in kept
-        ):
-            kept.append(each)
-    return kept
+    return distinct(maxima, lambda kept, other: _are_apart(kept.position, other.position))
 
 
 def _rough_maxima(profile: Profile, starts: Sequence[Array]) -> list[Maximum]:

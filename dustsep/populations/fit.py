@@ -1,17 +1,19 @@
 """One mixture model's fit: its steps, which ranks can share, and what it finds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy.special import expit
 
+from dustsep.cluster.team import Team
 from dustsep.populations.coordinates import NAMES, Coordinates
-from dustsep.populations.likelihood import BRIGHT, FRACTION, LINK, TILT, VARIANCE
+from dustsep.populations.likelihood import BRIGHT, FRACTION, LINK, SLOPE, TILT, VARIANCE
 from dustsep.populations.posterior import LinePosterior
 from dustsep.populations.search import Search, nearest_labelling, search, slopes_by_direction
-from dustsep.sampling.density import Gaussian
-from dustsep.sampling.diagnostics import Diagnostics, diagnose
+from dustsep.sampling.density import Density, Gaussian
+from dustsep.sampling.diagnostics import EMPTY_POINTS, Diagnostics, diagnose
 from dustsep.sampling.evidence import Evidence, Proposal, importance_evidence
 from dustsep.sampling.hmc import Chain, Hmc, run_chain
 from dustsep.sampling.nested import Dynesty, Guide, nested_sample
@@ -19,7 +21,6 @@ from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 
 RIVAL_LOG_MASS = 10.0  # a maximum within this of the best is a rival
-_EMPTY_POINTS = 5.0
 _PILED_SIGMAS = 2.0
 SHARE_DRAWS = 200
 
@@ -47,7 +48,17 @@ class MixtureFit:
     @property
     def empty(self) -> Array:
         """Which populations hold next to no points."""
-        return self.probability[: self.draws["slope"].shape[-1]].sum(axis=1) < _EMPTY_POINTS
+        return self.probability[: self.draws["slope"].shape[-1]].sum(axis=1) < EMPTY_POINTS
+
+
+def densities(density: Density, team: Team) -> Callable[[Array], Array]:
+    """The log density at each of many positions."""
+
+    def of_all(positions: Array) -> Array:
+        parts = np.array_split(positions, team.threads)
+        return np.concatenate(team.map(lambda part: [density(z)[0] for z in part], parts))
+
+    return of_all
 
 
 def _at_bounds(coordinates: Coordinates, positions: Array) -> list[str]:
@@ -108,7 +119,10 @@ class MixtureJob:
         proposal = self._proposal(found, posterior and posterior[0])
         random = self._stream("evidence")
         return importance_evidence(
-            lambda z: self.posterior(z)[0], proposal, random, posterior=posterior
+            densities(self.posterior, self.posterior.team_for(self.posterior.team.threads)),
+            proposal,
+            random,
+            posterior=posterior,
         )
 
     def nested(self, found: Search) -> tuple[Array, Evidence]:
@@ -141,9 +155,7 @@ class MixtureJob:
 
     def _by_slope(self, positions: Array) -> Array:
         """The indices of z that put the mean slopes in rising order."""
-        slopes = self.coordinates.values(positions)["slope"].reshape(
-            -1, self.posterior.model.populations
-        )
+        slopes = np.concatenate(self.coordinates.tables(positions))[:, :-1, SLOPE]
         return self.coordinates.reordering(np.argsort(slopes.mean(axis=0)))
 
     def _sample(self, found: Search, chains: Sequence[Chain]) -> tuple[Array, Evidence, bool]:
@@ -206,4 +218,5 @@ class MixtureJob:
     def run(self) -> MixtureFit:
         found = self.search()
         count = self.sampler.chains if isinstance(self.sampler, Hmc) else 0
-        return self.finish(found, [self.chain(found, index) for index in range(count)])
+        chains = self.posterior.team_for(count).map(partial(self.chain, found), range(count))
+        return self.finish(found, chains)

@@ -12,7 +12,7 @@ from dustsep.settings import Array
 from dustsep.sky.arrays import numbers
 
 _SAMPLE = 20_000
-_LEVELS = 256
+_LEVELS = 64
 _MAD_TO_SIGMA = 1.4826
 
 

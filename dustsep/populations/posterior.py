@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dustsep.cluster.team import SERIAL, Team
+from dustsep.cluster.team import SERIAL, Team, stop_if_abandoned
 from dustsep.errors import UserError
 from dustsep.kernels.lanes import WIDTH
 from dustsep.populations.coordinates import Coordinates, chain_rule, log_density
@@ -13,6 +13,7 @@ from dustsep.settings import Array
 
 _PIECE = (1 << 15) // WIDTH  # groups of points in one partial sum
 _MIN_PIECES = 8
+_WORTH_A_THREAD = 25_000  # points × lines; with fewer, threads only fight over the GIL
 _OUTLIER_WIDTH = 10.0  # times the scatter about the rough line
 
 
@@ -62,7 +63,16 @@ class LinePosterior:
         width = _OUTLIER_WIDTH * scatter * np.sqrt(self.points.stretch(slope))
         return 1 / (np.pi * width * (1 + distance**2))
 
+    def team_for(self, tasks: int) -> Team:
+        """Who should share this many tasks that each call the density over and over."""
+        is_split_inside = (
+            len(self.sample.values) >= _MIN_PIECES * _PIECE and self.team.threads > tasks
+        )
+        is_light = len(self.points) * self.model.populations < _WORTH_A_THREAD
+        return SERIAL if is_light or is_split_inside else self.team
+
     def _evaluate(self, z: Array, prior: float) -> tuple[float, Array]:
+        stop_if_abandoned()
         groups, layout = len(self.sample.values), self.coordinates.layout
         if groups < _MIN_PIECES * _PIECE:
             return log_density(z, layout, self.sample, prior)

@@ -17,7 +17,7 @@ from dustsep.populations.likelihood import (
 )
 from dustsep.populations.posterior import LinePosterior
 from dustsep.sampling.density import Density, Gaussian
-from dustsep.sampling.maxima import Maximum, climb
+from dustsep.sampling.maxima import Maximum, climb, distinct
 from dustsep.settings import Array
 
 _THINNED = 4096  # points that the starts are climbed on
@@ -97,14 +97,9 @@ def nearest_labelling(
 
 
 def _distinct(coordinates: Coordinates, maxima: Sequence[Maximum]) -> list[Maximum]:
-    kept: list[Maximum] = []
-    for maximum in sorted(maxima, key=lambda each: -each.log_density):
-        distances = (
-            nearest_labelling(coordinates, other.shape, maximum.position[None])[1] for other in kept
-        )
-        if np.isfinite(maximum.log_density) and all(distance > _SAME for distance in distances):
-            kept.append(maximum)
-    return kept
+    return distinct(
+        maxima, lambda kept, other: kept.distance(other.position[coordinates.relabellings]) > _SAME
+    )
 
 
 def _climb_closely(density: Density, posterior: LinePosterior, start: Array) -> Maximum:

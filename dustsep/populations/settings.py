@@ -59,11 +59,14 @@ class Lines(Settings):
         return f"k{self.populations}{scatter[self.scatter]}{extras}{'_trend' * self.has_trend}"
 
     @property
-    def rivals(self) -> list["Lines"]:
-        """One population whose slope varies, which must be beaten before several are claimed; and
-        fractions that follow x, which show whether constant ones have biased the lines."""
-        one = self.model_copy(update={"populations": 1, "scatter": "proportional"})
-        return [one, self.model_copy(update={"fraction_trend": True})]
+    def rival(self) -> "Lines":
+        """One population whose slope varies, which must be beaten before several are claimed."""
+        return self.model_copy(update={"populations": 1, "scatter": "proportional"})
+
+    @property
+    def with_trend(self) -> "Lines":
+        """It shows whether constant fractions have biased the lines."""
+        return self.model_copy(update={"fraction_trend": True})
 
 
 class Variation(Settings):
@@ -122,13 +125,23 @@ class Mixture(Lines):
     def main(self) -> Lines:
         return Lines(**{name: getattr(self, name) for name in Lines.model_fields})
 
-    def models(self) -> dict[str, Lines]:
-        """The main model, those to compare with it, and the rivals, by their labels."""
+    def _asked(self) -> dict[str, Lines]:
         main = self.main
         others = [
             main.model_copy(update=each.model_dump(exclude_none=True)) for each in self.compare
         ]
-        return {model.label: model for model in [main, *others] + main.rivals * self.fit_rival}
+        return {model.label: model for model in (main, *others)}
+
+    def models(self) -> dict[str, Lines]:
+        """The main model, those to compare with it, and the rivals, by their labels."""
+        rivals = (self.main.rival, self.main.with_trend) if self.fit_rival else ()
+        return self._asked() | {model.label: model for model in rivals}
+
+    @property
+    def trend_rival(self) -> str | None:
+        """Its label, if the model with a trend is there only as a rival."""
+        label = self.main.with_trend.label
+        return None if label in self._asked() else label
 
     @property
     def featured_pair(self) -> tuple[str, str]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from dustsep.cluster.team import stop_if_abandoned
 from dustsep.kernels.jit import inline, kernel
 from dustsep.kernels.lanes import WIDTH
 from dustsep.populations.coordinates import chain_rule
@@ -132,12 +133,14 @@ class SpatialChain:
         for line, sample in enumerate(self._samples):
             sample.values[:, COUNTS] = padded == line
 
+    @np.errstate(over="ignore", invalid="ignore")
     def run(self, settings: Hmc, widths: Array) -> tuple[Array, Array, int]:
         """The lines' positions, the couplings, and the divergences."""
         positions = np.empty((settings.draws, len(self.z)))
         couplings = np.empty(settings.draws)
         divergences = 0
         for draw in range(-settings.warmup, settings.draws):
+            stop_if_abandoned()
             self.relabel()
             if draw in (-settings.warmup, -settings.warmup // 2):
                 walker = Walker(
@@ -164,10 +167,10 @@ def with_spatial_prior(
         SpatialChain(posterior, around, fit.shape.centre, each)
         for each in random.spawn(settings.chains)
     ]
-    with np.errstate(over="ignore", invalid="ignore"):
-        positions, couplings, divergences = map(
-            np.array, zip(*(chain.run(settings, fit.shape.root) for chain in chains), strict=True)
-        )
+    runs = posterior.team_for(len(chains)).map(
+        lambda chain: chain.run(settings, fit.shape.root), chains
+    )
+    positions, couplings, divergences = map(np.array, zip(*runs, strict=True))
     draws = posterior.coordinates.values(positions) | {"coupling": couplings}
     fitted = [*fit.fitted, "coupling"]
     quantities = np.concatenate(

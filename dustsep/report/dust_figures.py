@@ -1,14 +1,17 @@
 """The dust itself: the hot/cold paper's Figures 4, 5, 9, 10, 11, 14 to 19 and 20."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
-from xarray import Dataset, DataTree
+from xarray import DataArray, Dataset, DataTree
 
 from dustsep.report.drawing import COLOURS, Picture, log_axis, picture
 from dustsep.report.sky_figures import colour_scale, displayed, map_figure, panel_figure
-from dustsep.report.text import unit_label
+from dustsep.report.text import with_unit
+from dustsep.settings import Array
 
 _SIZE = (4.45, 3.6)
 _PANELS_ACROSS = 5
@@ -89,15 +92,8 @@ def _tracer_pictures(dust: Dataset) -> list[Picture]:
     """Each free dust map with the tracer that it follows best."""
     pictures, tracers = [], list(dust["tracer"].values)
     for name in dust["dust_map"].values if tracers else ():
-        tracer = tracers[
-            int(
-                np.argmax(
-                    np.nan_to_num(
-                        dust["correlation_matrix"].sel(map=name, other_map=tracers).values
-                    )
-                )
-            )
-        ]
+        matches = dust["correlation_matrix"].sel(map=name, other_map=tracers).values
+        tracer = tracers[np.nan_to_num(matches).argmax()]
         unit = "1e20 cm⁻²" if tracer == "hi" else "its own unit"
         figure = map_figure(
             tracer, displayed(dust["tracer_map"].sel(tracer=tracer)), "" if tracer != "hi" else unit
@@ -130,63 +126,42 @@ def _single_pictures(tree: DataTree) -> list[Picture]:
     return pictures
 
 
-def _kept_pictures(tree: DataTree, dust_maps: list[str]) -> list[Picture]:
-    pictures = []
+def _panel_places(kept: DataArray) -> Array:
+    """Where maps were kept, at a few values of each axis, evenly."""
+    sample = kept.isel(pixel=slice(0, None, max(1, kept.sizes["pixel"] // 12))).values
+    places = np.argwhere(np.isfinite(sample).any(axis=-1))
+    for axis in range(places.shape[1]) if len(places) else ():
+        values = np.unique(places[:, axis])
+        shown = values[np.linspace(0, len(values) - 1, _PANELS_ACROSS).round().astype(int)]
+        places = places[np.isin(places[:, axis], shown)]
+    return places[np.lexsort(places.T)][: _PANELS_ACROSS**2]
+
+
+def _kept_figure(kept: DataArray, places: Array) -> Figure:
+    maps = [kept[tuple(place)] for place in places]
+    panels = [
+        (", ".join(f"{float(each[axis]):.5g}" for axis in kept.dims[:-1]), displayed(each))
+        for each in maps
+    ]
+    norm, colours = colour_scale(panels[len(panels) // 2][1])
+    norm.vmin = min(norm.vmin or 0, 0)
+    scale = (
+        norm,
+        colormaps[colours].with_extremes(under="cyan") if colours == "inferno" else colours,
+    )
+    columns = max(2, len(np.unique(places[:, 0])))
+    return panel_figure(panels, columns, with_unit(str(kept.name), kept.units), scale)
+
+
+def _kept_pictures(tree: DataTree, dust_maps: list[str]) -> Iterator[Picture]:
     for scan, node in tree["kept"].children.items() if "kept" in tree.children else ():
         for name in dust_maps:
             kept = node.to_dataset()[name]
-            axes = [str(axis) for axis in kept.dims[:-1]]
-            places = np.argwhere(
-                np.isfinite(
-                    kept.isel(pixel=slice(0, None, max(1, kept.sizes["pixel"] // 12))).values
-                ).any(axis=-1)
-            )
-            for axis in range(len(axes)):  # a few values of each axis, evenly
-                values = np.unique(places[:, axis])
-                places = (
-                    places[
-                        np.isin(
-                            places[:, axis],
-                            values[
-                                np.linspace(0, len(values) - 1, _PANELS_ACROSS).round().astype(int)
-                            ],
-                        )
-                    ]
-                    if len(values)
-                    else places
+            if len(places := _panel_places(kept)):
+                caption = (
+                    f"{name} at each ({', '.join(map(str, kept.dims[:-1]))}). Cyan is below zero."
                 )
-            if not len(places := places[np.lexsort(places.T)][: _PANELS_ACROSS**2]):
-                continue
-            panels = [
-                (
-                    ", ".join(
-                        f"{float(kept[axis][index]):.5g}"
-                        for axis, index in zip(axes, place, strict=True)
-                    ),
-                    displayed(kept[tuple(place)]),
-                )
-                for place in places
-            ]
-            norm, colours = colour_scale(panels[len(panels) // 2][1])
-            scale = (
-                norm,
-                colormaps[colours].with_extremes(under="cyan") if colours == "inferno" else colours,
-            )
-            norm.vmin = min(norm.vmin or 0, 0)
-            figure = panel_figure(
-                panels,
-                max(2, len(np.unique(places[:, 0]))),
-                f"{name} ({unit_label(kept.units)})",
-                scale,
-            )
-            pictures.append(
-                picture(
-                    f"kept_{scan}_{name}",
-                    f"{name} at each ({', '.join(axes)}). Cyan is below zero.",
-                    figure,
-                )
-            )
-    return pictures
+                yield picture(f"kept_{scan}_{name}", caption, _kept_figure(kept, places))
 
 
 def dust_sections(tree: DataTree) -> dict[str, list[Picture]]:
@@ -207,7 +182,7 @@ def dust_sections(tree: DataTree) -> dict[str, list[Picture]]:
             panels, 2, "share of the dust at 545 GHz", (Normalize(-0.8, 0.8), "RdBu_r")
         )
         pictures.append(picture("shares", "Each component's part in all the dust.", figure))
-    kept = _kept_pictures(tree, list(dust["dust_map"].values))
+    kept = list(_kept_pictures(tree, list(dust["dust_map"].values)))
     return {
         "Dust and its tracers": pictures,
         "One modified blackbody": _single_pictures(tree),

@@ -8,6 +8,7 @@ from xarray import Dataset, DataTree
 from dustsep.report.chain_figures import corner_figure, trace_figure
 from dustsep.report.drawing import Picture, log_axis, picture
 from dustsep.report.sky_figures import displayed, panel_figure
+from dustsep.report.text import parameter_label
 from dustsep.sky import harmonics, sphere
 
 _SMOOTHING_ARCMIN = 120.0
@@ -81,7 +82,11 @@ def _horns(residuals: Dataset) -> Figure:
 def _chain_pictures(tree: DataTree) -> list[Picture]:
     best = tree["best"].to_dataset()
     posterior = tree["posterior"].to_dataset()
-    draws = {str(name): values.values for name, values in posterior.items() if values.ndim == 2}
+    draws = {
+        parameter_label(str(name), values.units): values.values
+        for name, values in posterior.items()
+        if values.ndim == 2
+    }
     gains = {
         f"gain {name}": posterior["gain"].sel(band=name).values
         for name in best["band"].values[best["gain_rms"].values > 0][:4]

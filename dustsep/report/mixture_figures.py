@@ -9,19 +9,20 @@ from xarray import Dataset, DataTree
 
 from dustsep.report.chain_figures import corner_figure, trace_figure
 from dustsep.report.drawing import COLOURS, Picture, log_axis, picture
-from dustsep.report.mixture_findings import HOT_SHARE_CAUTION, models_of, pair_label, pairs_in
+from dustsep.report.mixture_findings import (
+    HOT_SHARE_CAUTION,
+    models_of,
+    pair_label,
+    pairs_in,
+    preferred,
+)
 from dustsep.report.sky_figures import displayed, map_figure
-from dustsep.report.text import unit_label
+from dustsep.report.text import with_unit
 from dustsep.settings import Array
 
 _POINTS_SHOWN = 12_000
 _SIGMA_LIMIT = 3.0
 _TWO = LinearSegmentedColormap.from_list("two", [COLOURS[0], "white", COLOURS[1]])
-
-
-def _axis_label(name: str, variable: Any) -> str:
-    unit = unit_label(variable.units)
-    return name + f" ({unit})" * bool(unit)
 
 
 def _scatter(title: str, data: Dataset, node: DataTree) -> Figure:
@@ -55,8 +56,8 @@ def _scatter(title: str, data: Dataset, node: DataTree) -> Figure:
     place = (ends[1] - 0.06 * np.ptp(ends), np.dot(bottom.get_ylim(), [0.87, 0.13]))
     bottom.errorbar(*place, np.median(sigma_y), np.median(sigma_x), color="0.3", linewidth=1)
     top.legend(loc="upper left", fontsize=8, frameon=False)
-    top.set(title=title, ylabel=_axis_label(data.attrs["y"], data["y"]), xticklabels=[])
-    bottom.set(xlabel=_axis_label(data.attrs["x"], data["x"]), ylabel="less the main line")
+    top.set(title=title, ylabel=with_unit(data.attrs["y"], data["y"].units), xticklabels=[])
+    bottom.set(xlabel=with_unit(data.attrs["x"], data["x"].units), ylabel="less the main line")
     return figure
 
 
@@ -134,13 +135,13 @@ def _spectra(spectra: Dataset) -> Figure:
 def _parameter_draws(node: DataTree) -> dict[str, Array]:
     posterior, draws = node["posterior"].to_dataset(), {}
     for name in node.attrs["fitted"]:
-        values = posterior[name].values
+        values, units = posterior[name].values, posterior[name].units
         if values.ndim == 2:
             draws[name] = values
         else:
             draws |= {
-                f"{name} {index}": values[..., index]
-                for index in range(name == "fraction", values.shape[2])
+                with_unit(f"{name} {index}", units).replace(" (", "\n(", 1): values[..., index]
+                for index in range(name in ("fraction", "tilt"), values.shape[2])
             }
     return draws
 
@@ -188,7 +189,13 @@ def mixture_sections(tree: DataTree) -> dict[str, list[Picture]]:
         caption = (
             "Pixels coloured by their probabilities, with the fitted lines and the median noise."
         )
-        lines.append(picture(f"lines_{name}", caption, _scatter(label, own, node)))
+        lines.append(
+            picture(
+                f"lines_{name}",
+                caption,
+                _scatter(label, own, preferred(node, models_of(tree, name))),
+            )
+        )
         if node.sizes["population"] > 1:
             caption = "Significance by Eq. 6: 3σ means a probability of 0.9."
             maps.append(

@@ -5,9 +5,9 @@ from itertools import combinations
 import numpy as np
 from xarray import Dataset, DataTree
 
+from dustsep.report.claims import beats, stored_evidence, verdict
 from dustsep.report.text import Findings, TextTable, with_error
 
-DECISIVE = 5.0  # in ln Z, beyond three times the error
 _COHERENT_COUPLING = 0.05
 _OUTLIER_VARIANCE, _OUTLIER_FRACTION = 25.0, 0.1
 
@@ -57,6 +57,7 @@ def _parameter_rows(name: str, node: DataTree) -> list[list[str]]:
         rows.append(
             [
                 pair_label(name) * (population == 0).item(),
+                node.attrs["label"] * (population == 0).item(),
                 str(population),
                 summary(slope),
                 f"{min(ends):.4g} to {max(ends):.4g}" * bool(is_wide),
@@ -82,29 +83,29 @@ def _outlier_like(own: Dataset) -> np.ndarray:
 
 def claim(node: DataTree, models: dict[str, DataTree]) -> tuple[bool, str]:
     """Whether the pair shows several populations, and why or why not."""
-    count = node.sizes["population"]
-    singles = {name: each for name, each in models.items() if each.sizes["population"] == 1}
-    if count == 1:
-        return False, "one population was fitted"
-    if not any(each.attrs["scatter"] == "proportional" for each in singles.values()):
-        return False, "no claim: the one-population rival was not fitted"
-    name, rival = max(singles.items(), key=lambda item: float(item[1]["ln_evidence"]))
-    gap = float(node["ln_evidence"]) - float(rival["ln_evidence"])
-    error = np.hypot(float(node["ln_evidence_error"]), float(rival["ln_evidence_error"]))
-    against = f"Δln Z = {gap:+,.1f} against {name}"
-    if gap < DECISIVE + 3 * error:
-        return False, f"no evidence for {count} populations: {against}"
+    singles = {
+        name: stored_evidence(each)
+        for name, each in models.items()
+        if each.sizes["population"] == 1
+    }
     doubts = {
         "a population is empty": node["empty"].any(),
         "the fit has not converged": not node["converged"],
         "a prior bound is reached": node.attrs["at_bounds"],
         "a population may be outliers": len(_outlier_like(node.to_dataset())),
+        "there is one slope, with scatter that is not Gaussian": not _slopes_differ(
+            node["posterior"].to_dataset()
+        ),
     }
-    if doubt := next((text for text, applies in doubts.items() if applies), None):
-        return False, f"no claim, as {doubt}: {against}"
-    if not _slopes_differ(node["posterior"].to_dataset()):
-        return False, f"one slope, with scatter that is not Gaussian: {against}"
-    return True, f"{count} populations: {against}"
+    return verdict(node.sizes["population"], stored_evidence(node), singles, doubts)
+
+
+def preferred(node: DataTree, models: dict[str, DataTree]) -> DataTree:
+    """The fit to quote: that with fractions that follow x, if it is sound and wins."""
+    trend = models.get(f"{node.attrs['label']}_trend")
+    if trend is None or "coupling" in node or not trend["converged"] or trend["empty"].any():
+        return node
+    return trend if beats(stored_evidence(trend), stored_evidence(node)) else node
 
 
 def _faults(node: DataTree) -> list[str]:
@@ -169,14 +170,14 @@ def _evidence_tables(tree: DataTree, pairs: list[str]) -> tuple[TextTable, TextT
 def _add_sky_tests(name: str, own: Dataset, findings: Findings, rows: list[list[str]]) -> None:
     if "coupling" in own:
         coupling, rms = float(own["coupling"]), float(own["coupling_rms"])
-        verdict = (
+        finding = (
             "neighbours share labels"
             if coupling > max(_COHERENT_COUPLING, 4 * rms)
             else "the labels show no coherence"
         )
         findings.statements.append(
             f"{pair_label(name)}: the spatial prior's coupling is {with_error(coupling, rms)}, "
-            f"so {verdict}."
+            f"so {finding}."
         )
     if missing := int(own["missing_points"]):
         findings.statements.append(
@@ -231,12 +232,19 @@ def add_mixture_findings(tree: DataTree, findings: Findings) -> None:
     if not pairs:
         return
     verdicts, parameters, correlations = [], [], list[list[str]]()
+    replaced: list[list[str]] = []
     for name, node in pairs.items():
-        own = node.to_dataset()
-        verdicts.append(
-            [pair_label(name), claim(node, models_of(tree, name))[1], _coherence_text(own)]
-        )
-        parameters += _parameter_rows(name, node)
+        own, models = node.to_dataset(), models_of(tree, name)
+        verdicts.append([pair_label(name), claim(node, models)[1], _coherence_text(own)])
+        quoted = preferred(node, models)
+        parameters += _parameter_rows(name, quoted)
+        if quoted is not node:
+            replaced += _parameter_rows(name, node)
+            findings.cautions += [
+                f"{pair_label(name)}, with a trend: {fault}."
+                for fault in _faults(quoted)
+                if fault not in _faults(node)
+            ]
         findings.cautions += [f"{pair_label(name)}: {fault}." for fault in _faults(node)]
         _add_sky_tests(name, own, findings, correlations)
     if (share := float(own["independent_points"] / own["points"])) < 0.99:
@@ -244,12 +252,18 @@ def add_mixture_findings(tree: DataTree, findings: Findings) -> None:
             f"Pixels share a beam, so each counts as {share:.2f} in errors and evidence."
         )
     brief, full = _evidence_tables(tree, list(pairs))
-    headings = ["pair", "pop.", "slope", "scatter in x or y", "offset", "√V", "fraction"]
+    headings = ["pair", "model", "pop.", "slope", "scatter in x or y", "offset", "√V", "fraction"]
     findings.tables += [
         TextTable("Populations", ["pair", "finding", "coherence of neighbours"], verdicts),
         TextTable("Lines", headings, parameters),
         brief,
     ]
+    if replaced:
+        findings.details.append(TextTable("Lines with constant fractions", headings, replaced))
+        findings.statements.append(
+            "A model named _trend has fractions that follow x. Where it wins, constant fractions bias "
+            "the lines, so its own are shown, from /mixture_models."
+        )
     findings.details.append(full)
     if correlations:
         headings = ["pair", "map", "Pearson's r", "rms when rotated", "p"]

@@ -1,42 +1,49 @@
 """The findings of a multiband fit."""
 
+from collections.abc import Iterator
 from itertools import combinations
 
 import numpy as np
 from xarray import Dataset, DataTree
 
-from dustsep.report.mixture_findings import DECISIVE, summary
+from dustsep.report.claims import stored_evidence, verdict
+from dustsep.report.mixture_findings import summary
 from dustsep.report.text import Findings, TextTable, with_error
+from dustsep.sampling.diagnostics import EMPTY_POINTS
 
-_EMPTY_POINTS = 5
 _SLOPE_SIGMAS = 4.0
 
 
-def _claim(own: Dataset, draws: Dataset) -> str:
-    count, names = own.sizes["population"], list(own["model"].values)
-    if count == 1 or "k1_proportional" not in names:
-        return (
-            "one population was fitted"
-            if count == 1
-            else "no claim: the one-population rival was not fitted"
-        )
-    rival = 1 + int(own["model_ln_evidence"].values[1:].argmax())
-    gap = float(own["ln_evidence"] - own["model_ln_evidence"][rival])
-    error = np.hypot(float(own["ln_evidence_error"]), float(own["model_ln_evidence_error"][rival]))
-    against = f"Δln Z = {gap:+,.1f} against {names[rival]}"
-    if gap < DECISIVE + 3 * error:
-        return f"no evidence for {count} populations: {against}"
-    if (own["probability"].sum("pixel") < _EMPTY_POINTS).any():
-        return f"no claim, as a population is empty: {against}"
-    if not own["converged"]:
-        return f"no claim, as the fit has not converged: {against}"
+def _slopes_differ(draws: Dataset) -> bool:
     slopes = np.swapaxes(np.concatenate(draws["slope"].values), 0, 1)
-    if not all(
-        (abs((a - b).mean(axis=0)) > _SLOPE_SIGMAS * (a - b).std(axis=0)).any()
-        for a, b in combinations(slopes, 2)
-    ):
-        return f"no claim, as populations share their slopes, and differ in scatter or offset: {against}"
-    return f"{count} populations: {against}"
+    gaps = (a - b for a, b in combinations(slopes, 2))
+    return all((abs(gap.mean(axis=0)) > _SLOPE_SIGMAS * gap.std(axis=0)).any() for gap in gaps)
+
+
+def _claim(own: Dataset, draws: Dataset, is_empty: np.ndarray) -> str:
+    singles = {
+        label: stored_evidence(own.sel(model=label), "model_") for label in own["model"].values[1:]
+    }
+    doubts = {
+        "a population is empty": is_empty.any(),
+        "the fit has not converged": not own["converged"],
+        "populations share their slopes, and differ in scatter or offset": not _slopes_differ(
+            draws
+        ),
+    }
+    return verdict(len(is_empty), stored_evidence(own), singles, doubts)[1]
+
+
+def _cautions(own: Dataset, draws: Dataset, ranges: dict[str, list[float]]) -> Iterator[str]:
+    if not own["converged"]:
+        yield f"The chains have not converged (R̂ = {float(own['r_hat']):.3f}); raise sampler.draws."
+    if own["rival_maxima"]:
+        yield "Another maximum lies within 10 of the best in ln Z."
+    dof = own.sizes["band"] - 2
+    if (own["spectrum_chi2"] > dof + 5 * np.sqrt(2 * dof + 1)).any():
+        yield "One modified blackbody fits a population's slopes poorly, so its T and β errors are widened."
+    if any(np.isin(draws[key], ranges[f"{key}_range"]).any() for key in ("T", "beta")):
+        yield "A population's T or β reaches an end of its range under model.spectra."
 
 
 def add_multiband_findings(tree: DataTree, findings: Findings) -> None:
@@ -44,8 +51,9 @@ def add_multiband_findings(tree: DataTree, findings: Findings) -> None:
         return
     own = tree["multiband"].to_dataset()
     draws = tree["multiband/posterior"].to_dataset().load()
+    is_empty = own["probability"].sum("pixel").values < EMPTY_POINTS
     findings.statements.append(
-        f"All bands at once, on {int(own['points']):,} pixels: {_claim(own, draws)}."
+        f"All bands at once, on {int(own['points']):,} pixels: {_claim(own, draws, is_empty)}."
     )
     each = [draws.isel(population=index) for index in range(own.sizes["population"])]
     dof = own.sizes["band"] - 2
@@ -80,17 +88,5 @@ def add_multiband_findings(tree: DataTree, findings: Findings) -> None:
             [[name, with_error(*values)] for name, *values in evidence],
         ),
     ]
-    spectra = tree.attrs["config"]["model"]["spectra"]
-    faults = {
-        f"The chains have not converged (R̂ = {float(own['r_hat']):.3f}); raise sampler.draws.": not own[
-            "converged"
-        ],
-        "Another maximum lies within 10 of the best in ln Z.": own["rival_maxima"],
-        "One modified blackbody fits a population's slopes poorly, so its T and β errors are widened.": (
-            own["spectrum_chi2"] > dof + 5 * np.sqrt(2 * dof + 1)
-        ).any(),
-        "A population's T or β reaches an end of its range under model.spectra.": any(
-            np.isin(draws[key], spectra[f"{key}_range"]).any() for key in ("T", "beta")
-        ),
-    }
-    findings.cautions += [text for text, applies in faults.items() if applies]
+    ranges = tree.attrs["config"]["model"]["spectra"]
+    findings.cautions += _cautions(own, draws.isel(population=~is_empty), ranges)

@@ -15,7 +15,7 @@ from dustsep.report.fit_figures import fit_sections
 from dustsep.report.mixture_figures import mixture_sections
 from dustsep.report.multiband_figures import multiband_pictures
 from dustsep.report.scan_figures import scan_pictures
-from dustsep.report.sky_figures import component_pictures, native_pictures
+from dustsep.report.sky_figures import component_pictures, mask_picture, native_pictures
 from dustsep.report.text import Findings
 
 REPORT_NAME = "report.html"
@@ -28,7 +28,7 @@ def _sections(tree: DataTree) -> dict[str, list[Picture]]:
         "Maps at native resolution": native_pictures(tree),
     }
     if tree.attrs["status"] == "complete" and "maps" in tree.children:
-        sections["Maps at the best point"] = component_pictures(tree)
+        sections["Maps at the best point"] = [*component_pictures(tree), mask_picture(tree)]
         sections |= dust_sections(tree) | fit_sections(tree)
     return {title: pictures for title, pictures in sections.items() if pictures}
 

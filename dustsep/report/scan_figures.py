@@ -11,15 +11,14 @@ from xarray import Dataset, DataTree
 
 from dustsep.report.component_findings import scans_in
 from dustsep.report.drawing import Picture, picture, plain_numbers
-from dustsep.report.text import unit_label
+from dustsep.report.text import parameter_label
 from dustsep.settings import Array
 
 _SIZE = (4.45, 3.6)
 
 
 def _label(scan: Dataset, axis: str) -> str:
-    unit = unit_label(scan[axis].units)
-    return axis.replace("_beta", " β").replace("_", " ") + f" ({unit})" * bool(unit)
+    return parameter_label(axis, scan[axis].units)
 
 
 def _edges(centres: Array) -> Array:

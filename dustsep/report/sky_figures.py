@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.colors import AsinhNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -18,6 +19,7 @@ from dustsep.sky import sphere
 _WIDTH = 480
 _MAX_NSIDE = 128
 _PATCH_SHARE = 0.15
+_MASK_USES = {"region": "χ²", "gain": "gains", "monopole": "monopoles"}
 
 
 @lru_cache(maxsize=4)
@@ -168,6 +170,20 @@ def component_pictures(tree: DataTree) -> list[Picture]:
         picture(f"map_{name}", caption, map_figure(name, displayed(maps[name]), maps[name].units))
         for name, caption in captions.items()
     ]
+
+
+def mask_picture(tree: DataTree) -> Picture:
+    """The hot/cold paper's Figure 1."""
+    masks = tree["masks"].to_dataset()
+    count = np.sum([displayed(masks[name]) > 0.5 for name in masks], axis=0)
+    scale = Normalize(-0.5, 3.5), colormaps["cividis"].resampled(4)
+    figure = map_figure(
+        "masks", count.astype(float), "masks keep it", scale, {n: str(n) for n in range(4)}
+    )
+    kept = ", ".join(
+        f"{masks[name].values.mean():.0%} for {use}" for name, use in _MASK_USES.items()
+    )
+    return picture("masks", f"The sky that is kept: {kept}.", figure)
 
 
 def native_pictures(tree: DataTree) -> list[Picture]:

@@ -8,7 +8,9 @@ import matplotlib
 from matplotlib.figure import Figure
 from xarray import DataTree
 
+from dustsep.report.claims import stored_evidence
 from dustsep.report.drawing import COLOURS, STYLE, Picture, picture
+from dustsep.report.mixture_findings import models_of, pairs_in, preferred
 from dustsep.report.page import write_page
 from dustsep.report.text import Findings, TextTable, unit_label, with_error
 from dustsep.results.export import write_csv
@@ -39,16 +41,15 @@ def _measures(tree: DataTree) -> dict[str, Measure]:
             unit = unit_label(best[name].units)
             measure = Measure(float(best[name]), float(best["parameter_rms"][index]))
             found[f"{name} [{unit}]" if unit else name] = measure
-    for pair, node in tree["mixture"].children.items() if "mixture" in tree.children else ():
-        found[f"{pair} ln Z"] = Measure(
-            float(node.dataset["ln_evidence"]), float(node.dataset["ln_evidence_error"])
-        )
-        for index, draws in enumerate(node["posterior"].to_dataset()["slope"].values.T):
+    for pair, node in pairs_in(tree).items():
+        found[f"{pair} ln Z"] = Measure(*stored_evidence(node))
+        quoted = preferred(node, models_of(tree, pair))
+        for index, draws in enumerate(quoted["posterior"].to_dataset()["slope"].values.T):
             found[f"{pair} slope {index}"] = Measure(float(draws.mean()), float(draws.std()))
     if "multiband" in tree.children:
         own = tree["multiband"].to_dataset()
         posterior = tree["multiband/posterior"].to_dataset()
-        found["ln Z"] = Measure(float(own["ln_evidence"]), float(own["ln_evidence_error"]))
+        found["ln Z"] = Measure(*stored_evidence(own))
         for name in ("T", "beta"):
             for index, draws in enumerate(posterior[name].values.T):
                 found[f"{name} {index}"] = Measure(float(draws.mean()), float(draws.std()))

@@ -43,3 +43,11 @@ def with_error(value: float, error: float) -> str:
 
 def unit_label(units: str) -> str:
     return "" if units == "1" else units.replace("uK", "µK")
+
+
+def with_unit(name: str, units: str) -> str:
+    return name if units == "1" else f"{name} ({unit_label(units)})"
+
+
+def parameter_label(name: str, units: str) -> str:
+    return with_unit(name.replace("_beta", " β").replace("_", " "), units)

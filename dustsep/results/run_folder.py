@@ -19,6 +19,8 @@ CHECKPOINTS = ".checkpoints"  # in the run folder, until the run is complete
 _FREE_KEYS = ("task", "output", "threads", "report", "cache_dir")
 # Files may move, as their checksums are compared; and a solve may be given longer.
 _MAY_CHANGE = ("dataset.root", "mask.file", "sampler.max_iterations")
+# The value that a key has in a result that was stored before the key existed.
+_WHEN_ABSENT = {"model.fraction_trend": False}
 _PACKAGES = ("dustsep", "numpy", "scipy", "numba", "astropy", "ducc0", "zarr", "xarray")
 _DIFFERENCES_SHOWN = 6
 
@@ -32,6 +34,12 @@ def new_folder() -> Path:
             folder.mkdir(parents=True)
             break
     return folder
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -55,9 +63,12 @@ def check_same_config(folder: Path, config: Mapping[str, Any]) -> None:
     if (stored := stored_attributes(folder)) is None:
         return
     old, new = (
-        flatten({key: value for key, value in tree.items() if key not in _FREE_KEYS})
+        flatten(
+            {key: value for key, value in _without_nulls(tree).items() if key not in _FREE_KEYS}
+        )
         for tree in (stored["config"], config)
     )
+    new = {key: value for key, value in new.items() if key in old or value != _WHEN_ABSENT.get(key)}
     differences = [
         f"{key} was {old.get(key, 'not set')} and is now {new.get(key, 'not set')}"
         for key in new | old

@@ -107,8 +107,9 @@ class Store:
         dtype = np.asarray(like.values).dtype
         if dtype.kind == "U":  # fixed-width strings have no Zarr v3 form
             dtype = np.dtypes.StringDType()
-        return self.root.create_array(
-            path,
+        # As a store of its own: through the root, Zarr would first check every parent on the disk.
+        return zarr.create_array(
+            self.path / path,
             shape=shape,
             chunks=chunks or tuple(max(1, min(size, MAP_CHUNK)) for size in shape),
             dtype=dtype,
@@ -116,7 +117,7 @@ class Store:
             compressors=None if dtype.kind == "f" else "auto",  # noise does not compress
             dimension_names=like.dims,
             attributes=like.attributes,
-            overwrite=True,
+            overwrite=(self.path / path).exists(),
         )
 
     def write(self, path: str, node: Node, attributes: Mapping[str, Any] | None = None) -> None:

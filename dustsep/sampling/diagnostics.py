@@ -9,6 +9,7 @@ from dustsep.settings import Array
 MAX_R_HAT = 1.02
 MIN_EFFECTIVE_DRAWS = 100
 MAX_DIVERGENT_SHARE = 0.01
+EMPTY_POINTS = 5.0  # a mixture's population with less probability than this is empty
 
 
 @dataclass(frozen=True, eq=False)

@@ -67,7 +67,7 @@ class Proposal:
 
 
 def importance_evidence(
-    log_density: Callable[[Array], float],
+    log_densities: Callable[[Array], Array],
     proposal: Proposal,
     random: np.random.Generator,
     *,
@@ -88,9 +88,7 @@ def importance_evidence(
     log_weights = np.empty(0)
     while True:
         points = proposal.draw(max(_BATCH, len(log_weights) // 2), random)
-        values = np.nan_to_num(
-            [log_density(point) for point in points], nan=-np.inf, neginf=-np.inf
-        )
+        values = np.nan_to_num(log_densities(points), nan=-np.inf, neginf=-np.inf)
         log_weights = np.concatenate([log_weights, values - proposal.log_density(points)])
         log_value = float(log_sum_exp(log_weights)) - math.log(len(log_weights))
         variance = float(np.var(np.exp(log_weights - log_value)))

@@ -1,5 +1,6 @@
 """Climbing to a maximum by Newton's method, with curvature from differences of the gradient."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +26,21 @@ class Maximum:
     def log_mass(self) -> float:
         """Laplace's estimate of the integral about it."""
         return self.log_density + self.shape.log_volume
+
+    def distance(self, positions: Array) -> float:
+        """To the nearest of some positions, in σ."""
+        return float(np.linalg.norm(self.shape.whiten(positions), axis=1).min())
+
+
+def distinct(
+    maxima: Iterable[Maximum], are_apart: Callable[[Maximum, Maximum], bool]
+) -> list[Maximum]:
+    """The highest first, less each one that is not apart from a higher."""
+    kept: list[Maximum] = []
+    for each in sorted(maxima, key=lambda each: -each.log_density):
+        if np.isfinite(each.log_density) and all(are_apart(other, each) for other in kept):
+            kept.append(each)
+    return kept
 
 
 def _root(density: Density, position: Array, gradient: Array, guess: Array, reach: float) -> Array:
@@ -60,6 +76,18 @@ def shape_at(
     return Gaussian(position, root)
 
 
+def _glide(density: Density, shape: Gaussian, steps: int) -> Array:
+    from scipy.optimize import minimize
+
+    def loss(white: Array) -> tuple[float, Array]:
+        value, gradient = density(shape.centre + shape.root @ white)
+        return (-value, -gradient @ shape.root) if np.isfinite(value) else (np.inf, 0 * white)
+
+    options = {"maxfun": steps, "ftol": 0, "gtol": 0.01}
+    found = minimize(loss, 0 * shape.centre, jac=True, method="L-BFGS-B", options=options)
+    return np.asarray(shape.centre + shape.root @ found.x)
+
+
 def climb(
     density: Density,
     start: Array,
@@ -68,11 +96,13 @@ def climb(
     tolerance: float = 1e-3,
     reach: float = 3.0,
     max_steps: int = 100,
+    glide: int = 0,
 ) -> Maximum:
     """Rise until a step promises less than `tolerance` in log density.
 
     `widths` is a first guess at how far each coordinate may move before the density changes shape,
-    or a root of the covariance. No step moves a coordinate by more than `reach`.
+    or a root of the covariance. No step moves a coordinate by more than `reach`. Where many coordinates
+    make the curvature dear, up to `glide` steps of L-BFGS follow each of Newton's.
     """
     position = start
     value, gradient = density(start)
@@ -92,4 +122,7 @@ def climb(
             break
         if promise < tolerance:
             break
+        if glide:
+            position = _glide(density, Gaussian(position, root), glide)
+            value, gradient = density(position)
     return Maximum(value if np.isfinite(value) else -np.inf, Gaussian(position, root))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dustsep.cluster.scheduler import share_out
+from dustsep.cluster.team import SERIAL, Team
 from dustsep.workflows.context import Context
 
 Job = TypeVar("Job", int, str)
@@ -23,25 +24,41 @@ def load(path: Path) -> Any:
 
 
 def fill(
-    label: str, jobs: Sequence[Job], work: Callable[[Job], Any], folder: Path, context: Context
+    label: str,
+    jobs: Sequence[Job],
+    work: Callable[[Job], Any],
+    folder: Path,
+    context: Context,
+    team: Team = SERIAL,
 ) -> dict[Job, Path]:
-    """Do the jobs that the folder lacks. Rank 0 gets every result's path, in the order of `jobs`."""
+    """Do the jobs that the folder lacks. Rank 0 gets every result's path, in the order of `jobs`.
+
+    With a `team`, a rank does as many at once as it has threads.
+    """
     paths = {job: folder / f"{job}.done" for job in jobs if context.world.is_root}
     pending = [job for job, path in paths.items() if not path.exists()]
     if len(pending) < len(paths):
         context.say(f"{label}: resuming with {len(pending)} of {len(paths)} left")
+    size = max(1, min(team.threads, len(pending) // context.world.size))
+    batches = [pending[start : start + size] for start in range(0, len(pending), size)]
     with context.progress(label, len(pending)) as advance:
 
-        def collect(job: Job, result: Any) -> None:
-            save(paths[job], result)
-            advance(1)
+        def collect(batch: list[Job], results: list[Any]) -> None:
+            for job, result in zip(batch, results, strict=True):
+                save(paths[job], result)
+            advance(len(batch))
 
-        share_out(context.world, pending, work, collect)
+        share_out(context.world, batches, lambda batch: team.map(work, batch), collect)
     return paths
 
 
 def share_resumably(
-    label: str, jobs: Sequence[Job], work: Callable[[Job], Result], folder: Path, context: Context
+    label: str,
+    jobs: Sequence[Job],
+    work: Callable[[Job], Result],
+    folder: Path,
+    context: Context,
+    team: Team = SERIAL,
 ) -> dict[Job, Result]:
     """As `fill`, for results that fit in memory together."""
-    return {job: load(path) for job, path in fill(label, jobs, work, folder, context).items()}
+    return {job: load(path) for job, path in fill(label, jobs, work, folder, context, team).items()}

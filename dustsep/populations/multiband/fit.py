@@ -2,23 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from dustsep.errors import UserError
 from dustsep.physics.mixing import Instrument
-from dustsep.populations.fit import RIVAL_LOG_MASS, SHARE_DRAWS
+from dustsep.populations.fit import RIVAL_LOG_MASS, SHARE_DRAWS, densities
 from dustsep.populations.multiband.posterior import BandPosterior
 from dustsep.populations.settings import SpectrumRanges
 from dustsep.sampling.density import Gaussian
 from dustsep.sampling.diagnostics import Diagnostics, diagnose
 from dustsep.sampling.evidence import Evidence, Proposal, importance_evidence
 from dustsep.sampling.hmc import Chain
-from dustsep.sampling.maxima import Maximum, climb
+from dustsep.sampling.maxima import Maximum, climb, distinct
 from dustsep.settings import Array
 
 _THINNED = 4096
 _FIRST_WIDTH = 0.1
+_ROUGH_STEPS, _POLISH_STEPS, _POLISHED = 5, 12, 3
+_climb = partial(climb, reach=1.0, glide=40)
 _GRID_POINTS, _GRID_SIGMAS = 401, 6.0
 
 
@@ -46,36 +49,56 @@ def _starts(posterior: BandPosterior, random: np.random.Generator) -> Iterator[A
         yield posterior.position(np.split(np.argsort(score), edges))
 
 
-def _distance(posterior: BandPosterior, shape: Gaussian, position: Array) -> float:
-    return float(np.linalg.norm(shape.whiten(position[posterior.relabellings]), axis=1).min())
+def _distinct(posterior: BandPosterior, maxima: list[Maximum], sigmas: float) -> list[Maximum]:
+    return distinct(
+        maxima, lambda kept, other: kept.distance(other.position[posterior.relabellings]) > sigmas
+    )
+
+
+def _filled_maxima(posterior: BandPosterior, random: np.random.Generator) -> list[Maximum]:
+    """Those reached from starts that give every population some of the points."""
+    team, has_spread = posterior.team, posterior.sample.has_spread
+    thinned = BandPosterior(
+        posterior.points.thinned(_THINNED), posterior.populations, has_spread=has_spread
+    )
+    rough = team.map(
+        lambda start: _climb(thinned, start, _FIRST_WIDTH, tolerance=0.05, max_steps=_ROUGH_STEPS),
+        _starts(thinned, random),
+    )
+    starts = _distinct(posterior, rough, 2.0)[:_POLISHED]
+    polished = team.map(
+        lambda start: _climb(posterior, start.position, start.shape.root, max_steps=_POLISH_STEPS),
+        starts,
+    )
+    return _distinct(posterior, polished, 1.0)
+
+
+def _with_empty_lines(
+    posterior: BandPosterior, filled: int, random: np.random.Generator
+) -> list[Maximum]:
+    """A line with no points roams its prior. The curvature at no true maximum describes that."""
+    fewer = BandPosterior(posterior.points, filled, posterior.team)
+    density = partial(posterior, empty=posterior.populations - filled)
+    return [
+        _climb(
+            density,
+            np.append(each.position, posterior.prior_mean[len(each.position) :]),
+            _FIRST_WIDTH,
+        )
+        for each in _filled_maxima(fewer, random)[:1]
+    ]
 
 
 def find_maxima(posterior: BandPosterior, random: np.random.Generator) -> list[Maximum]:
     """The one with the most mass first."""
-    thinned = BandPosterior(
-        posterior.points.thinned(_THINNED),
-        posterior.populations,
-        has_spread=posterior.sample.has_spread,
-    )
-    rough = [
-        climb(thinned, start, _FIRST_WIDTH, tolerance=0.05, reach=1.0, max_steps=25)
-        for start in _starts(thinned, random)
-    ]
-    maxima: list[Maximum] = []
-    tried: list[Maximum] = []
-    for start in sorted(rough, key=lambda each: -each.log_density):
-        if (
-            len(tried) < 3
-            and np.isfinite(start.log_density)
-            and all(_distance(posterior, o.shape, start.position) > 2 for o in tried)
-        ):
-            tried.append(start)
-            found = climb(posterior, start.position, start.shape.root, reach=1.0)
-            maxima += [found] * all(
-                _distance(posterior, other.shape, found.position) > 1 for other in maxima
-            )
+    maxima = _filled_maxima(posterior, random)
     if not maxima:
         raise UserError("the likelihood is zero at every start. Check the units and the noise.")
+    for filled in range(posterior.populations - 1, 0, -1):
+        best = max(each.log_mass for each in maxima)
+        maxima += (fewer := _with_empty_lines(posterior, filled, random))
+        if all(each.log_mass < best - RIVAL_LOG_MASS for each in fewer):
+            break
     return sorted(maxima, key=lambda each: -each.log_mass)
 
 
@@ -97,7 +120,7 @@ def evidence_of(
         checks = second, np.concatenate([chain.log_densities for chain in chains])[len(first) :]
     proposal = Proposal(parts, np.ones(len(parts)), posterior.relabellings)
     return importance_evidence(
-        lambda z: posterior(z)[0],
+        densities(posterior, posterior.team),
         proposal,
         random,
         posterior=checks,

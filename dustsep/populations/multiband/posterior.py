@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from dustsep.cluster.team import SERIAL, Team, stop_if_abandoned
 from dustsep.errors import UserError
 from dustsep.kernels.jit import kernel
 from dustsep.kernels.lanes import WIDTH
@@ -20,6 +21,7 @@ from dustsep.populations.points import mean_fractions
 from dustsep.settings import Array
 
 _SPREAD_RANK = 2  # T and β may both vary
+_FAR = 1e6
 _NO_SHARES = np.zeros((0, 0))
 
 
@@ -100,7 +102,10 @@ def _packed(points: BandPoints) -> Array:
 
 
 class BandPosterior:
-    def __init__(self, points: BandPoints, populations: int, *, has_spread: bool = False) -> None:
+    def __init__(
+        self, points: BandPoints, populations: int, team: Team = SERIAL, *, has_spread: bool = False
+    ) -> None:
+        self.team = team
         self.points = points
         self.populations = populations
         self.bands = len(points.y)
@@ -137,9 +142,16 @@ class BandPosterior:
             [places[list(order)].ravel() for order in permutations(range(populations))]
         )
 
-    def __call__(self, z: Array) -> tuple[float, Array]:
-        """The log of likelihood × normalised prior, and its gradient."""
-        value, gradient = _log_likelihood(z.reshape(self.populations, -1), self.sample, _NO_SHARES)
+    def __call__(self, z: Array, empty: int = 0) -> tuple[float, Array]:
+        """The log of likelihood × normalised prior, and its gradient.
+
+        The last `empty` lines count as lying far from every point, as most of their prior does.
+        """
+        stop_if_abandoned()
+        rows = z.reshape(self.populations, -1).copy()
+        if empty:
+            rows[-empty:, self.bands : 2 * self.bands] += _FAR
+        value, gradient = _log_likelihood(rows, self.sample, _NO_SHARES)
         white, weight = (z - self.prior_mean) / self.prior_width, self.points.weight
         return (
             weight * value + self._constant - white @ white / 2,

@@ -1,15 +1,18 @@
 """`model=hotcold_mixture`: the mixture, on bands that each grid point's component fit has cleaned."""
 
 from collections.abc import Mapping
+from copy import copy
 
 import numpy as np
 
 from dustsep.components.cleaning import CleanedSky
 from dustsep.components.problem import PointFit, Problem
 from dustsep.physics.emission import with_parameters
+from dustsep.populations.fit import MixtureFit, MixtureJob
 from dustsep.populations.membership import correlation
 from dustsep.populations.pairs import Axes
 from dustsep.results.store import Store, Variable, labels, pair_name
+from dustsep.sampling.hmc import Hmc
 from dustsep.settings import Array
 from dustsep.workflows.config import HotColdMixture, RunConfig
 from dustsep.workflows.context import Context
@@ -17,6 +20,17 @@ from dustsep.workflows.populations.mixture import filter_mask, fit_pairs
 from dustsep.workflows.populations.pairs import Fit, PairAnalysis
 
 HOT_SHARE = "hot_share"
+_SCAN_DRAWS = 250  # of each chain; a scan keeps only means and widths
+
+
+def _brief_fit(job: MixtureJob) -> MixtureFit:
+    """With short chains, unless they fail to converge."""
+    if isinstance(job.sampler, Hmc) and job.sampler.draws > _SCAN_DRAWS:
+        brief = copy(job)
+        brief.sampler = job.sampler.model_copy(update={"draws": _SCAN_DRAWS})
+        if (fit := brief.run()).converged:
+            return fit
+    return job.run()
 
 
 class MixtureStage:
@@ -63,7 +77,7 @@ class MixtureStage:
         analysis = self.analysis(parameters, fit) if np.isfinite(fit.chi2) else None
         for index, pair in enumerate(pairs if analysis else ()):
             assert analysis
-            result = analysis.job(Fit(pair, self.model.label)).run()
+            result = _brief_fit(analysis.job(Fit(pair, self.model.label)))
             share = analysis.extra_maps[HOT_SHARE][analysis.points(pair).used]
             evidence[:, index] = result.evidence
             converged[index] = result.converged

@@ -87,15 +87,10 @@ def _share_chains(
     )
 
 
-def fit_pairs(analysis: PairAnalysis, store: Store | None, context: Context) -> None:
-    """Fit whatever the store lacks. Every rank calls this, and rank 0 alone has the store."""
+def _fit_all(
+    analysis: PairAnalysis, fits: list[Fit], store: Store | None, context: Context
+) -> None:
     world = context.world
-
-    def unfinished() -> list[Fit]:
-        assert store
-        return [fit for fit in analysis.fits if not all(map(store.is_done, analysis.paths(fit)))]
-
-    fits = world.from_root(unfinished)
 
     def save(fit: Fit, groups: list[Group]) -> None:
         assert store
@@ -108,6 +103,26 @@ def fit_pairs(analysis: PairAnalysis, store: Store | None, context: Context) -> 
             _share_chains(analysis, fits, context, save)
         else:
             share_out(world, fits, lambda fit: analysis.groups(fit, analysis.job(fit).run()), save)
+
+
+def fit_pairs(analysis: PairAnalysis, store: Store | None, context: Context) -> None:
+    """Fit whatever the store lacks. Every rank calls this, and rank 0 alone has the store."""
+
+    def lacking(fits: list[Fit]) -> list[Fit]:
+        assert store
+        return [fit for fit in fits if not all(map(store.is_done, analysis.paths(fit)))]
+
+    def is_sound(fit: Fit) -> bool:
+        assert store
+        main = analysis.paths(Fit(fit.pair, analysis.model.label))[0]
+        return store.array(f"{main}/converged")[...] and not store.array(f"{main}/empty")[...].any()
+
+    # A trend is tried only on a sound fit: on any other it is slow, and tells nothing.
+    trends = [fit for fit in analysis.fits if fit.label == analysis.model.trend_rival]
+    first = [fit for fit in analysis.fits if fit not in trends]
+    _fit_all(analysis, context.world.from_root(lambda: lacking(first)), store, context)
+    trends = context.world.from_root(lambda: list(filter(is_sound, lacking(trends))))
+    _fit_all(analysis, trends, store, context)
 
 
 def describe_fits(analysis: PairAnalysis) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dustsep.cluster.team import SERIAL, Team
 from dustsep.errors import UserError, concerning
 from dustsep.physics.bands import Band
 from dustsep.physics.emission import Cmb
@@ -90,7 +91,9 @@ class MultibandAnalysis:
             dict.fromkeys([self.label] + ["k1", "k1_proportional"] * model.fit_rival)
         )
         self.posterior = cache(
-            lambda label: BandPosterior(self.points, int(label[1]), has_spread="_" in label)
+            lambda label: BandPosterior(
+                self.points, int(label[1]), context.team, has_spread="_" in label
+            )
         )
 
     def _points(self, config: RunConfig) -> BandPoints:
@@ -106,13 +109,16 @@ class MultibandAnalysis:
     def fit(self, folder: Path) -> Group | None:
         """Every rank calls this, and rank 0 gets the result."""
 
-        def shared(step: str, jobs: list[str], work: Callable[[str], Any]) -> dict[str, Any]:
+        def shared(
+            step: str, jobs: list[str], work: Callable[[str], Any], team: Team = SERIAL
+        ) -> dict[str, Any]:
             done = share_resumably(
                 step.capitalize(),
                 [f"{step}.{job}" for job in jobs],
                 lambda job: work(job.partition(".")[2]),
                 folder,
                 self.context,
+                team,
             )
             return self.context.world.from_root(lambda: dict(zip(jobs, done.values(), strict=True)))
 
@@ -151,6 +157,7 @@ class MultibandAnalysis:
             "sampling",
             [f"{label}.{number}" for label in close for number in range(self.sampler.chains)],
             chain,
+            self.context.team,
         )
         evidence = shared("integrating", self.labels, integrate)
         if not self.context.world.is_root:
