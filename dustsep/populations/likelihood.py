@@ -125,9 +125,11 @@ def _tilt(sample: Sample, first: int, count: int, table: Array, terms: Scratch) 
     """Give each line its fraction at these points' brightness, and keep that as a share of all lines'."""
     lines = len(table) - 1
     for index in range(count):
-        level, whole = _value(sample, first + index, _LEVEL), repeat(0.0)
-        for line in range(lines):
-            odds = terms[_place(line, index) + _ODDS] = exp(table[line, TILT] * level)
+        level, whole = _value(sample, first + index, _LEVEL), repeat(table[0, FRACTION])
+        terms[_place(0, index) + _ODDS] = repeat(1.0)  # the others' are relative to it
+        for line in range(1, lines):
+            odds = exp((table[line, TILT] - table[0, TILT]) * level)
+            terms[_place(line, index) + _ODDS] = odds
             whole += table[line, FRACTION] * odds
         scale = 1.0 / whole
         for line in range(lines):
