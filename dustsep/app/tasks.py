@@ -72,12 +72,13 @@ def _conclude(folder: Path, context: Context, *, with_report: bool) -> None:
     from dustsep.results.store import STORE_NAME, open_result
 
     tree = open_result(folder)
-    print_findings(findings_of(tree), context.console)
+    findings = findings_of(tree)
+    print_findings(findings, context.console)
     context.say(f"Result: {folder / STORE_NAME}")
     if with_report:
         from dustsep.report.page import write_report
 
-        context.say(f"Report: {write_report(tree, folder)}")
+        context.say(f"Report: {write_report(tree, findings, folder)}")
 
 
 def compare_runs(folder: Path, console: Console) -> None:

@@ -10,7 +10,6 @@ from xarray import DataTree
 
 from dustsep.report.drawing import STYLE, Picture
 from dustsep.report.dust_figures import dust_sections
-from dustsep.report.findings import findings_of
 from dustsep.report.fit_figures import fit_sections
 from dustsep.report.mixture_figures import mixture_sections
 from dustsep.report.multiband_figures import multiband_pictures
@@ -59,9 +58,7 @@ def write_page(
     return folder / REPORT_NAME
 
 
-def write_report(tree: DataTree, folder: Path) -> Path:
+def write_report(tree: DataTree, findings: Findings, folder: Path) -> Path:
     with matplotlib.rc_context(STYLE):
         sections = _sections(tree)
-    return write_page(
-        folder, findings_of(tree), sections, tree.attrs["versions"], tree.attrs["config"]
-    )
+    return write_page(folder, findings, sections, tree.attrs["versions"], tree.attrs["config"])

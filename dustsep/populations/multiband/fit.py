@@ -22,6 +22,8 @@ _THINNED = 4096
 _FIRST_WIDTH = 0.1
 _ROUGH_STEPS, _POLISH_STEPS, _POLISHED = 5, 12, 3
 _climb = partial(climb, reach=1.0, glide=40)
+# A spread trades against the scatter along a curved ridge, which the weights alone do not show.
+_ROUGH_ERROR = 3.0
 _GRID_POINTS, _GRID_SIGMAS = 401, 6.0
 
 
@@ -79,14 +81,21 @@ def _with_empty_lines(
     """A line with no points roams its prior. The curvature at no true maximum describes that."""
     fewer = BandPosterior(posterior.points, filled, posterior.team)
     density = partial(posterior, empty=posterior.populations - filled)
-    return [
-        _climb(
-            density,
-            np.append(each.position, posterior.prior_mean[len(each.position) :]),
-            _FIRST_WIDTH,
+    maxima = []
+    for each in _filled_maxima(fewer, random)[:1]:
+        size, start, root = (
+            len(each.position),
+            posterior.prior_mean.copy(),
+            np.diag(posterior.prior_width),
         )
-        for each in _filled_maxima(fewer, random)[:1]
-    ]
+        start[:size], root[:size, :size] = each.position, each.shape.root
+        start.reshape(posterior.populations, -1)[filled:, -2] = -np.log(
+            len(posterior.points)
+        )  # the logit
+        maxima.append(
+            _climb(density, start, root, tolerance=0.05, reach=posterior.prior_width.max())
+        )
+    return maxima
 
 
 def find_maxima(posterior: BandPosterior, random: np.random.Generator) -> list[Maximum]:
@@ -95,10 +104,7 @@ def find_maxima(posterior: BandPosterior, random: np.random.Generator) -> list[M
     if not maxima:
         raise UserError("the likelihood is zero at every start. Check the units and the noise.")
     for filled in range(posterior.populations - 1, 0, -1):
-        best = max(each.log_mass for each in maxima)
-        maxima += (fewer := _with_empty_lines(posterior, filled, random))
-        if all(each.log_mass < best - RIVAL_LOG_MASS for each in fewer):
-            break
+        maxima += _with_empty_lines(posterior, filled, random)
     return sorted(maxima, key=lambda each: -each.log_mass)
 
 
@@ -119,13 +125,15 @@ def evidence_of(
         parts.append(Gaussian.of_draws(first))
         checks = second, np.concatenate([chain.log_densities for chain in chains])[len(first) :]
     proposal = Proposal(parts, np.ones(len(parts)), posterior.relabellings)
-    return importance_evidence(
+    evidence = importance_evidence(
         densities(posterior, posterior.team),
         proposal,
         random,
         posterior=checks,
         target_error=0.2 if chains else 0.5,
     )
+    is_rough = posterior.sample.has_spread and not chains
+    return evidence._replace(error=max(evidence.error, _ROUGH_ERROR)) if is_rough else evidence
 
 
 def finish(posterior: BandPosterior, maxima: list[Maximum], chains: Sequence[Chain]) -> BandFit:

@@ -38,6 +38,7 @@ from dustsep.settings import Array
 MAX_BANDS = 10  # beside the reference
 MEAN, VARIANCE, SHARED, LEVEL, COUNTS, FIRST_BAND = range(6)  # then each band's value and noise
 _TRIANGLE = MAX_BANDS * (MAX_BANDS + 1) // 2
+_WIDENING = 1 + 1e-11  # an empty line roams to scatters that are singular within rounding
 _LN2 = math.log(2)
 
 
@@ -111,7 +112,8 @@ def _line_terms(
             matrix[_at(i, j)] = (
                 lines.scatter[line, _at(i, j)] + along * slope[j] + across * sample.shared[j]
             )
-        matrix[_at(i, i)] += _value(sample, group, FIRST_BAND + 2 * i + 1)
+        noise = _value(sample, group, FIRST_BAND + 2 * i + 1)
+        matrix[_at(i, i)] = matrix[_at(i, i)] * _WIDENING + noise
     if sample.has_spread:
         lever = mean - lines.pivot[line]
         for index in range(pairs):
