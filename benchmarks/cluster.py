@@ -1,15 +1,16 @@
 """Whole runs against the size of the sky, and the cost of sharing out a job."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from harness import Row
+from harness import MPIEXEC, Row
 
-MPIEXEC = [str(Path(sys.executable).with_name("mpiexec")), "-n", "2", sys.executable]
+TWO_RANKS = [MPIEXEC, "-n", "2", sys.executable]
 
 _MESSAGES = """
 import time
@@ -25,7 +26,9 @@ world.is_root and print((time.process_time() - start) / 20000)
 def _watched(*overrides: str) -> tuple[float, float]:
     """Seconds on two ranks, and the most private memory that either had, in GB."""
     start, peak = time.perf_counter(), 0
-    job = subprocess.Popen([*MPIEXEC, "-m", "dustsep", *overrides], stdout=subprocess.DEVNULL)
+    job = subprocess.Popen(
+        [*TWO_RANKS, "-m", "dustsep", *overrides], env=os.environ, stdout=subprocess.DEVNULL
+    )
     while job.poll() is None:
         for folder in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError, IndexError):
@@ -39,7 +42,7 @@ def _watched(*overrides: str) -> tuple[float, float]:
 
 
 def message_cost():
-    seconds = float(subprocess.check_output([*MPIEXEC, "-c", _MESSAGES]))
+    seconds = float(subprocess.check_output([*TWO_RANKS, "-c", _MESSAGES], env=os.environ))
     yield Row("Rank 0's processor time for each job sent and received", f"{seconds * 1e6:.0f} µs")
 
 

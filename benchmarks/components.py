@@ -6,6 +6,9 @@ from harness import Row, command, configured, fastest
 from dustsep.cluster.team import Team
 from dustsep.components.moments import unblock
 from dustsep.components.pixel_pass import pixel_pass
+from dustsep.kernels.jit import kernel
+from dustsep.kernels.lanes import WIDTH, repeat, total
+from dustsep.workflows.components.scanning import Scanner
 from dustsep.workflows.components.setup import set_up
 
 
@@ -34,31 +37,64 @@ def numpy_pass(problem, design):
     return run
 
 
+@kernel
+def multiply_adds(count, x):
+    """Six chains that do not wait for each other: the processor's limit."""
+    a, b, c, d, e, f = (
+        repeat(x),
+        repeat(2 * x),
+        repeat(3 * x),
+        repeat(4 * x),
+        repeat(5 * x),
+        repeat(6 * x),
+    )
+    for _ in range(count // (6 * WIDTH)):
+        a, b, c, d, e, f = a * x + x, b * x + x, c * x + x, d * x + x, e * x + x, f * x + x
+    return total(a + b + c + d + e + f)
+
+
+def operation_count(design):
+    """The multiplications in one pixel of the pass."""
+    free, dense, templates = len(design.free), len(design.dense), len(design.templates)
+    each_band = templates + 1 + dense + dense * (dense + 1) // 2 + dense + 2
+    solve = free * (free - 1) * (free + 4) // 6 + free**2
+    lines, gains = int(design.line_counts.sum()), len(design.gain_bands)
+    return (
+        len(design.gain) * each_band
+        + lines * (free + 3)
+        + solve
+        + gains * (dense + free + templates + 2)
+    )
+
+
 def pass_and_point(nside=256):
-    setup = set_up(*configured(f"dataset.nside={nside}"))
+    config, context = configured(f"dataset.nside={nside}")
+    setup = set_up(config, context)
     problem, plan = setup.problem, setup.plan
     fit = problem.fit({})
     design = problem.sky.at({}).design(fit.gain, fit.monopole)
     baseline, everywhere = numpy_pass(problem, design), (1, 1, 1)
     ours = pixel_pass(problem.pixels, design, Team(1), masks=everywhere).chi2
     assert abs(ours / baseline() - 1) < 1e-9
-    points = [plan.parameters(point) for point in range(0, len(plan.points), 4)]
+    points, scanner = np.arange(len(plan.points)), Scanner(config, setup, context)
 
     def fit_points(threads):
         problem.team = Team(threads)
-        return [problem.fit(point) for point in points]
+        return [scanner.fit_batch(batch) for batch in scanner.batches(plan, points, is_exact=True)]
 
+    operations = operation_count(design)
     seconds = fastest(
-        7,
+        5,
         numpy=baseline,
         one=lambda: pixel_pass(problem.pixels, design, Team(1)),
         two=lambda: pixel_pass(problem.pixels, design, Team(2)),
         read=lambda: problem.pixels.blocks.view(np.uint64).max(),
+        arithmetic=lambda: multiply_adds(operations * problem.group.pixel_count, 0.5),
         points=lambda: fit_points(1),
         points_two=lambda: fit_points(2),
     )
     point = seconds["points"] / len(points)
-    passes = np.mean([fit.passes for fit in fit_points(1)])
+    passes = np.mean([problem.fit(plan.parameters(point)).passes for point in points[::4]])
     per_pixel = {
         name: f"{1e9 * each / problem.group.pixel_count:.0f} ns" for name, each in seconds.items()
     }
@@ -72,6 +108,10 @@ def pass_and_point(nside=256):
         Row(
             "Pixel pass against reading its inputs",
             f"{seconds['one'] / seconds['read']:.1f}× as long",
+        ),
+        Row(
+            f"Pixel pass against its {operations:,} multiply-adds a pixel, on registers alone",
+            f"{seconds['one'] / seconds['arithmetic']:.2f}× as long",
         ),
         Row(
             "Converged point of `grid=coarse` against one NumPy pass",
@@ -89,7 +129,7 @@ def ranks():
     """Whole commands, so start-up, the best point's maps and the store all count."""
     job = ("dataset.nside=256", "grid=dense", "threads=1", "report=false")
     command(*job, "grid=single")
-    seconds = fastest(1, warm=False, one=lambda: command(*job), two=lambda: command(*job, ranks=2))
+    seconds = fastest(2, warm=False, one=lambda: command(*job), two=lambda: command(*job, ranks=2))
     return [
         Row(
             "Two ranks, the whole command for `grid=dense` at nside 256",
@@ -99,9 +139,4 @@ def ranks():
     ]
 
 
-def default_run():
-    seconds = fastest(2, run=command)
-    return [Row("The default run with its report, compiled", f"{seconds['run']:.1f} s", "seconds")]
-
-
-BENCHMARKS = [pass_and_point, ranks, default_run]
+BENCHMARKS = [pass_and_point, ranks]

@@ -6,16 +6,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from dustsep.app.tasks import plan_runs
 from dustsep.cluster.team import Team
 from dustsep.cluster.world import World
 from dustsep.workflows.context import Context, user_console
 
+MPIEXEC = os.path.join(os.path.dirname(sys.executable), "mpiexec")
 
-@dataclass
-class Row:
+
+class Row(NamedTuple):
     what: str
     measured: str
     target: str = ""
@@ -40,9 +41,12 @@ def configured(*overrides: str, threads: int = 1, config_dirs=()):
     return config, Context(World(), Team(threads), user_console(quiet=True))
 
 
-def command(*overrides: str, ranks: int = 1) -> None:
-    """Run dustsep as a user would, into a folder that is then thrown away."""
-    launcher = [os.path.join(os.path.dirname(sys.executable), "mpiexec"), "-n", str(ranks)]
+def command(*arguments: str, ranks: int = 1, **variables: str) -> None:
+    """Run dustsep as a user would. Unless an `output` is given, the result is thrown away."""
     with tempfile.TemporaryDirectory() as folder:
-        arguments = [sys.executable, "-m", "dustsep", *overrides, f"output={folder}"]
-        subprocess.run(launcher * (ranks > 1) + arguments, check=True, stdout=subprocess.DEVNULL)
+        program = [sys.executable, "-m", "dustsep", f"output={folder}", *arguments]
+        launcher = [MPIEXEC, "-n", str(ranks)] * (ranks > 1)
+        # An MPI that started in this process has set variables that only `os.environ` lacks.
+        subprocess.run(
+            launcher + program, env=os.environ | variables, check=True, stdout=subprocess.DEVNULL
+        )

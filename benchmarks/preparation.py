@@ -80,9 +80,11 @@ def smoothing():
         measure = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
         measure += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
         output, ours = timed(
-            lambda: subprocess.check_output([sys.executable, "-c", measure, *command])
+            lambda: subprocess.check_output(
+                [sys.executable, "-c", measure, *command], env=os.environ
+            )
         )
-        _, again = timed(lambda: subprocess.check_output(command))
+        _, again = timed(lambda: subprocess.check_output(command, env=os.environ))
         group = prepare(*configured(*job, config_dirs=[folder])).main
         theirs, seconds = timed(lambda: healpy_script(folder))
         errors = [

@@ -1,6 +1,8 @@
 """The moments, joint and plain samplers, and the single spectrum in each pixel."""
 
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 from components import numpy_pass
@@ -54,7 +56,8 @@ def joint():
         problem = set_up(config, context).problem
         point = fastest(10, fit=lambda problem=problem: problem.fit({"cold_T": 11.1}))["fit"]
         start = time.perf_counter()
-        best = sample_best(problem, {}, config.sampler, 0, context)
+        with tempfile.TemporaryDirectory() as folder:
+            best = sample_best(problem, {}, config.sampler, 0, Path(folder), context)
         points = (time.perf_counter() - start) / point
         effective = best.diagnostics.effective_draws.min()
         what = f"`sampler=joint` at nside {nside}, search included, in grid points"

@@ -13,6 +13,7 @@ from helpers import LAUNCHER, assert_same_bits, launch, needs_mpi
 
 import dustsep
 from dustsep.results.store import stored_attributes
+from dustsep.workflows import checkpoints
 
 SMALL = ("dataset.nside=16", "report=false", "threads=1")
 JOBS = {
@@ -170,3 +171,14 @@ def test_ctrl_c_ends_a_call_from_python_and_its_threads(threads):
         timeout=100,
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, "True\n" * 12, "")
+
+
+def test_a_checkpoint_runs_no_code(tmp_path):
+    class Maker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    checkpoints.save(tmp_path / "0.done", Maker())
+    with pytest.raises(dustsep.UserError, match="is not a checkpoint"):
+        checkpoints.load(tmp_path / "0.done")
+    assert not (tmp_path / "made").exists()

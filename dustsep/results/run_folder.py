@@ -124,7 +124,7 @@ def writing(
             return
         store = Store(folder)
         store.clear_debris()
-        if not stored:
+        if not stored or stored["versions"].get("dustsep") != _versions().get("dustsep"):
             shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
         store.set_attributes(
             format_version=FORMAT_VERSION,

@@ -2,15 +2,24 @@
 
 import pickle
 from collections.abc import Callable, Sequence
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from dustsep.cluster.scheduler import share_out
 from dustsep.cluster.team import SERIAL, Team
+from dustsep.errors import UserError
 from dustsep.workflows.context import Context
 
 Job = TypeVar("Job", int, str)
 Result = TypeVar("Result")
+_ARRAY_PARTS = {
+    ("numpy", "dtype"),
+    ("numpy", "ndarray"),
+    ("numpy._core.multiarray", "_reconstruct"),
+    ("numpy._core.multiarray", "scalar"),
+    ("numpy._core.numeric", "_frombuffer"),
+}
 
 
 def save(path: Path, value: Any) -> None:
@@ -19,8 +28,27 @@ def save(path: Path, value: Any) -> None:
     unfinished.replace(path)
 
 
+class _Unpickler(pickle.Unpickler):
+    """Takes only arrays and dustsep's own records, so that a folder from elsewhere runs no code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in _ARRAY_PARTS:
+            return super().find_class(module, name)
+        if module.startswith("dustsep.") and not module.endswith("__main__") and "." not in name:
+            found = super().find_class(module, name)
+            if isinstance(found, type) and (is_dataclass(found) or issubclass(found, tuple)):
+                return found
+        raise pickle.UnpicklingError(f"it names {module}.{name}")
+
+
 def load(path: Path) -> Any:
-    return pickle.loads(path.read_bytes())
+    try:
+        with path.open("rb") as file:
+            return _Unpickler(file).load()
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise UserError(
+            f"{path} is not a checkpoint ({error}). Delete it to redo its work."
+        ) from None
 
 
 def fill(

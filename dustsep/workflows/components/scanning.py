@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dustsep.cluster.scheduler import share_in_groups
+from dustsep.cluster.team import SERIAL
 from dustsep.components.choice import Choice, choose
 from dustsep.components.grid import Plan
 from dustsep.components.maps import coarse_maps
@@ -25,6 +26,7 @@ from dustsep.workflows.context import Context
 # Points travel in batches of about this many pixels, or a message would cost more than a fit.
 _BATCH_PIXELS = 1 << 19
 _POINT_OVERHEAD_PIXELS = 1 << 14
+_LONGEST_BATCH_PIXELS = 1 << 25  # a batch is saved only when it is whole
 _BATCHES_PER_RANK = 8
 _QUICK_BATCH = 128  # fixed, as a matrix product's last bit may depend on its size
 
@@ -75,15 +77,15 @@ class Scanner:
     def fit_batch(self, batch: Batch) -> tuple[Columns, dict[int, Array]]:
         """The points' values, and the maps of those that keep them."""
         each = [dict(zip(batch.names, row, strict=True)) for row in batch.points.tolist()]
-        fits = (
-            list(map(self.problem.fit, each))
-            if batch.is_exact or not self.quick
-            else self.quick.fit(batch.names, batch.points)
+        # Whole points on threads leave no step serial. Too few points split their pixels instead.
+        team = self.problem.team if len(each) >= self.problem.team.threads else SERIAL
+        if batch.is_exact or not self.quick:
+            fits = team.map(self.problem.fit, each)
+        else:
+            fits = self.quick.fit(batch.names, batch.points)
+        extras = (team if self.mixture else SERIAL).map(
+            lambda index: self._extras(each[index], fits[index], batch.is_exact), range(len(each))
         )
-        extras = [
-            self._extras(parameters, fit, batch.is_exact)
-            for parameters, fit in zip(each, fits, strict=True)
-        ]
         columns = {name: np.array([getattr(fit, name) for fit in fits]) for name in POINT_FIELDS}
         columns |= {name: np.array([extra[name].values for extra in extras]) for name in extras[0]}
         kept = np.flatnonzero(batch.keeps_maps & np.isfinite(columns["chi2"]))
@@ -118,14 +120,24 @@ class Scanner:
         store.consolidate()
         return table
 
+    def _batch_size(self, points: int) -> int:
+        pixels, threads = self.problem.group.pixel_count, self.problem.team.threads
+        share = points // (self.context.world.size * _BATCHES_PER_RANK)
+        size = (
+            1
+            if self.mixture
+            else max(1, min(_BATCH_PIXELS // (pixels + _POINT_OVERHEAD_PIXELS), share))
+        )
+        if threads <= share and threads * pixels <= _LONGEST_BATCH_PIXELS:
+            return -(-size // threads) * threads
+        return size
+
     def batches(self, plan: Plan, pending: Array, *, is_exact: bool) -> list[Batch]:
         keeps_maps, groups = np.zeros(len(plan.points), bool), list[Array]()
         for name, kept in plan.kept.items():
             keeps_maps[plan.layout[name][kept]] = True
         if is_exact:
-            size = _BATCH_PIXELS // (self.problem.group.pixel_count + _POINT_OVERHEAD_PIXELS)
-            size = min(size, len(pending) // (self.context.world.size * _BATCHES_PER_RANK))
-            size = 1 if self.mixture else max(1, size)
+            size = self._batch_size(len(pending))
             groups = [pending[start : start + size] for start in range(0, len(pending), size)]
         else:
             starts = np.unique(pending // _QUICK_BATCH) * _QUICK_BATCH

@@ -132,7 +132,8 @@ def describe_fits(analysis: PairAnalysis) -> str:
 
 def unfitted_gains(group: ResolutionGroup) -> list[str]:
     return [
-        f"{band.name} has `gain: fit`, which a mixture alone cannot do: its gain was taken as 1."
+        f"{band.name} has `gain: fit`, which a mixture alone cannot do: its gain was taken as 1. "
+        "Give it as a number, or use model=hotcold_mixture, which fits it."
         for band in group.bands
         if band.gain is None
     ]
