@@ -15,7 +15,7 @@ model:
   fit_fractions: true
   outliers: false
   subtract_cmb: true
-  compare:  # one population with proportional scatter is fitted as well
+  compare:  # the rivals, k1_proportional and k2_trend, are fitted as well
     - {populations: 1, scatter: constant}
     - {populations: 2, scatter: constant}
     - {populations: 1, scatter: none}

@@ -1,12 +1,15 @@
 """The command line, and what happens when a rank fails."""
 
 import argparse
+import atexit
 import errno
+import gc
 import signal
 import sys
 import time
 import traceback
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from dustsep.app.locations import BUILT_IN, group_options
@@ -18,6 +21,7 @@ _USER_ERROR, _CRASH, _SIGNALLED = 2, 1, 128
 _SAVING_SECONDS = 10.0  # that a signalled rank leaves rank 0, to save finished work
 _ROOT_HEAD_START = 1.0  # seconds, so that a fault common to all ranks is reported once
 
+_OBJECTS_BETWEEN_SWEEPS = 20_000
 _RESUMES = "The same command with the same output resumes."
 _EXAMPLES = """\
 examples:
@@ -108,12 +112,20 @@ def _fail(world: World, message: str, status: int) -> int:
     return status
 
 
+@cache
+def _spare_the_collector() -> None:
+    """Its sweeps over the libraries' objects, while they load and at exit, took a fifth of a small run."""
+    gc.set_threshold(_OBJECTS_BETWEEN_SWEEPS)
+    atexit.register(gc.freeze)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_intermixed_args(argv)
     if arguments.help:
         print(_help(parser, arguments.config_dir), end="")
         return 0
+    _spare_the_collector()
     world = World()
     try:
         if arguments.cfg:

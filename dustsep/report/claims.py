@@ -14,10 +14,6 @@ def stored_evidence(node: Dataset | DataTree, prefix: str = "") -> Evidence:
     return Evidence(float(node[f"{prefix}ln_evidence"]), float(node[f"{prefix}ln_evidence_error"]))
 
 
-def beats(own: Evidence, other: Evidence) -> bool:
-    return own.log_value - other.log_value >= _DECISIVE + 3 * math.hypot(own.error, other.error)
-
-
 def verdict(
     count: int, own: Evidence, singles: Mapping[str, Evidence], doubts: Mapping[str, object]
 ) -> tuple[bool, str]:
@@ -30,8 +26,9 @@ def verdict(
     if not any("proportional" in label for label in singles):
         return False, "no claim: the one-population rival was not fitted"
     label, rival = max(singles.items(), key=lambda item: item[1].log_value)
-    against = f"Δln Z = {own.log_value - rival.log_value:+,.1f} against {label}"
-    if not beats(own, rival):
+    gap = own.log_value - rival.log_value
+    against = f"Δln Z = {gap:+,.1f} against {label}"
+    if gap < _DECISIVE + 3 * math.hypot(own.error, rival.error):
         return False, f"no evidence for {count} populations: {against}"
     if doubt := next((text for text, applies in doubts.items() if applies), None):
         return False, f"no claim, as {doubt}: {against}"

@@ -16,6 +16,7 @@ STYLE: Any = {
     "text.parse_math": False,  # names from a config are text
     "axes.formatter.use_mathtext": False,
     "axes.formatter.useoffset": False,
+    "image.composite_image": False,
     "hatch.color": "0.25",
     "hatch.linewidth": 0.5,
 }

@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 from xarray import Dataset, DataTree
 
-from dustsep.report.claims import beats, stored_evidence, verdict
+from dustsep.report.claims import stored_evidence, verdict
 from dustsep.report.text import Findings, TextTable, with_error
 
 _COHERENT_COUPLING = 0.05
@@ -105,7 +105,7 @@ def preferred(node: DataTree, models: dict[str, DataTree]) -> DataTree:
     trend = models.get(f"{node.attrs['label']}_trend")
     if trend is None or "coupling" in node or not trend["converged"] or trend["empty"].any():
         return node
-    return trend if beats(stored_evidence(trend), stored_evidence(node)) else node
+    return trend if trend["ln_evidence"] > node["ln_evidence"] else node
 
 
 def _faults(node: DataTree) -> list[str]:
@@ -261,8 +261,8 @@ def add_mixture_findings(tree: DataTree, findings: Findings) -> None:
     if replaced:
         findings.details.append(TextTable("Lines with constant fractions", headings, replaced))
         findings.statements.append(
-            "A model named _trend has fractions that follow x. Where it wins, constant fractions bias "
-            "the lines, so its own are shown, from /mixture_models."
+            "In a _trend model the fractions follow x. Where it has the higher evidence, constant "
+            "fractions bias the slopes, so the lines shown are its own, from /mixture_models."
         )
     findings.details.append(full)
     if correlations:

@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.cm import ScalarMappable
 from matplotlib.colors import AsinhNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from xarray import DataArray, DataTree
 
-from dustsep.report.drawing import Picture, picture, plain_numbers
+from dustsep.report.drawing import DPI, Picture, picture, plain_numbers
 from dustsep.report.text import unit_label
 from dustsep.settings import Array
 from dustsep.sky import sphere
 
 _WIDTH = 480
 _MAX_NSIDE = 128
+_HOLE_COLOUR = (204, 204, 204, 255)
 _PATCH_SHARE = 0.15
 _MASK_USES = {"region": "χ²", "gain": "gains", "monopole": "monopoles"}
 
@@ -67,7 +69,8 @@ def colour_scale(values: Array) -> tuple[Normalize, str]:
     """Linear for a narrow or two-sided spread; otherwise logarithmic away from zero."""
     finite = values[np.isfinite(values)]
     if not finite.size or finite.min() == finite.max():
-        return Normalize(), "viridis"
+        level = float(finite[0]) if finite.size else 0.0
+        return Normalize(level - 1, level + 1), "viridis"
     low, median, high = np.percentile(finite, [0.5, 50, 99.8])
     if low < 0 < high and 0.4 < -low / high < 2.5:
         return Normalize(-max(-low, high), max(-low, high)), "RdBu_r"
@@ -77,18 +80,15 @@ def colour_scale(values: Array) -> tuple[Normalize, str]:
     return AsinhNorm(width, low, high), "inferno" if high > -low else "inferno_r"
 
 
-def draw_map(axes: Any, values: Array, norm: Normalize, colours: Any) -> Any:
-    pixels = _close_up(values)
-    pixels = _projection(sphere.nside_of(values)) if pixels is None else pixels
-    outline = np.where(pixels < 0, np.nan, 0.8)
-    # Shows through holes.
-    axes.imshow(outline, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
-    axes.set_axis_off()
-    image = np.where(pixels < 0, np.nan, values[pixels])
-    return axes.imshow(image, colours, norm, origin="lower", interpolation="nearest")
+def _painted(values: Array, pixels: Array, scale: ScalarMappable) -> Array:
+    """RGBA bytes to lay on a figure as they are, which is far faster than an axes. Holes are grey."""
+    colours = np.array(scale.to_rgba(np.ma.masked_invalid(values[pixels]), bytes=True))
+    colours[np.isnan(values[pixels])] = _HOLE_COLOUR
+    colours[pixels < 0] = 255
+    return colours
 
 
-def _ticks(norm: Normalize) -> list[float]:
+def _ticks(norm: Any) -> list[float]:
     """Round values that are spread evenly along the colour bar."""
     if isinstance(norm, AsinhNorm):
         ticks = {
@@ -109,18 +109,21 @@ def map_figure(
     scale: tuple[Normalize, Any] | None = None,
     ticks: dict[float, str] | None = None,
 ) -> Figure:
-    figure = Figure((_WIDTH / 110 / 0.98, 3.0))
-    norm, colours = scale or colour_scale(values)
-    image = draw_map(figure.add_axes((0.01, 0.18, 0.98, 0.73)), values, norm, colours)
+    figure = Figure(((_WIDTH + 10) / DPI, 3.0), DPI)
+    mappable, pixels = ScalarMappable(*(scale or colour_scale(values))), _close_up(values)
+    pixels = _projection(sphere.nside_of(values)) if pixels is None else pixels
+    figure.figimage(_painted(values, pixels, mappable), 5, 60, origin="lower")
     figure.text(0.5, 0.94, title, ha="center", size=11)
-    bar = figure.colorbar(image, figure.add_axes((0.2, 0.12, 0.6, 0.04)), orientation="horizontal")
-    _label_bar(bar, norm, ticks)
+    _add_bar(figure, (0.2, 0.12, 0.6, 0.04), mappable, ticks)
     figure.text(0.815, 0.125, unit_label(units))
     return figure
 
 
-def _label_bar(bar: Any, norm: Normalize, ticks: dict[float, str] | None = None) -> None:
-    ticks = ticks or {tick: plain_numbers(tick) for tick in _ticks(norm)}
+def _add_bar(
+    figure: Figure, place: Any, scale: ScalarMappable, ticks: dict[float, str] | None = None
+) -> None:
+    bar = figure.colorbar(scale, figure.add_axes(place), orientation="horizontal")
+    ticks = ticks or {tick: plain_numbers(tick) for tick in _ticks(scale.norm)}
     bar.set_ticks(list(ticks), labels=list(ticks.values()))
     bar.minorticks_off()
 
@@ -128,29 +131,22 @@ def _label_bar(bar: Any, norm: Normalize, ticks: dict[float, str] | None = None)
 def panel_figure(
     panels: Sequence[tuple[str, Array]], columns: int, label: str, scale: tuple[Normalize, Any]
 ) -> Figure:
-    """Small maps on one colour scale. They are tiles of one image, as an axes for each is slow."""
-    pixels = _projection(sphere.nside_of(panels[0][1]))[::-2, ::2]
-    rows = -(-len(panels) // columns)
-    height, width = pixels.shape[0] + 20, pixels.shape[1] + 6
-    image = np.full((rows * height, columns * width), np.nan)
-    inches = rows * height / 110 + 0.6
-    figure = Figure((columns * width / 110, inches))
-    axes = figure.add_axes((0, 0.6 / inches, 1, 1 - 0.6 / inches))
+    """Small maps on one colour scale."""
+    pixels, mappable = _projection(sphere.nside_of(panels[0][1]))[::2, ::2], ScalarMappable(*scale)
+    height, width, rows = pixels.shape[0] + 20, pixels.shape[1] + 6, -(-len(panels) // columns)
+    inches = rows * height / DPI + 0.6
+    figure = Figure((columns * width / DPI, inches), DPI)
     for index, (title, values) in enumerate(panels):
-        top, left = index // columns * height + 20, index % columns * width + 3
-        image[top : top + height - 20, left : left + width - 6] = np.where(
-            pixels < 0, np.nan, values[pixels]
+        left, bottom = (
+            index % columns * width + 3,
+            round(inches * DPI) - (index // columns + 1) * height,
         )
-        axes.text(left + width / 2, top - 4, title, ha="center", size=8)
-    axes.set_axis_off()
-    drawn = axes.imshow(image, scale[1], scale[0], interpolation="nearest")
+        figure.figimage(_painted(values, pixels, mappable), left, bottom, origin="lower")
+        figure.text(
+            left + width / 2, bottom + height - 16, title, ha="center", size=8, transform=None
+        )
     span = min(0.7, 3.5 / figure.get_figwidth())
-    bar = figure.colorbar(
-        drawn,
-        figure.add_axes((0.5 - span / 2, 0.42 / inches, span, 0.1 / inches)),
-        orientation="horizontal",
-    )
-    _label_bar(bar, scale[0])
+    _add_bar(figure, (0.5 - span / 2, 0.42 / inches, span, 0.1 / inches), mappable)
     figure.text(0.5, 0.04 / inches, label, ha="center", size=8)
     return figure
 
@@ -178,7 +174,11 @@ def mask_picture(tree: DataTree) -> Picture:
     count = np.sum([displayed(masks[name]) > 0.5 for name in masks], axis=0)
     scale = Normalize(-0.5, 3.5), colormaps["cividis"].resampled(4)
     figure = map_figure(
-        "masks", count.astype(float), "masks keep it", scale, {n: str(n) for n in range(4)}
+        "How many masks keep each pixel",
+        count.astype(float),
+        "masks",
+        scale,
+        {n: str(n) for n in range(4)},
     )
     kept = ", ".join(
         f"{masks[name].values.mean():.0%} for {use}" for name, use in _MASK_USES.items()
