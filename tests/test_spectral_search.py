@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers import assert_same_bits, configured, launch, needs_mpi
+from scipy.stats import truncnorm
 from twin import pixel_fits
 
 import dustsep
@@ -248,3 +249,22 @@ def test_ranks_change_no_bit(run, tmp_path, cache, job):
 def test_mistakes(run, overrides, message):
     with pytest.raises(dustsep.UserError, match=message):
         run(*overrides)
+
+
+@pytest.mark.parametrize("cut", [0.0, 2.0])
+def test_a_bound_through_the_posterior_truncates_it(run, cut):
+    job = (
+        "sampler=joint",
+        "sampler.parameters=[cold_T,cold_beta]",
+        "model.products.systematics=null",
+    )
+    job += ("model.products.jackknife=false", "sampler.draws=400")
+    free = run(*job)["posterior/cold_T"].values
+    low = free.mean() + cut * free.std()
+    tree = run(*job, f"sampler.bounds={{cold_T:[{low},20]}}")
+    pulls, law = (
+        (tree["posterior/cold_T"].values - free.mean()) / free.std(),
+        truncnorm(cut, np.inf),
+    )
+    assert tree["best/effective_draws"] > 200
+    assert (pulls.mean(), pulls.std()) == pytest.approx((law.mean(), law.std()), abs=0.1)

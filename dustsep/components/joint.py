@@ -24,6 +24,9 @@ from dustsep.sampling.maxima import climb
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 
+_ANCHOR_STEPS = 5
+_STRIDE_AT_BOUNDS = 4
+_SOFTEST_WALL = 20.0
 _RIDGE_POINTS, _RIDGE_DROP = 25, 12.0
 
 
@@ -42,7 +45,6 @@ class JointChain:
     chi2: Array
     physical: Array
     divergences: int
-    passes: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +86,20 @@ def _trace_ridge(profile: Profile, shape: Gaussian, softest: int) -> Array:
     return np.array(sorted(points, key=lambda z: z[softest]))
 
 
+def _inside_bounds(profile: Profile, peak: Array) -> Gaussian:
+    """The shape of a posterior that a bound cuts."""
+    profile.walls = np.full(len(peak), _SOFTEST_WALL)
+    shape, push = profile.shape_at(peak), np.abs(profile(peak)[1])
+    for index in np.flatnonzero(np.minimum(peak, 1 - peak) < shape.widths):
+        # From a wall it falls off as a half Gaussian, or sooner if it is pressed against it.
+        covariance, width = shape.root @ shape.root.T, shape.widths[index]
+        reach, along = 1 / (1.25 / width + push[index]), covariance[index] / width**2
+        inward = np.clip(shape.centre[index], reach, 1 - reach) - shape.centre[index]
+        covariance -= (width**2 - reach**2) * np.outer(along, along)
+        shape = Gaussian(shape.centre + inward * along, np.linalg.cholesky(covariance))
+    return shape
+
+
 class JointSampler:
     def __init__(self, problem: Problem, space: Space, best: Minimum, anchor: Anchor) -> None:
         from scipy.interpolate import CubicSpline
@@ -105,7 +121,7 @@ class JointSampler:
             - np.outer(ridge[:, anchor.softest] - shape.centre[anchor.softest], slope)
         )
         along = ridge[:, anchor.softest]
-        self._shape = replace(shape, centre=np.clip(shape.centre, 1e-9, 1 - 1e-9))
+        self._shape = _inside_bounds(self.profile, shape.centre) if best.at_bounds else shape
         # Its last column is what the stand-in's log posterior lacks along the ridge.
         self._shear = CubicSpline([0, 1], np.zeros((2, self._size + 1)))
         if len(ridge) > 4 and best.is_stationary:
@@ -119,6 +135,10 @@ class JointSampler:
                 np.linalg.cholesky(shape.root @ shape.root.T + extra),
             )
 
+        # Hard walls would need tiny steps. These only steer: `_exact` refuses what ends beyond them.
+        self.profile.walls = np.maximum(2 / self._shape.widths, _SOFTEST_WALL)
+        self._shape = replace(self._shape, centre=np.clip(self._shape.centre, 1e-9, 1 - 1e-9))
+
     @staticmethod
     def anchor(problem: Problem, space: Space, best: Minimum) -> Anchor:
         profile = Profile(problem.quick, space, problem.group.noise_oversampling)
@@ -126,9 +146,16 @@ class JointSampler:
         theta = profile.solution(best.shape.centre)[1]
         profile.tilt = best.tilt
         softest = int(np.argmax(best.shape.widths))
-        hessian = positive_part(calibrator.hessian(problem.skies, theta, REGION, problem.team))
-        gradient = calibrator.sweep(problem.skies, theta, problem.team).gradient
-        offset = -np.linalg.solve(hessian, calibrator.basis.T @ gradient)
+        offset = np.zeros(calibrator.basis.shape[1])
+        for _ in range(_ANCHOR_STEPS):
+            here = theta + calibrator.basis @ offset
+            hessian = positive_part(calibrator.hessian(problem.skies, here, REGION, problem.team))
+            gradient = (
+                calibrator.basis.T @ calibrator.sweep(problem.skies, here, problem.team).gradient
+            )
+            offset -= (step := np.linalg.solve(hessian, gradient))
+            if step @ gradient < 100:  # in χ²; from so near, one step lands
+                break
         ridge = _trace_ridge(profile, best.shape, softest)
         heights = np.array([profile.scale * problem.fit(space.parameters(z)).chi2 for z in ridge])
         corrections = heights - [profile(z)[0] for z in ridge]
@@ -182,22 +209,29 @@ class JointSampler:
         centre, root = np.zeros(size), np.eye(size)
         centre[: self._size] = self._shape.centre
         root[: self._size, : self._size] = self._shape.root
-        hmc = Hmc(draws=max(settings.draws, 20), warmup=settings.warmup, target_acceptance=0.7)
+        # At a bound, the posterior is far from Gaussian, and many trajectories end outside it.
+        stride, target = (_STRIDE_AT_BOUNDS, 0.9) if self.best.at_bounds else (1, 0.7)
+        draws, warmup = (
+            min(stride * count, 1_000_000) for count in (max(settings.draws, 20), settings.warmup)
+        )
+        hmc = Hmc(draws=draws, warmup=warmup, target_acceptance=target)
         self._judged = {}
         chain = run_chain(
             self._steering, Gaussian(centre, root), hmc, stream(seed, "joint", index), self._exact
         )
         theta, chi2, physical = map(
             np.array,
-            zip(*(self._judged[value.tobytes()] for value in chain.log_densities), strict=True),
+            zip(
+                *(self._judged[value.tobytes()] for value in chain.log_densities[::stride]),
+                strict=True,
+            ),
         )
         return JointChain(
-            self.space.values(self._bent(chain.positions)),
+            self.space.values(self._bent(chain.positions[::stride])),
             theta,
             chi2,
             physical,
-            chain.divergences,
-            len(self._judged),
+            -(-chain.divergences // stride),
         )
 
 
@@ -209,7 +243,6 @@ class JointDraws:
     chi2: Array
     physical: Array
     diagnostics: Diagnostics
-    passes: int
 
 
 def gather(
@@ -245,7 +278,6 @@ def gather(
         np.array([each.chi2 for each in chains]),
         np.array([each.physical for each in chains]),
         diagnose(watched, sum(each.divergences for each in chains)),
-        sum(each.passes for each in chains),
     )
     acceptance = float((np.diff(values[..., 0], axis=1) != 0).mean())
     return replace(

@@ -21,6 +21,7 @@ Bounds = Mapping[str, tuple[float, float]]
 
 _BETA_BOUNDS = (0.5, 3.5)
 _WALL = 1e5  # the stiffness of the bounds on the stand-in sky, where a range has length 1
+_MARGIN = 0.05  # beyond the bounds, in which it is still evaluated
 _STEP = 1e-5
 _REACH = 0.15
 
@@ -129,6 +130,7 @@ class Profile:
     def __init__(self, quick: QuickFitter, space: Space, oversampling: float = 1.0) -> None:
         self.quick, self.space, self.scale = quick, space, -0.5 / oversampling
         self.tilt = np.zeros(len(space.names))  # what the real sky's gradient has more
+        self.walls = np.full(len(space.names), _WALL)
         self._offsets = _STEP * np.vstack([np.eye(len(space.names)), -np.eye(len(space.names))])
         self._last: tuple[bytes, float, Array, LinearModel] | None = None
 
@@ -144,7 +146,8 @@ class Profile:
 
     def __call__(self, z: Array) -> tuple[float, Array]:
         outside, sky = z - np.clip(z, 0, 1), self.quick.sky
-        chi2, theta, model = self.solution(z) if np.abs(outside).max() < 0.05 else (np.nan, z, None)
+        is_near = (np.abs(outside) < _MARGIN + 5 / self.walls).all()
+        chi2, theta, model = self.solution(z) if is_near else (np.nan, z, None)
         if model is None or not np.isfinite(chi2):
             return -np.inf, np.zeros(len(z))
         # θ is at its best, so only the responses' own change counts.
@@ -156,8 +159,8 @@ class Profile:
             2,
         )
         gradient = ((ahead - behind) * by_response).sum(axis=(1, 2)) / (2 * _STEP)
-        value = self.scale * chi2 + self.tilt @ z - (_WALL * outside) @ (_WALL * outside) / 2
-        return value, self.scale * gradient + self.tilt - _WALL**2 * outside
+        value = self.scale * chi2 + self.tilt @ z - self.walls**2 @ outside**2 / 2
+        return value, self.scale * gradient + self.tilt - self.walls**2 * outside
 
     def climb(
         self,

@@ -26,7 +26,7 @@ def _add_sampler(tree: DataTree, best: Dataset, findings: Findings) -> None:
         remedy = (
             "Errors shown are those of sampler=gibbs."
             if kind == "gibbs_plain"
-            else "Raise sampler.draws, or free fewer parameters."
+            else "Raise sampler.draws, free fewer parameters, or keep more of the bright sky."
         )
         findings.cautions.append(
             f"The {kind} sampler has not converged: {figures}, "

@@ -16,6 +16,7 @@ from dustsep.settings import Array
 MapWriter = Callable[[Path, Mapping[str, tuple[Array, str]], Mapping[str, str | float]], None]
 
 _BAND_UNIT = "band_unit"
+_LARGEST = 1e30  # a significance can be too large for float32
 
 
 def _as_text(cell: Any) -> Any:
@@ -41,7 +42,7 @@ def _maps(
     """One file for each map, so that only one is in memory."""
     for index in np.ndindex(stored.shape[:-1]):
         place = dict(zip(stored.dims, index, strict=False))
-        values = stored.isel(place).values.astype(np.float32, copy=False)
+        values = stored.isel(place).values.clip(-_LARGEST, _LARGEST).astype(np.float32)
         if np.isnan(values).all():  # a point that was not kept
             continue
         labels = [f"{dim}-{node[dim].values[i]}" for dim, i in place.items()]

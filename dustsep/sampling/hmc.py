@@ -40,7 +40,6 @@ class Chain:
     positions: Array  # (draw, coordinate)
     log_densities: Array
     divergences: int
-    acceptance: float
     gradients: int  # evaluated, warm-up included
 
 
@@ -71,8 +70,8 @@ class Walker:
         return value, gradient @ self.shape.root + z
 
     def _move(self, z: Array) -> None:
-        self.z, (self.value, self.force) = z, self._evaluate(z)
-        self.value = self._judged(z, self.value)
+        self.z, (self.steered, self.force) = z, self._evaluate(z)
+        self.value = self._judged(z, self.steered)
 
     def _judged(self, z: Array, value: float) -> float:
         return self.exact(self.shape.centre + self.shape.root @ z) if self.exact else value
@@ -83,11 +82,14 @@ class Walker:
         self._move(shape.whiten(position))
 
     def _transition(self, momentum: Array, turn: float, threshold: float) -> float:
-        """One trajectory and its Metropolis test. Returns the error in energy."""
+        """One trajectory and its Metropolis test. Returns the integration's error in energy.
+
+        That leaves out how `exact` differs from the density, which no shorter step would mend.
+        """
         steps = math.ceil(turn / self.step)
         step, steps = turn / steps, min(steps, _MAX_STEPS)
         cosine, sine = math.cos(step), math.sin(step)
-        z, energy = self.z, momentum @ momentum / 2 - self.value
+        z, kinetic = self.z, momentum @ momentum / 2
         momentum = momentum + step / 2 * self.force
         for remaining in range(steps - 1, -1, -1):
             z, momentum = cosine * z + sine * momentum, cosine * momentum - sine * z
@@ -95,10 +97,10 @@ class Walker:
             if not (value > -math.inf and z @ z < _FARTHEST**2):
                 return math.inf
             momentum += (step if remaining else step / 2) * force
-        value = self._judged(z, value)
-        error = float(momentum @ momentum / 2 - value - energy)
-        if error < threshold:
-            self.z, self.value, self.force = z, value, force
+        gained, judged = momentum @ momentum / 2 - kinetic, self._judged(z, value)
+        error = float(gained + self.steered - value)
+        if gained + self.value - judged < threshold:
+            self.z, self.value, self.steered, self.force = z, judged, value, force
         return error if error < math.inf else math.inf
 
     def walk(self, count: int, target: float | None = None) -> Chain:
@@ -120,7 +122,6 @@ class Walker:
             self.shape.centre + white @ self.shape.root.T,
             values,
             int((errors > _DIVERGENT_ERROR).sum()),
-            float(np.exp(-np.maximum(errors, 0)).mean()),
             self.gradients,
         )
 
