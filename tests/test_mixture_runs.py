@@ -14,7 +14,7 @@ from dustsep.physics.emission import Dust
 from dustsep.populations import membership
 from dustsep.populations.pairs import Axes, Axis, high_pass, template_cleaner
 from dustsep.report.findings import findings_of
-from dustsep.report.mixture_findings import claim, models_of
+from dustsep.report.mixture_checks import claim, models_of
 from dustsep.simulate.skies import observation_of
 from dustsep.sky.masks import build_masks
 from dustsep.workflows.components.setup import set_up

@@ -4,7 +4,7 @@ import numpy as np
 from xarray import Dataset, DataTree
 
 from dustsep.report.search_findings import add_search_findings
-from dustsep.report.text import Findings, TextTable, unit_label, with_error
+from dustsep.report.text import Findings, TextTable, pair_label, unit_label, with_error
 
 _POOR_FIT_SIGMAS = 5.0
 _POOR_FIT_EXCESS = 0.02
@@ -162,6 +162,6 @@ def add_component_findings(tree: DataTree, findings: Findings) -> None:
         _add_bands(best, findings)
         add_search_findings(tree, best, list(scans_in(tree).values()), findings)
         pairs = zip(best["pair"].values, best["correlation"].values, strict=True)
-        if rows := [[pair.replace("_x_", " × "), f"{value:.3f}"] for pair, value in pairs]:
+        if rows := [[pair_label(pair), f"{value:.3f}"] for pair, value in pairs]:
             findings.details.append(TextTable("Correlations", ["maps", "Pearson's r"], rows))
     _add_scan_faults(tree, findings)

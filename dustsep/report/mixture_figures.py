@@ -9,15 +9,10 @@ from xarray import Dataset, DataTree
 
 from dustsep.report.chain_figures import corner_figure, trace_figure
 from dustsep.report.drawing import COLOURS, Picture, log_axis, picture
-from dustsep.report.mixture_findings import (
-    HOT_SHARE_CAUTION,
-    models_of,
-    pair_label,
-    pairs_in,
-    preferred,
-)
+from dustsep.report.mixture_checks import models_of, pairs_in, preferred
+from dustsep.report.mixture_findings import HOT_SHARE_CAUTION
 from dustsep.report.sky_figures import displayed, map_figure
-from dustsep.report.text import with_unit
+from dustsep.report.text import pair_label, with_unit
 from dustsep.settings import Array
 
 _POINTS_SHOWN = 12_000

@@ -5,36 +5,14 @@ from itertools import combinations
 import numpy as np
 from xarray import Dataset, DataTree
 
-from dustsep.report.claims import stored_evidence, verdict
-from dustsep.report.text import Findings, TextTable, with_error
+from dustsep.report.mixture_checks import claim, faults_of, models_of, pairs_in, preferred
+from dustsep.report.text import Findings, TextTable, pair_label, with_error
 
 _COHERENT_COUPLING = 0.05
-_OUTLIER_VARIANCE, _OUTLIER_FRACTION = 25.0, 0.1
-
-
-def _finished(tree: DataTree, path: str) -> dict[str, DataTree]:
-    try:
-        children = tree[path].children
-    except KeyError:
-        return {}
-    return {name: node for name, node in children.items() if "done" in node.attrs}
-
-
-def pairs_in(tree: DataTree) -> dict[str, DataTree]:
-    """The main model's node for each pair, in the order of the config."""
-    nodes = _finished(tree, "mixture")
-    names = ["_x_".join(pair) for pair in tree.attrs["config"]["model"].get("pairs", ())]
-    return {name: nodes[name] for name in names if name in nodes}
-
-
-def models_of(tree: DataTree, pair: str) -> dict[str, DataTree]:
-    """In the order of the paper's Table 3: with scatter, without, and then the rest."""
-    nodes = _finished(tree, f"mixture_models/{pair}")
-    return {name: nodes[name] for name in sorted(nodes, key=lambda name: name.partition("_")[::-1])}
-
-
-def pair_label(name: str) -> str:
-    return name.replace("_x_", " × ")
+HOT_SHARE_CAUTION = (
+    "Labels and the hot share come from the same bands, so they correlate by construction. A pair "
+    "with an outside map, such as hi × ghz857, is the fairer test."
+)
 
 
 def summary(draws: np.ndarray) -> str:
@@ -69,73 +47,6 @@ def _parameter_rows(name: str, node: DataTree) -> list[list[str]]:
     return rows
 
 
-def _slopes_differ(draws: Dataset) -> bool:
-    slopes = draws["slope"].values.reshape(-1, draws.sizes["population"]).T
-    return any(abs((a - b).mean()) > 3 * (a - b).std() for a, b in combinations(slopes, 2))
-
-
-def _outlier_like(own: Dataset) -> np.ndarray:
-    """The populations that are small, and far broader than the main one."""
-    variance, fraction = own["ml_variance"].values, own["ml_fraction"].values
-    is_broad = variance > _OUTLIER_VARIANCE * variance[fraction.argmax()]
-    return np.flatnonzero(is_broad & (fraction < _OUTLIER_FRACTION) & ~own["empty"].values)
-
-
-def claim(node: DataTree, models: dict[str, DataTree]) -> tuple[bool, str]:
-    """Whether the pair shows several populations, and why or why not."""
-    singles = {
-        name: stored_evidence(each)
-        for name, each in models.items()
-        if each.sizes["population"] == 1
-    }
-    doubts = {
-        "a population is empty": node["empty"].any(),
-        "the fit has not converged": not node["converged"],
-        "a prior bound is reached": node.attrs["at_bounds"],
-        "a population may be outliers": len(_outlier_like(node.to_dataset())),
-        "there is one slope, with scatter that is not Gaussian": not _slopes_differ(
-            node["posterior"].to_dataset()
-        ),
-    }
-    return verdict(node.sizes["population"], stored_evidence(node), singles, doubts)
-
-
-def preferred(node: DataTree, models: dict[str, DataTree]) -> DataTree:
-    """The fit to quote: that with fractions that follow x, if it is sound and wins."""
-    trend = models.get(f"{node.attrs['label']}_trend")
-    if trend is None or "coupling" in node or not trend["converged"] or trend["empty"].any():
-        return node
-    return trend if trend["ln_evidence"] > node["ln_evidence"] else node
-
-
-def _faults(node: DataTree) -> list[str]:
-    own, faults = node.to_dataset(), list(node.attrs["at_bounds"])
-    if not own["converged"] and "r_hat" not in own:
-        faults.append("nested sampling disagrees with importance sampling, so it has not converged")
-    elif not own["converged"]:
-        faults.append(
-            f"not converged (R̂ = {float(own['r_hat']):.3f}, {float(own['effective_draws']):.0f} "
-            f"effective draws, {int(own['divergences'])} divergences); raise the sampler's draws"
-        )
-    faults += [f"population {index} is empty" for index in np.flatnonzero(own["empty"].values)]
-    if own["rival_maxima"]:
-        slopes = ", ".join(f"{slope:.4g}" for slope in own["maximum_slope"].values[1])
-        faults.append(
-            f"a rival maximum, with slopes {slopes}, "
-            f"lies {-float(own['maximum_log_mass'][1]):.1f} lower in ln Z"
-        )
-    if np.isfinite(own["flat_excess"]):
-        faults.append(
-            f"with one line flat, ln L is {float(own['flat_excess']):,.0f} higher; that maximum is left "
-            "out of the draws and the evidence, as its scatter is measured in another direction"
-        )
-    for index in _outlier_like(own):
-        faults.append(
-            f"population {index} is broad and small, as outliers are; try model.outliers=true"
-        )
-    return faults
-
-
 def _evidence_tables(tree: DataTree, pairs: list[str]) -> tuple[TextTable, TextTable]:
     models = {pair: models_of(tree, pair) for pair in pairs}
     names = list(dict.fromkeys(name for each in models.values() for name in each))
@@ -150,7 +61,7 @@ def _evidence_tables(tree: DataTree, pairs: list[str]) -> tuple[TextTable, TextT
         )
         for name, node in nodes.items():
             error = float(node["ln_evidence_error"])
-            faults = "; ".join(_faults(node))
+            faults = "; ".join(faults_of(node))
             full.append(
                 [
                     pair_label(pair),
@@ -242,10 +153,10 @@ def add_mixture_findings(tree: DataTree, findings: Findings) -> None:
             replaced += _parameter_rows(name, node)
             findings.cautions += [
                 f"{pair_label(name)}, with a trend: {fault}."
-                for fault in _faults(quoted)
-                if fault not in _faults(node)
+                for fault in faults_of(quoted)
+                if fault not in faults_of(node)
             ]
-        findings.cautions += [f"{pair_label(name)}: {fault}." for fault in _faults(node)]
+        findings.cautions += [f"{pair_label(name)}: {fault}." for fault in faults_of(node)]
         _add_sky_tests(name, own, findings, correlations)
     if (share := float(own["independent_points"] / own["points"])) < 0.99:
         findings.statements.append(
@@ -281,9 +192,3 @@ def add_mixture_findings(tree: DataTree, findings: Findings) -> None:
             )
     if any(row[1] == "hot_share" for row in correlations):
         findings.cautions.append(HOT_SHARE_CAUTION)
-
-
-HOT_SHARE_CAUTION = (
-    "Labels and the hot share come from the same bands, so they correlate by construction. A pair "
-    "with an outside map, such as hi × ghz857, is the fairer test."
-)

@@ -11,7 +11,7 @@ from xarray import Dataset, DataTree
 
 from dustsep.report.component_findings import scans_in
 from dustsep.report.drawing import Picture, picture, plain_numbers
-from dustsep.report.text import parameter_label
+from dustsep.report.text import pair_label, parameter_label
 from dustsep.settings import Array
 
 _SIZE = (4.45, 3.6)
@@ -97,7 +97,7 @@ def _line(scan: Dataset, name: str, excess: Array, figure: Figure) -> tuple[Any,
     if pairs := _pairs(scan, name):
         twin = axes.twinx()
         for pair in pairs:
-            twin.plot(x, scan["correlation"].sel(pair=pair), "--", label=pair.replace("_x_", " × "))
+            twin.plot(x, scan["correlation"].sel(pair=pair), "--", label=pair_label(pair))
         twin.set_ylabel("correlation")
         twin.legend(loc="upper center", fontsize=8)
     return axes, " Dashed: correlations." * bool(pairs)

@@ -10,7 +10,7 @@ from xarray import DataTree
 
 from dustsep.report.claims import stored_evidence
 from dustsep.report.drawing import COLOURS, STYLE, Picture, picture
-from dustsep.report.mixture_findings import models_of, pairs_in, preferred
+from dustsep.report.mixture_checks import models_of, pairs_in, preferred
 from dustsep.report.page import write_page
 from dustsep.report.text import Findings, TextTable, unit_label, with_error
 from dustsep.results.export import write_csv

@@ -51,3 +51,7 @@ def with_unit(name: str, units: str) -> str:
 
 def parameter_label(name: str, units: str) -> str:
     return with_unit(name.replace("_beta", " β").replace("_", " "), units)
+
+
+def pair_label(name: str) -> str:
+    return name.replace("_x_", " × ")

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from dustsep.components.anchor import measure_anchor
 from dustsep.components.gibbs import ComponentSampler, Posterior, sample_point
 from dustsep.components.gibbs_plain import GibbsPlain, plain_chain
 from dustsep.components.joint import Joint, JointDraws, JointSampler, gather
@@ -90,7 +91,7 @@ def _joint(
         problem,
         space,
         minima[0],
-        world.from_root(lambda: JointSampler.anchor(problem, space, minima[0])),
+        world.from_root(lambda: measure_anchor(problem, space, minima[0])),
     )
     chains = _chains(
         settings.chains, lambda index: sampler.chain(settings, seed, index), folder, context
