@@ -176,6 +176,7 @@ def test_a_spatial_run_keeps_the_plain_fit_beside_it(run):
     )
 
 
+@pytest.mark.slow
 def test_a_population_too_many_is_found_empty_and_the_rest_converge(run):
     job = (
         "model=multiband",

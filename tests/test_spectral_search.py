@@ -251,6 +251,7 @@ def test_mistakes(run, overrides, message):
         run(*overrides)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cut", [0.0, 2.0])
 def test_a_bound_through_the_posterior_truncates_it(run, cut):
     job = (

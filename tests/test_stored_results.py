@@ -20,7 +20,7 @@ RUNS = {
 
 @pytest.mark.parametrize("name", RUNS)
 def test_it_opens_whole_and_its_command_finds_it_complete(cli, tmp_path, name):
-    shutil.unpack_archive(Path(__file__).parent / "stored/format-1.tar.xz", tmp_path)
+    shutil.unpack_archive(Path(__file__).parent / "stored/format-1.tar.xz", tmp_path, filter="data")
     store = tmp_path / name / "result.zarr"
     before, tree = snapshot(store), dustsep.open_result(store)
     read = {
