@@ -22,6 +22,7 @@ from dustsep.kernels.lanes import (
     load,
     log,
     mantissa,
+    prefetch,
     repeat,
     scratch,
     sqrt,
@@ -44,6 +45,7 @@ _CHI2, _HEIGHT, _ODDS = 3, 4, 5
 _TERMS = 6
 # Each step runs over this many groups before the next, so that their slow divisions overlap.
 _RUN = 8
+_AHEAD, _CACHE_LINE = 4 * _RUN, 8  # in groups, and in values
 _LN2, _LN_ROOT_TWO_PI = math.log(2), math.log(2 * math.pi) / 2
 
 
@@ -76,6 +78,14 @@ def packed(
 @inline
 def _value(sample: Sample, group: int, row: int) -> Lanes:
     return load(sample.values, (group * _ROWS + row) * WIDTH)
+
+
+@inline
+def _fetch(sample: Sample, group: int) -> None:
+    """The rows that this model reads. The processor's own guess stumbles over those it skips."""
+    for offset in range(0, _ROWS * WIDTH, _CACHE_LINE):
+        if offset < _OUTLIER * WIDTH or sample.has_outliers or sample.has_trend:
+            prefetch(sample.values, group * _ROWS * WIDTH + offset)
 
 
 @inline
@@ -241,6 +251,7 @@ def log_likelihood(sample: Sample, table: Array, first: int, last: int, out: Arr
         for index in range(count):
             heights, nearest = _mix(sample, start + index, index, table, terms)
             counts = _value(sample, start + index, COUNTS)
+            _fetch(sample, start + index + _AHEAD)
             # Multiplying, with the exponents kept apart, saves a logarithm for each point.
             product *= where(counts > 0.0, heights, 1.0)
             powers, product = powers + exponent(product), mantissa(product)
