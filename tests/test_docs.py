@@ -47,6 +47,13 @@ def test_the_papers_commands(cli, tmp_path, experiment):
     assert cli(*experiment.split(), size, "sampler.draws=100", "output=run")[::2] == (0, "")
     figures = {path.stem for path in tmp_path.glob("run/figures/*")}
     assert figures or "task=check" in experiment
+    if figures:
+        tree = dustsep.open_result(tmp_path / "run")
+        assert tree.attrs["status"] == "complete"
+        page = (tmp_path / "run/report.html").read_text()
+        assert ("Populations on the sky" in page) == (
+            tree.attrs["config"]["model"]["kind"] == "mixture"
+        )
     if experiment == "+experiment=hotcold":
         named = re.findall(
             r"`(\w+\*?)`(?=,? [`|]|, without)", PAGES["papers"].split("| The paper |")[1]

@@ -198,13 +198,16 @@ def test_the_default_run_gives_table_3(run, tmp_path):
     tree = run("model=mixture", "sampler.draws=100", "report=true", f"output={tmp_path}")
     assert len(tree["mixture"].children) == 5
     for pair in tree["mixture"].children:
-        assert list(models_of(tree, pair))[:6] == [
+        main = tree["mixture"][pair]
+        is_sound = bool(main["converged"] and not main["empty"].any())
+        assert list(models_of(tree, pair)) == [
             "k1",
             "k2",
             "k1_noscatter",
             "k2_noscatter",
             "k3_noscatter",
             "k1_proportional",
+            *["k2_trend"] * is_sound,
         ]
     assert all(
         "units" in variable.attrs for node in tree.subtree for variable in node.variables.values()

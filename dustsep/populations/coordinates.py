@@ -25,7 +25,7 @@ from dustsep.populations.likelihood import (
     Sample,
     log_likelihood,
 )
-from dustsep.populations.points import Points, brightness_level, mean_fractions
+from dustsep.populations.points import Points, brightness_level, mean_fractions, typical_levels
 from dustsep.populations.settings import Lines
 from dustsep.settings import Array
 
@@ -167,7 +167,7 @@ class Coordinates:
         faint, bright = np.quantile(points.x, [0.1, 0.9])
         self.faint_x = float(faint)
         self.x_span = float(bright - faint or points.x.std())
-        self._levels = self.level(points.x) if model.has_trend else None
+        self._levels = typical_levels(self.level(points.x)) if model.has_trend else None
         self._typical = points.thinned(_TYPICAL_POINTS)
         self._offset_mass = math.erf(priors.offset_limit / priors.offset_sigma / math.sqrt(2))
         norm = (
@@ -232,7 +232,10 @@ class Coordinates:
         )
 
     def position(self, rows: Array, outliers: float = 0.01) -> Array:
-        """z of lines given as rows of a table, whose LINK is a correlation, less the TILT."""
+        """z of lines given as rows of a table, whose LINK is a correlation, less the TILT.
+
+        It clips to the prior.
+        """
         low, high = self.layout.low, self.layout.high
         rows = np.column_stack([rows, np.zeros(len(rows))])
         rows[:, SLOPE] = np.arctan(rows[:, SLOPE])

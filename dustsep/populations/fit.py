@@ -215,8 +215,8 @@ class MixtureJob:
             chi2=chi2,
         )
 
-    def run(self) -> MixtureFit:
-        found = self.search()
+    def run(self, found: Search | None = None) -> MixtureFit:
+        found = found or self.search()
         count = self.sampler.chains if isinstance(self.sampler, Hmc) else 0
         chains = self.posterior.team_for(count).map(partial(self.chain, found), range(count))
         return self.finish(found, chains)

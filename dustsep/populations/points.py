@@ -21,9 +21,13 @@ def brightness_level(deviation: Array) -> Array:
     return deviation / np.sqrt(1 + deviation**2 / 9)
 
 
-def mean_fractions(log_odds: Array, tilt: Array, levels: Array) -> Array:
-    """Over (..., population): the fractions averaged over the points' levels."""
-    typical = np.quantile(levels, (np.arange(_LEVELS) + 0.5) / _LEVELS)
+def typical_levels(levels: Array) -> Array:
+    """A few that stand for all the points' in an average."""
+    return np.quantile(levels, (np.arange(_LEVELS) + 0.5) / _LEVELS)
+
+
+def mean_fractions(log_odds: Array, tilt: Array, typical: Array) -> Array:
+    """Over (..., population): the fractions averaged over the typical levels."""
     return softmax(log_odds[..., None] + tilt[..., None] * typical, axis=-2).mean(axis=-1)
 
 

@@ -17,7 +17,7 @@ from dustsep.populations.likelihood import (
 )
 from dustsep.populations.posterior import LinePosterior
 from dustsep.sampling.density import Density, Gaussian
-from dustsep.sampling.maxima import Maximum, climb, distinct
+from dustsep.sampling.maxima import Maximum, climb, distinct_in_any_order
 from dustsep.settings import Array
 
 _THINNED = 4096  # points that the starts are climbed on
@@ -96,12 +96,6 @@ def nearest_labelling(
     return best, distance
 
 
-def _distinct(coordinates: Coordinates, maxima: Sequence[Maximum]) -> list[Maximum]:
-    return distinct(
-        maxima, lambda kept, other: kept.distance(other.position[coordinates.relabellings]) > _SAME
-    )
-
-
 def _climb_closely(density: Density, posterior: LinePosterior, start: Array) -> Maximum:
     return climb(density, start, _widths(posterior), tolerance=1e-4)
 
@@ -135,14 +129,15 @@ def search(posterior: LinePosterior, random: np.random.Generator) -> Search:
         climb(thinned, start, widths, tolerance=0.01, max_steps=60)
         for start in _starts(thinned, random)
     ]
-    rough = _distinct(coordinates, rough)
+    rough = distinct_in_any_order(rough, coordinates.relabellings, _SAME)
     if not rough:
         raise UserError(
             "the likelihood is zero at every start. Check the units, the noise and the priors."
         )
     turned = [each for each in rough if _has_turned_flat(thinned, each)]
     polished = _polish(posterior, [each for each in rough if each not in turned], _POLISHED)
-    maxima = _distinct(coordinates, polished + _polish(posterior, turned, 1))
+    polished += _polish(posterior, turned, 1)
+    maxima = distinct_in_any_order(polished, coordinates.relabellings, _SAME)
     heights = {each: posterior.likelihood(each.position)[0] for each in maxima}
     maxima = [each for each in maxima if not _has_turned_flat(thinned, each)] or maxima
     highest = max(heights[each] for each in maxima)

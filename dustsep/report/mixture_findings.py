@@ -147,16 +147,16 @@ def add_mixture_findings(tree: DataTree, findings: Findings) -> None:
     for name, node in pairs.items():
         own, models = node.to_dataset(), models_of(tree, name)
         verdicts.append([pair_label(name), claim(node, models)[1], _coherence_text(own)])
-        quoted = preferred(node, models)
+        quoted, faults = preferred(node, models), faults_of(node)
         parameters += _parameter_rows(name, quoted)
         if quoted is not node:
             replaced += _parameter_rows(name, node)
             findings.cautions += [
                 f"{pair_label(name)}, with a trend: {fault}."
                 for fault in faults_of(quoted)
-                if fault not in faults_of(node)
+                if fault not in faults
             ]
-        findings.cautions += [f"{pair_label(name)}: {fault}." for fault in faults_of(node)]
+        findings.cautions += [f"{pair_label(name)}: {fault}." for fault in faults]
         _add_sky_tests(name, own, findings, correlations)
     if (share := float(own["independent_points"] / own["points"])) < 0.99:
         findings.statements.append(

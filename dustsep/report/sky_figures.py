@@ -82,8 +82,9 @@ def colour_scale(values: Array) -> tuple[Normalize, str]:
 
 def _painted(values: Array, pixels: Array, scale: ScalarMappable) -> Array:
     """RGBA bytes to lay on a figure as they are, which is far faster than an axes. Holes are grey."""
-    colours = np.array(scale.to_rgba(np.ma.masked_invalid(values[pixels]), bytes=True))
-    colours[np.isnan(values[pixels])] = _HOLE_COLOUR
+    image = values[pixels]
+    colours = np.array(scale.to_rgba(np.ma.masked_invalid(image), bytes=True))
+    colours[np.isnan(image)] = _HOLE_COLOUR
     colours[pixels < 0] = 255
     return colours
 
@@ -137,10 +138,8 @@ def panel_figure(
     inches = rows * height / DPI + 0.6
     figure = Figure((columns * width / DPI, inches), DPI)
     for index, (title, values) in enumerate(panels):
-        left, bottom = (
-            index % columns * width + 3,
-            round(inches * DPI) - (index // columns + 1) * height,
-        )
+        left = index % columns * width + 3
+        bottom = round(inches * DPI) - (index // columns + 1) * height
         figure.figimage(_painted(values, pixels, mappable), left, bottom, origin="lower")
         figure.text(
             left + width / 2, bottom + height - 16, title, ha="center", size=8, transform=None

@@ -124,13 +124,14 @@ def writing(
             return
         store = Store(folder)
         store.clear_debris()
-        if not stored or stored["versions"].get("dustsep") != _versions().get("dustsep"):
+        versions = _versions()
+        if not stored or stored["versions"].get("dustsep") != versions.get("dustsep"):
             shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
         store.set_attributes(
             format_version=FORMAT_VERSION,
             status="running",
             config=config,
-            versions=_versions(),
+            versions=versions,
             input_checksums=checksums,
             notes=notes,
         )

@@ -27,10 +27,6 @@ class Maximum:
         """Laplace's estimate of the integral about it."""
         return self.log_density + self.shape.log_volume
 
-    def distance(self, positions: Array) -> float:
-        """To the nearest of some positions, in σ."""
-        return float(np.linalg.norm(self.shape.whiten(positions), axis=1).min())
-
 
 def distinct(
     maxima: Iterable[Maximum], are_apart: Callable[[Maximum, Maximum], bool]
@@ -41,6 +37,17 @@ def distinct(
         if np.isfinite(each.log_density) and all(are_apart(other, each) for other in kept):
             kept.append(each)
     return kept
+
+
+def distinct_in_any_order(maxima: Iterable[Maximum], orders: Array, sigmas: float) -> list[Maximum]:
+    """As `distinct`, where these orders of the coordinates leave the density alone."""
+
+    def are_apart(kept: Maximum, other: Maximum) -> bool:
+        return bool(
+            np.linalg.norm(kept.shape.whiten(other.position[orders]), axis=1).min() > sigmas
+        )
+
+    return distinct(maxima, are_apart)
 
 
 def _root(density: Density, position: Array, gradient: Array, guess: Array, reach: float) -> Array:

@@ -58,7 +58,7 @@ class Population(Settings):
 
 class PopulationTruth(Settings):
     populations: Annotated[dict[Name, Population], Field(min_length=1)]
-    # Rms of a smooth change in β, whose effect grows with brightness.
+    # The rms of a smooth change in β, whose effect grows with brightness.
     beta_variation: NonNegative = 0.0
     cloud_deg: Positive = 12.0
 

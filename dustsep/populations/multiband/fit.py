@@ -15,7 +15,7 @@ from dustsep.sampling.density import Gaussian
 from dustsep.sampling.diagnostics import Diagnostics, diagnose
 from dustsep.sampling.evidence import Evidence, Proposal, importance_evidence
 from dustsep.sampling.hmc import Chain
-from dustsep.sampling.maxima import Maximum, climb, distinct
+from dustsep.sampling.maxima import Maximum, climb, distinct_in_any_order
 from dustsep.settings import Array
 
 _THINNED = 4096
@@ -51,12 +51,6 @@ def _starts(posterior: BandPosterior, random: np.random.Generator) -> Iterator[A
         yield posterior.position(np.split(np.argsort(score), edges))
 
 
-def _distinct(posterior: BandPosterior, maxima: list[Maximum], sigmas: float) -> list[Maximum]:
-    return distinct(
-        maxima, lambda kept, other: kept.distance(other.position[posterior.relabellings]) > sigmas
-    )
-
-
 def _filled_maxima(posterior: BandPosterior, random: np.random.Generator) -> list[Maximum]:
     """Those reached from starts that give every population some of the points."""
     team, has_spread = posterior.team, posterior.sample.has_spread
@@ -67,12 +61,12 @@ def _filled_maxima(posterior: BandPosterior, random: np.random.Generator) -> lis
         lambda start: _climb(thinned, start, _FIRST_WIDTH, tolerance=0.05, max_steps=_ROUGH_STEPS),
         _starts(thinned, random),
     )
-    starts = _distinct(posterior, rough, 2.0)[:_POLISHED]
+    starts = distinct_in_any_order(rough, posterior.relabellings, 2.0)[:_POLISHED]
     polished = team.map(
         lambda start: _climb(posterior, start.position, start.shape.root, max_steps=_POLISH_STEPS),
         starts,
     )
-    return _distinct(posterior, polished, 1.0)
+    return distinct_in_any_order(polished, posterior.relabellings, 1.0)
 
 
 def _with_empty_lines(
@@ -83,15 +77,11 @@ def _with_empty_lines(
     density = partial(posterior, empty=posterior.populations - filled)
     maxima = []
     for each in _filled_maxima(fewer, random)[:1]:
-        size, start, root = (
-            len(each.position),
-            posterior.prior_mean.copy(),
-            np.diag(posterior.prior_width),
-        )
+        size = len(each.position)
+        start, root = posterior.prior_mean.copy(), np.diag(posterior.prior_width)
         start[:size], root[:size, :size] = each.position, each.shape.root
-        start.reshape(posterior.populations, -1)[filled:, -2] = -np.log(
-            len(posterior.points)
-        )  # the logit
+        logits = start.reshape(posterior.populations, -1)[:, -2]
+        logits[filled:] = -np.log(len(posterior.points))
         maxima.append(
             _climb(density, start, root, tolerance=0.05, reach=posterior.prior_width.max())
         )

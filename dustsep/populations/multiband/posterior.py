@@ -17,7 +17,7 @@ from dustsep.kernels.jit import kernel
 from dustsep.kernels.lanes import WIDTH
 from dustsep.populations.multiband.likelihood import COUNTS, BandLines, BandSample, band_likelihood
 from dustsep.populations.multiband.points import MISSING, BandPoints
-from dustsep.populations.points import mean_fractions
+from dustsep.populations.points import mean_fractions, typical_levels
 from dustsep.settings import Array
 
 _SPREAD_RANK = 2  # T and β may both vary
@@ -208,5 +208,7 @@ class BandPosterior:
             - slope * points.origin[0],
             "scatter": (factor @ np.swapaxes(factor, -1, -2) - points.least_noise)
             * np.outer(unit, unit),
-            "fraction": mean_fractions(rows[..., logit], rows[..., logit + 1], points.level),
+            "fraction": mean_fractions(
+                rows[..., logit], rows[..., logit + 1], typical_levels(points.level)
+            ),
         }

@@ -25,12 +25,13 @@ _SCAN_DRAWS = 250  # of each chain; a scan keeps only means and widths
 
 def _brief_fit(job: MixtureJob) -> MixtureFit:
     """With short chains, unless they fail to converge."""
+    found = job.search()
     if isinstance(job.sampler, Hmc) and job.sampler.draws > _SCAN_DRAWS:
         brief = copy(job)
         brief.sampler = job.sampler.model_copy(update={"draws": _SCAN_DRAWS})
-        if (fit := brief.run()).converged:
+        if (fit := brief.run(found)).converged:
             return fit
-    return job.run()
+    return job.run(found)
 
 
 class MixtureStage:
