@@ -64,7 +64,7 @@ def corner_figure(draws: Mapping[str, Array]) -> Figure:
         ticks.append((np.array(places) - low) / (high - low) * _BINS + 1)
         labels.append(texts)
         axes.text(
-            left + _BINS / 2, -1.0 / 0.75 * tile, names[column], ha="center", va="top", size=8
+            left + _BINS / 2, -0.8 / 0.75 * tile, names[column], ha="center", va="top", size=8
         )
         if column:
             axes.text(
