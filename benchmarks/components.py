@@ -4,10 +4,10 @@ import numpy as np
 from harness import Row, command, configured, fastest
 
 from dustsep.cluster.team import Team
-from dustsep.components.moments import unblock
-from dustsep.components.pixel_pass import pixel_pass
 from dustsep.kernels.jit import kernel
 from dustsep.kernels.lanes import WIDTH, repeat, total
+from dustsep.likelihood.compression import unblock
+from dustsep.likelihood.pixel_pass import pixel_pass
 from dustsep.workflows.components.scanning import Scanner
 from dustsep.workflows.components.setup import set_up
 

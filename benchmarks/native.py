@@ -9,10 +9,10 @@ import numpy as np
 from harness import Row, configured
 
 import dustsep
-from dustsep.native.equations import Equations
-from dustsep.native.preconditioner import by_blocks, whitened
-from dustsep.native.settings import Native
-from dustsep.native.system import System, scales
+from dustsep.likelihood.harmonic.equations import Equations
+from dustsep.likelihood.harmonic.preconditioner import by_blocks, whitened
+from dustsep.likelihood.harmonic.settings import Native
+from dustsep.likelihood.harmonic.system import System, scales
 from dustsep.sampling.conjugate import conjugate_gradients
 from dustsep.sampling.streams import stream
 from dustsep.simulate.skies import observation_of

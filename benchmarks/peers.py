@@ -13,8 +13,8 @@ from harness import Row, configured, fastest
 from threadpoolctl import threadpool_limits
 
 from dustsep.cluster.team import Team
-from dustsep.components.moments import unblock
-from dustsep.components.pixel_pass import pixel_pass
+from dustsep.likelihood.compression import unblock
+from dustsep.likelihood.pixel_pass import pixel_pass
 from dustsep.workflows.components.setup import set_up
 
 

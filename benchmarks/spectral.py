@@ -9,11 +9,11 @@ from components import numpy_pass
 from harness import Row, configured, fastest
 from scipy.optimize import least_squares
 
-from dustsep.components.gibbs import Gibbs, sample_point
-from dustsep.components.gibbs_plain import GibbsPlain, plain_chain
-from dustsep.components.single_dust import fit_single_dust
+from dustsep.inference.gibbs import Gibbs, sample_point
+from dustsep.inference.gibbs_plain import GibbsPlain, plain_chain
+from dustsep.model.instrument import Instrument
 from dustsep.physics.emission import modified_blackbody
-from dustsep.physics.mixing import Instrument
+from dustsep.products.single_dust import fit_single_dust
 from dustsep.sampling.diagnostics import diagnose
 from dustsep.workflows.components.posteriors import sample_best
 from dustsep.workflows.components.scanning import Scanner

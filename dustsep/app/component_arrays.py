@@ -12,10 +12,10 @@ from dustsep.app.signals import interruptible
 from dustsep.app.tasks import plan_runs
 from dustsep.cluster.team import Team
 from dustsep.cluster.world import World
-from dustsep.components import single_dust
 from dustsep.errors import UserError
+from dustsep.model.instrument import Instrument
 from dustsep.physics.bands import Band
-from dustsep.physics.mixing import Instrument
+from dustsep.products import single_dust
 from dustsep.results.store import Group, open_result
 from dustsep.settings import Array
 from dustsep.sky import sphere

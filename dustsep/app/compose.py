@@ -18,8 +18,8 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from dustsep.app.locations import BUILT_IN, group_options
 from dustsep.app.overrides import Change, partition
 from dustsep.app.validation import validate
-from dustsep.components.grid import MAX_POINTS, AroundModel
 from dustsep.errors import UserError
+from dustsep.inference.grid import MAX_POINTS, AroundModel
 from dustsep.sky.settings import resolve_path
 from dustsep.workflows.config import Components, cache_folder
 

@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from dustsep.errors import UserError, concerning
+from dustsep.model.instrument import Instrument
+from dustsep.model.laws import QUADRUPOLE, Cmb, Law, with_quadrupole
 from dustsep.physics.bands import Band
-from dustsep.physics.emission import QUADRUPOLE, Cmb, Law, with_quadrupole
-from dustsep.physics.mixing import Instrument
 from dustsep.physics.units import MJY_PER_SR
 from dustsep.populations.settings import Mixture
 from dustsep.settings import Array
@@ -79,7 +79,7 @@ def check_cmb(maps: Mapping[str, MapInfo]) -> None:
             "model.subtract_cmb=false if the bands are free of the CMB already."
         )
     with concerning("dataset.maps.cmb"):
-        maps[CMB_MAP].template_factor(Cmb())
+        maps[CMB_MAP].template_factor(Cmb.unit)
 
 
 def template_cleaner(group: ResolutionGroup, *, subtract_cmb: bool) -> Cleaner:
@@ -95,7 +95,7 @@ def template_cleaner(group: ResolutionGroup, *, subtract_cmb: bool) -> Cleaner:
             values += factors[index] / (band.gain or 1) * (data - (band.monopole or 0))
             variance += (factors[index] / (band.gain or 1)) ** 2 * noise
         for (name, law), response in zip(laws.items(), factors @ responses, strict=True):
-            scale = np.float64(response * group.map_info[name].template_factor(law))
+            scale = np.float64(response * group.map_info[name].template_factor(law.unit))
             values -= scale * group.map(name)
             variance += scale**2 * group.map_variances.get(name, 0)
         return values, variance

@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 from scipy.special import erfcinv
 
-from dustsep.physics.mixing import Instrument
+from dustsep.model.instrument import Instrument
 from dustsep.populations.settings import Spectra
 from dustsep.settings import Array
 

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from dustsep.model.instrument import Instrument
+from dustsep.model.laws import with_quadrupole
 from dustsep.physics.bands import Band, Bandpass
-from dustsep.physics.emission import quadrupole_template, with_quadrupole
-from dustsep.physics.mixing import Instrument
+from dustsep.physics.emission import quadrupole_template
 from dustsep.physics.units import parse_unit
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array

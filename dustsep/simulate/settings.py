@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from dustsep.errors import UserError
-from dustsep.physics.emission import Component
+from dustsep.model.laws import Component
 from dustsep.physics.units import parse_unit
 from dustsep.settings import Count, Name, NonNegative, Nside, Positive, Settings
 from dustsep.sky.settings import MAX_BANDS, BandCalibration

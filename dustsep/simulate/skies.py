@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dustsep.physics.emission import Cmb, Dust, Law
-from dustsep.physics.mixing import Instrument
+from dustsep.model.instrument import Instrument
+from dustsep.model.laws import Cmb, Dust, Law
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.simulate import galaxy

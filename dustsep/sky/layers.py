@@ -8,7 +8,6 @@ import numpy as np
 
 from dustsep.errors import UserError
 from dustsep.physics.bands import Band
-from dustsep.physics.emission import Cmb, Law, Line
 from dustsep.physics.units import parse_unit
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
@@ -27,24 +26,24 @@ class MapInfo:
     blur_arcmin: float = 0.0  # FWHM that a band's map lacks to be as smooth as this one
     regressed_factor: float = 1.0
 
-    def template_factor(self, law: Law) -> float:
-        """What brings the stored map to its component's amplitude unit."""
-        if isinstance(law, Cmb):
+    def template_factor(self, amplitude_unit: str) -> float:
+        """The factor that brings the stored map to its component's amplitude unit."""
+        if amplitude_unit == "uK_CMB":
             if self.unit is None:
                 raise UserError("its file states no unit. Give `unit`, such as K_CMB.")
             unit = parse_unit(self.unit)
             if unit.kind != "K_CMB":
                 raise UserError(f"a CMB template must be in K_CMB or a multiple, not {unit.name}.")
-            return unit.scale / parse_unit(law.unit).scale
+            return unit.scale / parse_unit(amplitude_unit).scale
         try:
             stated = None if self.has_factor or self.unit is None else parse_unit(self.unit).name
         except UserError:
             stated = (
-                self.unit if isinstance(law, Line) and "km" not in str(self.unit).lower() else None
+                self.unit if "km" in amplitude_unit and "km" not in str(self.unit).lower() else None
             )
-        if stated not in (None, law.unit):
+        if stated not in (None, amplitude_unit):
             raise UserError(
-                f"it is in {stated}, and its component in {law.unit}. Give its `factor`."
+                f"it is in {stated}, and its component in {amplitude_unit}. Give its `factor`."
             )
         return 1.0
 

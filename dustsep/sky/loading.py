@@ -9,7 +9,7 @@ import numpy as np
 
 from dustsep.errors import UserError, concerning
 from dustsep.physics.bands import Band
-from dustsep.physics.emission import Cmb, solar_dipole
+from dustsep.physics.emission import solar_dipole
 from dustsep.physics.units import parse_unit
 from dustsep.settings import Array
 from dustsep.sky import harmonics, plausibility, sphere
@@ -179,7 +179,7 @@ class Files:
             return []
         values = plausibility.sampled(opened.read, nside)
         if name == CMB_MAP:
-            expected = 1e6 * plausibility.CMB_SPREAD_KELVIN / about.template_factor(Cmb())
+            expected = 1e6 * plausibility.CMB_SPREAD_KELVIN / about.template_factor("uK_CMB")
             return plausibility.judge_spread(values, expected, str(about.unit))
         if len(values) and not _HI_RANGE[0] < (median := np.median(values)) < _HI_RANGE[1]:
             raise UserError(

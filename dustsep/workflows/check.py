@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from rich.table import Table
 
-from dustsep.components.gibbs_plain import GibbsPlain
-from dustsep.components.joint import Joint
+from dustsep.inference.gibbs_plain import GibbsPlain
+from dustsep.inference.joint import Joint
 from dustsep.sampling.hmc import Hmc
 from dustsep.sky.prepared import PreparedDataset
 from dustsep.workflows.components.scanning import Scanner

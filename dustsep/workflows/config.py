@@ -6,16 +6,16 @@ from typing import Annotated, Any, Literal, Self
 import platformdirs
 from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
-from dustsep.components.gibbs import ComponentSampler, Gibbs
-from dustsep.components.gibbs_plain import GibbsPlain
-from dustsep.components.grid import Grid
-from dustsep.components.joint import Joint
-from dustsep.components.problem import Physicality
-from dustsep.components.quick_statistics import MomentSampler
-from dustsep.components.robustness import Products
-from dustsep.native.settings import Native
-from dustsep.physics.emission import QUADRUPOLE, Component, Dust
+from dustsep.inference.gibbs import ComponentSampler, Gibbs
+from dustsep.inference.gibbs_plain import GibbsPlain
+from dustsep.inference.grid import Grid
+from dustsep.inference.joint import Joint
+from dustsep.inference.problem import Physicality
+from dustsep.inference.quick_statistics import MomentSampler
+from dustsep.likelihood.harmonic.settings import Native
+from dustsep.model.laws import QUADRUPOLE, Component, Dust
 from dustsep.populations.settings import Mixture, Populations, SpectrumRanges
+from dustsep.products.systematics import Products
 from dustsep.sampling.hmc import Hmc
 from dustsep.sampling.nested import Dynesty
 from dustsep.settings import Count, Name, Settings

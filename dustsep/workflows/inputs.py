@@ -15,7 +15,7 @@ from dustsep.workflows.config import RunConfig
 if TYPE_CHECKING:
     from dustsep.sky.loading import Files
 
-_SHAPING_PACKAGES = ("physics", "sky", "simulate", "sampling")
+_SHAPING_PACKAGES = ("physics", "model", "sky", "simulate", "sampling")
 _FIT_ONLY: Any = {"bands": {"__all__": {"gain", "monopole", "co_response"}}, "root": True}
 
 

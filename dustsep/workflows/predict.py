@@ -7,9 +7,9 @@ import numpy as np
 from pydantic import Field
 
 from dustsep.errors import UserError, concerning
+from dustsep.model.instrument import Instrument
+from dustsep.model.laws import Dust, Law, with_parameters
 from dustsep.physics.bands import Band
-from dustsep.physics.emission import Dust, Law, with_parameters
-from dustsep.physics.mixing import Instrument
 from dustsep.physics.units import parse_unit
 from dustsep.results.store import open_result
 from dustsep.settings import Name, Positive, Settings

@@ -9,7 +9,8 @@ from typing import cast
 import numpy as np
 
 from dustsep.errors import UserError
-from dustsep.physics.emission import QUADRUPOLE, quadrupole_template
+from dustsep.model.laws import QUADRUPOLE
+from dustsep.physics.emission import quadrupole_template
 from dustsep.results.run_folder import locked
 from dustsep.simulate.settings import Simulation
 from dustsep.sky import sphere

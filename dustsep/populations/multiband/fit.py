@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from dustsep.errors import UserError
-from dustsep.physics.mixing import Instrument
+from dustsep.model.instrument import Instrument
 from dustsep.populations.fit import RIVAL_LOG_MASS, SHARE_DRAWS, densities
 from dustsep.populations.multiband.posterior import BandPosterior
 from dustsep.populations.settings import SpectrumRanges

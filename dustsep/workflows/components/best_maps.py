@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dustsep.cluster.scheduler import share_out
-from dustsep.components.maps import best_maps, drawn_maps
-from dustsep.components.problem import Problem
-from dustsep.physics.emission import QUADRUPOLE, with_parameters
+from dustsep.inference.problem import Problem
+from dustsep.model.laws import QUADRUPOLE, with_parameters
+from dustsep.products.maps import best_maps, drawn_maps
 from dustsep.results.store import MAP_CHUNK, Store, Variable, map_attributes
 from dustsep.settings import Array
 from dustsep.sky import sphere

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from dustsep.components.choice import DELTA_CHI2, Choice
-from dustsep.components.problem import Problem
-from dustsep.components.robustness import Refitter
-from dustsep.components.spectral import default_parameters
-from dustsep.physics.emission import parameter_units
+from dustsep.inference.choice import DELTA_CHI2, Choice
+from dustsep.inference.problem import Problem
+from dustsep.inference.spectral import default_parameters
+from dustsep.model.laws import parameter_units
+from dustsep.products.systematics import Refitter
 from dustsep.results.store import Store, Variable, labels, map_attributes
 from dustsep.settings import Array
 from dustsep.workflows.chain_nodes import chain_checks, chain_counters

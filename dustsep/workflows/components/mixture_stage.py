@@ -5,12 +5,12 @@ from copy import copy
 
 import numpy as np
 
-from dustsep.components.cleaning import CleanedSky
-from dustsep.components.problem import PointFit, Problem
-from dustsep.physics.emission import with_parameters
+from dustsep.inference.problem import PointFit, Problem
+from dustsep.model.laws import with_parameters
 from dustsep.populations.fit import MixtureFit, MixtureJob
 from dustsep.populations.membership import correlation
 from dustsep.populations.pairs import Axes
+from dustsep.products.cleaning import CleanedSky
 from dustsep.results.store import Store, Variable, labels, pair_name
 from dustsep.sampling.hmc import Hmc
 from dustsep.settings import Array

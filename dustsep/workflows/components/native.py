@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from dustsep.components.problem import Problem
-from dustsep.native.calibration import Calibration
-from dustsep.native.equations import Equations
-from dustsep.native.fit import NativeFit, NotConvergedError, State
-from dustsep.native.settings import Native, Resolution
+from dustsep.inference.native import NativeFit, NotConvergedError, State
+from dustsep.inference.problem import Problem
+from dustsep.likelihood.harmonic.equations import Equations
+from dustsep.likelihood.harmonic.leftovers import Calibration
+from dustsep.likelihood.harmonic.settings import Native, Resolution
 from dustsep.results.run_folder import CHECKPOINTS
 from dustsep.results.store import MAP_CHUNK, Group, Store, Variable, labels, map_attributes
 from dustsep.sampling.streams import stream

@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from dustsep.components.design import REGION
-from dustsep.components.problem import Problem
 from dustsep.errors import UserError
-from dustsep.native.preconditioner import whitened
-from dustsep.native.settings import Native, Resolution, band_limits
-from dustsep.native.system import NativeBand, System
-from dustsep.physics.emission import QUADRUPOLE, quadrupole_template
+from dustsep.inference.problem import Problem
+from dustsep.likelihood.design import REGION
+from dustsep.likelihood.harmonic.preconditioner import whitened
+from dustsep.likelihood.harmonic.settings import Native, Resolution, band_limits
+from dustsep.likelihood.harmonic.system import NativeBand, System
+from dustsep.model.laws import QUADRUPOLE
+from dustsep.physics.emission import quadrupole_template
 from dustsep.settings import MAX_NSIDE, Array
 from dustsep.sky import harmonics, sphere
 from dustsep.sky.layers import Layer, MapInfo

@@ -1,6 +1,6 @@
 """What the result holds for any point of a component fit, and the labels of its dimensions."""
 
-from dustsep.components.problem import PointFit, Problem
+from dustsep.inference.problem import PointFit, Problem
 from dustsep.results.store import Variable, labels
 
 BAND_UNIT = "band_unit"  # the `units` of what is in each band's own unit, and the variable to read

@@ -7,13 +7,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from dustsep.components.anchor import measure_anchor
-from dustsep.components.gibbs import ComponentSampler, Posterior, sample_point
-from dustsep.components.gibbs_plain import GibbsPlain, plain_chain
-from dustsep.components.joint import Joint, JointDraws, JointSampler, gather
-from dustsep.components.minima import Minimum, find_minima
-from dustsep.components.problem import Problem
-from dustsep.components.spectral import Space, default_parameters
+from dustsep.inference.anchor import measure_anchor
+from dustsep.inference.gibbs import ComponentSampler, Posterior, sample_point
+from dustsep.inference.gibbs_plain import GibbsPlain, plain_chain
+from dustsep.inference.joint import Joint, JointDraws, JointSampler, gather
+from dustsep.inference.minima import Minimum, find_minima
+from dustsep.inference.problem import Problem
+from dustsep.inference.spectral import Space, default_parameters
 from dustsep.results.run_folder import CHECKPOINTS
 from dustsep.sampling.density import covariance_root
 from dustsep.sampling.diagnostics import Diagnostics, diagnose

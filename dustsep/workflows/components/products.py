@@ -5,16 +5,16 @@ from itertools import combinations
 
 import numpy as np
 
-from dustsep.components.amplitudes import amplitudes
-from dustsep.components.cleaning import dust_shares
-from dustsep.components.design import REGION
-from dustsep.components.maps import efficiency, emission
-from dustsep.components.moments import band_rows
-from dustsep.components.problem import Problem
-from dustsep.components.single_dust import SingleDust, fit_single_dust
-from dustsep.components.statistics import pearson
-from dustsep.physics.emission import Dust, Law, with_parameters
-from dustsep.physics.mixing import Instrument
+from dustsep.inference.problem import Problem
+from dustsep.inference.statistics import pearson
+from dustsep.likelihood.amplitudes import amplitudes
+from dustsep.likelihood.compression import band_rows
+from dustsep.likelihood.design import REGION
+from dustsep.model.instrument import Instrument
+from dustsep.model.laws import Dust, Law, with_parameters
+from dustsep.products.cleaning import dust_shares
+from dustsep.products.maps import efficiency, emission
+from dustsep.products.single_dust import SingleDust, fit_single_dust
 from dustsep.results.store import Store, Variable, labels, map_attributes, pair_name
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dustsep.components.choice import DELTA_CHI2
-from dustsep.components.grid import Grid, Plan, Refine
-from dustsep.components.minima import Minimum, find_minima, polish
-from dustsep.components.problem import Problem
-from dustsep.components.spectral import Profile, Space, default_parameters
-from dustsep.physics.emission import parameters_of, with_parameters
+from dustsep.inference.choice import DELTA_CHI2
+from dustsep.inference.grid import Grid, Plan, Refine
+from dustsep.inference.minima import Minimum, find_minima, polish
+from dustsep.inference.problem import Problem
+from dustsep.inference.spectral import Profile, Space, default_parameters
+from dustsep.model.laws import parameters_of, with_parameters
 from dustsep.results.store import Store
 from dustsep.workflows.components.scanning import Columns, Scanner
 from dustsep.workflows.components.setup import describe_plan

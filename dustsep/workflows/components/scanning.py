@@ -7,12 +7,12 @@ import numpy as np
 
 from dustsep.cluster.scheduler import share_in_groups
 from dustsep.cluster.team import SERIAL
-from dustsep.components.choice import Choice, choose
-from dustsep.components.grid import Plan
-from dustsep.components.maps import coarse_maps
-from dustsep.components.problem import PointFit
-from dustsep.components.quick_statistics import LinearSums, MomentSampler, QuickPoints
-from dustsep.physics.emission import parameter_units
+from dustsep.inference.choice import Choice, choose
+from dustsep.inference.grid import Plan
+from dustsep.inference.problem import PointFit
+from dustsep.inference.quick_statistics import LinearSums, MomentSampler, QuickPoints
+from dustsep.model.laws import parameter_units
+from dustsep.products.maps import coarse_maps
 from dustsep.results.scans import ScanTable
 from dustsep.results.store import MAP_CHUNK, Store, Variable, map_attributes, pair_name
 from dustsep.settings import Array

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from dustsep.components.grid import Keep, Plan, Refine
-from dustsep.components.joint import Joint
-from dustsep.components.problem import Problem
-from dustsep.components.sky_model import SkyModel, check_model
-from dustsep.components.spectral import check_parameters, default_parameters
-from dustsep.components.survey import Survey, survey_sky
+from dustsep.inference.grid import Keep, Plan, Refine
+from dustsep.inference.joint import Joint
+from dustsep.inference.problem import Problem
+from dustsep.inference.spectral import check_parameters, default_parameters
+from dustsep.likelihood.coverage import Survey, survey_sky
+from dustsep.likelihood.sky_model import SkyModel, check_model
 from dustsep.physics.bands import Band
 from dustsep.populations.pairs import check_pairs
 from dustsep.populations.settings import Mixture

@@ -9,9 +9,9 @@ import numpy as np
 
 from dustsep.cluster.team import SERIAL, Team
 from dustsep.errors import UserError, concerning
+from dustsep.model.instrument import Instrument
+from dustsep.model.laws import Cmb
 from dustsep.physics.bands import Band
-from dustsep.physics.emission import Cmb
-from dustsep.physics.mixing import Instrument
 from dustsep.populations.multiband.fit import (
     evidence_of,
     find_maxima,
@@ -101,7 +101,9 @@ class MultibandAnalysis:
         region = build_masks(config.mask, group, self.context.team.threads).region
         values = np.where(region, [axis.values for axis in axes], np.nan)
         response = self.factors @ Instrument(group.bands).mixing_matrix({CMB_MAP: Cmb()})[:, 0]
-        response *= group.map_info[CMB_MAP].template_factor(Cmb()) if self.model.subtract_cmb else 0
+        response *= (
+            group.map_info[CMB_MAP].template_factor(Cmb.unit) if self.model.subtract_cmb else 0
+        )
         shared = group.map_variances.get(CMB_MAP, 0.0)
         variance = np.array([axis.variance for axis in axes])
         return BandPoints.checked(values, variance, shared, response, 1 / group.sky_oversampling)

@@ -9,8 +9,8 @@ import numpy as np
 
 from dustsep.cluster.team import Team
 from dustsep.errors import concerning
-from dustsep.physics.emission import QUADRUPOLE
-from dustsep.physics.mixing import Instrument
+from dustsep.model.instrument import Instrument
+from dustsep.model.laws import QUADRUPOLE
 from dustsep.populations import membership
 from dustsep.populations.fit import MixtureFit, MixtureJob
 from dustsep.populations.pairs import Axes, dust_frequencies, usual_reference

@@ -1,1 +1,0 @@
-"""The component fit: pixel pass, moments, calibration, draws and statistics."""

@@ -1,0 +1,1 @@
+"""Minima, chains and errors, over any likelihood."""

@@ -1,0 +1,124 @@
+"""What is learnt of the sky once, before any grid point: usable pixels, counts and moments."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dustsep.cluster.team import Team
+from dustsep.errors import UserError
+from dustsep.likelihood.amplitudes import amplitudes
+from dustsep.likelihood.compression import Moments, take_moments, unblock
+from dustsep.likelihood.design import (
+    DIFFUSE,
+    GAIN,
+    MONOPOLE,
+    POLAR,
+    REGION,
+    SOLVABLE,
+    Pixels,
+    read_only,
+)
+from dustsep.likelihood.low_resolution import joined, low_pixels, with_negative_copy
+from dustsep.likelihood.sky_model import SkyModel
+from dustsep.settings import Array
+from dustsep.sky import sphere
+from dustsep.sky.masks import Masks
+from dustsep.sky.prepared import BLOCK, ResolutionGroup
+
+HI = "hi"
+DIFFUSE_LIMIT = 4.0  # N(H I) in 1e20 cm⁻², below which there is little molecular gas
+POLAR_LATITUDE = 30.0
+
+_PIECE = 1 << 15
+# Stricter than the pixel pass, so that the same pixels count at every point of a grid.
+_MAX_INFLATION = 1e10
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    flags: Array
+    moments: Moments
+    low: Pixels | None  # the low-resolution group, if any of it can be used
+    low_moments: Moments | None
+    is_split: bool  # whether the three masks differ
+    region_pixels: int
+    unsolved_pixels: int  # on the whole sky
+    pixel_dof: int  # values in the region, less its amplitudes
+
+    def stand_in(self, without: int | None = None) -> Pixels:
+        """For both resolutions together, on the whole sky or on all but one region."""
+        main = self.moments.stand_in(without)
+        if self.low_moments is None:
+            return main
+        return joined(
+            main, with_negative_copy(self.low_moments.stand_in(without), main.blocks.shape[1])
+        )
+
+
+def _flags(group: ResolutionGroup, masks: Masks) -> Array:
+    flags = np.zeros(len(group.blocks) * BLOCK, np.uint8)
+    sky = flags[: group.pixel_count]
+    sky[:] = SOLVABLE
+    sets = {REGION: masks.region, GAIN: masks.gain, MONOPOLE: masks.monopole}
+    sets[POLAR] = masks.monopole & sphere.beyond_latitude(group.nside, POLAR_LATITUDE)
+    if HI in group.map_info:
+        sets[DIFFUSE] = masks.monopole & (group.map(HI) < DIFFUSE_LIMIT)
+    for bit, members in sets.items():
+        sky |= np.uint8(bit) * members
+    return flags
+
+
+def survey_sky(
+    group: ResolutionGroup,
+    model: SkyModel,
+    masks: Masks,
+    team: Team,
+    low: ResolutionGroup | None = None,
+) -> Survey:
+    """Find the pixels whose bands determine their amplitudes, and take the sky's moments."""
+    flags = _flags(group, masks)
+    pixels = read_only(Pixels(group.blocks, group.maps, flags))
+    design = model.at({}).design(model.start_gain, model.start_theta)
+    parts = list(sphere.chunks(len(flags), _PIECE))
+
+    def strike_out(index: int) -> Array:
+        part = parts[index]
+        values, _ = amplitudes(pixels, design, part, max_inflation=_MAX_INFLATION)
+        weights = group.blocks[part.start // BLOCK : part.stop // BLOCK, :, 1]
+        present = np.count_nonzero(weights, axis=1).ravel()
+        needed = [*values, *group.maps[list(model.template_rows), part], np.zeros(len(present))]
+        flags[part] *= np.isfinite(needed).all(axis=0) & (present > 0)
+        in_region = flags[part] & REGION > 0
+        return np.array([np.count_nonzero(flags[part]), in_region.sum(), present[in_region].sum()])
+
+    solved, region, values = (int(n) for n in team.total_of(strike_out, len(parts), (3,)))
+    for name, bit in (("region", REGION), ("gain", GAIN), ("monopole", MONOPOLE)):
+        if not (flags & bit).any():
+            raise UserError(
+                f"the {name} mask keeps no pixel where the bands and templates are all present "
+                "that the model needs. Check the mask, and the maps' coverage."
+            )
+    coarse = low_pixels(low, model, flags[: group.pixel_count], masks.low_monopole) if low else None
+    low_moments, count, is_split = None, model.main_count, False
+    if coarse:
+        if not (coarse.flags & REGION).any():
+            raise UserError(
+                "no low-resolution pixel lies in the mask. Set dataset.use_low_resolution=false."
+            )
+        values += int(
+            np.count_nonzero(unblock(coarse.blocks, 1)[count:, coarse.flags & REGION > 0])
+        )
+        is_split = not np.array_equal(coarse.flags & REGION > 0, coarse.flags & MONOPOLE > 0)
+        # Only their noise matters to the difference of the two terms.
+        own_weights = np.append(np.full(count, np.inf), model.band_weights[count:])
+        low_moments = take_moments(coarse, own_weights, model.template_rows, team)
+    return Survey(
+        flags=flags,
+        moments=take_moments(pixels, model.band_weights[:count], model.template_rows, team),
+        low=coarse,
+        low_moments=low_moments,
+        is_split=is_split or not all(np.array_equal(masks.region, other) for other in masks[1:3]),
+        region_pixels=region,
+        unsolved_pixels=group.pixel_count - solved,
+        pixel_dof=values - region * len(model.free),
+    )

@@ -1,0 +1,1 @@
+"""What is made from a fit: maps, cleaned bands, systematics and single spectra."""

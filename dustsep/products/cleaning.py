@@ -1,0 +1,78 @@
+"""Bands with everything but dust taken off by a fitted model, and the noise that this leaves."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+
+from dustsep.inference.problem import Problem
+from dustsep.likelihood.compression import band_rows
+from dustsep.likelihood.design import Design
+from dustsep.model.laws import Dust, Law
+from dustsep.products.maps import coarse_maps, emission
+from dustsep.settings import Array
+from dustsep.sky import sphere
+
+_PIECE = 1 << 12
+_SHARE_GHZ = 545.0
+
+
+class CleanedSky:
+    """The dust at one point of a grid."""
+
+    def __init__(self, problem: Problem, laws: dict[str, Law], design: Design) -> None:
+        self.problem, self.laws, self.design = problem, laws, design
+
+    @cached_property
+    def amplitude(self) -> Array:
+        return np.concatenate(
+            list(coarse_maps(self.problem, self.design, self.problem.group.nside)), axis=1
+        )
+
+    def __call__(self, factors: Array) -> tuple[Array, Array]:
+        """Σ factor × (band less all but dust) / gain, and its variance.
+
+        What is taken off was fitted to the same noise. With u the factors, f = Aᵀu, and v the part
+        of f that is not dust, the variance is uᵀW⁻¹u + vᵀN⁻¹(v - 2f).
+        """
+        problem, design = self.problem, self.design
+        response = design.response[:, np.argsort(design.free)]
+        members = np.flatnonzero(factors)
+        scaled = (factors / design.gain)[members]
+        whole = scaled @ response[members]
+        removed = whole * [not isinstance(self.laws[name], Dust) for name in problem.sky.free]
+        products = (response[:, :, None] * response[:, None, :]).reshape(len(response), -1)
+        values, variance = np.full((2, problem.group.pixel_count), np.nan)
+
+        def clean(part: slice) -> None:
+            data, weight = band_rows(problem.pixels, part)
+            good = (problem.pixels.flags[part] > 0) & (weight[members] > 0).all(axis=0)
+            other = emission(problem, design, self.amplitude[:, part], part)[1]
+            normal = (weight.T[good] @ products).reshape(good.sum(), len(whole), len(whole))
+            values[part][good] = (scaled @ (data - other)[members])[good]
+            variance[part][good] = scaled**2 @ (1 / weight[members][:, good])
+            variance[part][good] += np.linalg.solve(normal, removed) @ (removed - 2 * whole)
+
+        problem.team.map(clean, sphere.chunks(len(values), _PIECE))
+        return values, variance
+
+    def share(self, component: str) -> Array:
+        """One component's part in all the dust at 545 GHz."""
+        sky, group = self.problem.sky, self.problem.group
+        maps = dict(zip(sky.free, self.amplitude, strict=True))
+        for name, row, factor in zip(
+            sky.templated, sky.template_rows, sky.template_factors, strict=True
+        ):
+            maps[name] = group.maps[row, : group.pixel_count] * (factor * self.laws[name].scale)
+        return dust_shares(self.laws, maps)[component]
+
+
+def dust_shares(laws: Mapping[str, Law], maps: Mapping[str, Array]) -> dict[str, Array]:
+    """Each dust component's part in all the dust at 545 GHz."""
+    dust = {
+        name: maps[name] * law.spectrum(np.array([_SHARE_GHZ]))
+        for name, law in laws.items()
+        if isinstance(law, Dust)
+    }
+    whole = np.sum(list(dust.values()), axis=0)
+    return {name: values / np.where(whole > 0, whole, np.nan) for name, values in dust.items()}

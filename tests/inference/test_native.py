@@ -1,0 +1,250 @@
+"""The harmonic solver against dense algebra, the pixel solver, and the truth."""
+
+import healpy
+import numpy as np
+import pytest
+from helpers import (
+    assert_same_bits,
+    coarser,
+    configured,
+    launch,
+    needs_mpi,
+    nested_map,
+    random_alm,
+    write_table,
+)
+
+import dustsep
+from dustsep import Band
+from dustsep.inference.native import NativeFit, State
+from dustsep.likelihood.harmonic.leftovers import Calibration
+from dustsep.likelihood.harmonic.settings import Native
+from dustsep.likelihood.harmonic.system import NativeBand, System, scales
+from dustsep.model.instrument import Instrument
+from dustsep.model.laws import Cmb, Dust
+from dustsep.simulate.observation import Observation
+from dustsep.simulate.skies import observation_of
+from dustsep.sky import harmonics, sphere
+
+LMAX = 12
+ELL, ORDER = healpy.Alm.getlm(LMAX)
+JOB = (
+    "sampler=cg",
+    "grid=single",
+    "model.products.systematics=null",
+    "model.products.jackknife=false",
+)
+
+
+def harmonic_columns(nside):
+    """Each real coefficient's map, by healpy."""
+    units = np.eye(2 * len(ELL)).view(complex) / np.where(ORDER > 0, np.sqrt(2), 1)
+    return np.transpose([healpy.alm2map(unit, nside, lmax=LMAX) for unit in units])
+
+
+def solved(system, start, **settings):
+    fit, state = NativeFit(system, Native(**settings)), State(system.zeros(), start)
+    while state.spread is None:
+        state = fit.advance(state)
+    return fit, state
+
+
+class Twin:
+    """Six bands with three beams, two nsides, uneven noise and holes; one fitted gain and monopole."""
+
+    def __init__(self, seed):
+        random = np.random.default_rng(seed)
+        self.response, limits = random.uniform(0.2, 2, (6, 2)), np.array([LMAX, 8])
+        precision = np.array([np.zeros(LMAX + 1), 0.02 * np.arange(LMAX + 1)])
+        self.kept = (
+            (limits[:, None] >= ELL)[..., None] & np.transpose([ELL >= 0, ORDER > 0])
+        ).ravel()
+        truth, self.bands, self.rows = 5 * random.normal(size=self.kept.sum()), [], []
+        for index, (nside, fwhm) in enumerate([(8, 300)] * 4 + [(8, 600), (4, 900)]):
+            window, count = harmonics.gaussian_beam(fwhm, LMAX), 12 * nside**2
+            columns = harmonic_columns(nside) * np.repeat(window[ELL], 2)
+            self.rows.append(np.kron(self.response[index], columns)[:, self.kept])
+            weight = random.uniform(0.1, 10, count) * (random.random(count) > 0.1)
+            template = random.normal(size=count)
+            data = (1 + 0.1 * (index == 1)) * (self.rows[-1] @ truth + template) + 3 * (index == 4)
+            data += random.normal(size=count) / np.sqrt(weight + (weight == 0))
+            self.bands.append(NativeBand(window, data, weight, template, np.ones(count, bool)))
+        self.prior = np.repeat(precision[:, ELL], 2)[self.kept]
+        self.system = System(self.bands, self.response, limits, precision)
+        self.start = Calibration(
+            np.append(np.zeros(6), 1.0), np.ones(6), np.array([1]), np.eye(7)[:, [4, 6]]
+        )
+
+    def flat(self, coefficients, theta):
+        return np.append(coefficients.view(float).ravel()[self.kept], theta[[4, 6]])
+
+    def newton(self, x):
+        """The dense Gauss-Newton step from x, and the normal matrix."""
+        prior = np.append(self.prior, [0, 0])
+        matrix, right = np.diag(prior), -prior * x
+        for index, (band, rows) in enumerate(zip(self.bands, self.rows, strict=True)):
+            gain, signal = x[-1] if index == 1 else 1, rows @ x[:-2] + band.template
+            jacobian = np.column_stack(
+                [gain * rows, np.full(len(rows), index == 4), signal * (index == 1)]
+            )
+            matrix += jacobian.T * band.weight @ jacobian
+            right += jacobian.T @ (band.weight * (band.data - gain * signal - x[-2] * (index == 4)))
+        return np.linalg.solve(matrix, right), matrix
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_best_fit_and_gain_error_are_the_dense_ones(seed):
+    twin = Twin(seed)
+    state = solved(twin.system, twin.start, tolerance=1e-5)[1]
+    step, matrix = twin.newton(twin.flat(state.coefficients, state.calibration.theta))
+    assert step @ matrix @ step < 0.05
+    assert (state.spread[:, 6] ** 2).sum() == pytest.approx(np.linalg.inv(matrix)[-1, -1], rel=0.02)
+    assert state.calibration.gain[1] == pytest.approx(1.1, abs=0.01)
+
+
+def test_draws_have_the_dense_covariance():
+    twin = Twin(3)
+    fit, state = solved(twin.system, twin.start)
+    best = twin.flat(state.coefficients, state.calibration.theta)
+    matrix = twin.newton(best)[1]
+    offsets = np.array(
+        [twin.flat(*fit.draw(state, np.random.default_rng(n))) - best for n in range(150)]
+    )
+    forms = ((offsets @ matrix) * offsets).sum(axis=1)
+    assert forms.mean() == pytest.approx(len(best), abs=4 * np.sqrt(2 * len(best) / 150))
+    assert forms.std() == pytest.approx(np.sqrt(2 * len(best)), rel=0.2)
+    assert offsets[:, -2:].std(axis=0) == pytest.approx(
+        np.sqrt(np.diag(np.linalg.inv(matrix)))[-2:], rel=0.2
+    )
+
+
+def test_equal_beams_give_the_pixel_solvers_maps():
+    bands = [Band(f"b{ghz}", ghz, "uK_RJ", monopole=0.0) for ghz in (100, 217, 353, 857)]
+    response = Instrument(bands).mixing_matrix({"cmb": Cmb(), "dust": Dust(T=19.6, beta=1.53)})
+    random = np.random.default_rng(0)
+    # Band-limited values that the model cannot fit, so that the weights matter.
+    data = np.array([100 * nested_map(random_alm(LMAX, seed), 8) for seed in range(4)])
+    rms, window = random.uniform(1, 3, 4), harmonics.gaussian_beam(400, LMAX)
+    maps = dustsep.fit_components(
+        data, rms, bands, ["model=single", "model.products.systematics=null"]
+    )["maps"]
+    ones = np.ones(768)
+    native = [
+        NativeBand(window, healpy.reorder(d, n2r=True), ones / s**2, 0 * ones, ones > 0)
+        for d, s in zip(data, rms, strict=True)
+    ]
+    system = System(native, response, np.full(2, LMAX), np.zeros((2, LMAX + 1)))
+    state = solved(
+        system,
+        Calibration(np.zeros(4), np.ones(4), np.empty(0, int), np.zeros((4, 0))),
+        tolerance=1e-6,
+    )[1]
+    for name, row in zip(("cmb", "dust"), state.coefficients / scales(LMAX), strict=True):
+        assert nested_map(row, 8, 400) == pytest.approx(maps[name].values, abs=1e-3)
+
+
+def test_the_pixel_window_is_what_averaging_does():
+    alm = random_alm(32, slope=0)
+    averaged = harmonics.analyse_exactly(coarser(nested_map(alm, 256), 16), 32)
+    ratio = healpy.alm2cl(averaged, alm) / healpy.alm2cl(alm)
+    assert harmonics.pixel_window(16, 32)[2:] == pytest.approx(ratio[2:], abs=0.012)
+    assert (harmonics.pixel_window(16, 32) - ratio).mean() == pytest.approx(0, abs=0.002)
+
+
+@pytest.fixture(scope="module")
+def native_run(run):
+    return run(*JOB, "dataset.nside=32")
+
+
+def test_dust_follows_the_truth_to_smaller_scales_than_at_the_common_beam(native_run, cache):
+    config = configured(cache, *JOB, "dataset.nside=32")[0]
+    sky, native = observation_of(config.dataset).sky, native_run["native"]
+    for name in ("cold", "hot"):
+        truth = harmonics.analyse(sky[name].astype(float), 64)
+        found = [
+            harmonics.analyse_exactly(native_run[node][name].values.astype(float), 64)
+            for node in ("maps", "native")
+        ]
+        common, own = (healpy.alm2cl(alm, truth) / healpy.alm2cl(truth) for alm in found)
+        beam = harmonics.gaussian_beam(native["fwhm"].sel(component=name).item(), 64)
+        assert own[2:] == pytest.approx((beam * harmonics.pixel_window(32, 64))[2:], rel=0.01)
+        assert np.argmax(own < 0.1) > 1.4 * np.argmax(common < 0.1)
+    fitted = native["gain_rms"].values > 0
+    true_gain = np.array([band.true_gain for band in config.dataset.bands.values()])
+    assert (np.abs(native["gain"] - true_gain)[fitted] < 4 * native["gain_rms"][fitted]).all()
+    assert fitted.sum() == 4
+    assert 0.9 < native["chi2"].sum() / native["band_pixels"].sum() < 1
+
+
+def test_files_with_beams_give_the_simulations_result(cli, run, tmp_path):
+    assert cli("task=simulate", "dataset.nside=32", "dataset.real_beams=true", "output=sky")[0] == 0
+    job = (*JOB, "sampler.map_draws=0", "sampler.calibrate=false")
+    ours = run(*job, "dataset=simulated", config_dir=tmp_path / "sky/conf")["native"]
+    theirs = run(*job, "dataset.nside=32")["native"]
+    assert np.abs(ours["cold"] - theirs["cold"]).max() < 1e-4 * theirs["cold"].max()
+
+
+@needs_mpi
+@pytest.mark.slow
+def test_an_unconverged_solve_is_an_error_that_keeps_its_result_and_resumes(
+    cli, cache, tmp_path, native_run
+):
+    job = (*JOB, "dataset.nside=32", "report=false", f"output={tmp_path}/run")
+    status, _, errors = cli(*job, "sampler.max_iterations=2")
+    assert (status, "has not converged in 2 iterations" in errors) == (2, True)
+    partial = dustsep.open_result(tmp_path / "run")
+    assert (partial.attrs["status"], partial["native/converged"].item()) == ("failed", False)
+    assert "do not use /native" in cli("task=report", job[-1])[1]
+    assert cli(*job)[0] == 0
+    native = native_run["native"]
+    moved = dustsep.open_result(tmp_path / "run")["native/gain"] - native["gain"]
+    assert (np.abs(moved) <= 0.2 * native["gain_rms"]).all()
+    assert launch(2, *job[:-1], cache, f"output={tmp_path}/ranks").returncode == 0
+    assert_same_bits(dustsep.open_result(tmp_path / "ranks"), native_run)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("mask=cosmoglobe", "on one mask"),
+        ("sampler.components.near.lmax=5", "free components"),
+        ("dataset.real_beams=false", "needs dataset.real_beams"),
+    ],
+)
+def test_what_cannot_work_says_why(cli, override, message):
+    assert message in cli(*JOB, override)[2]
+
+
+@pytest.mark.slow
+def test_holes_converge_and_leave_no_wild_pixel(run, native_run, monkeypatch):
+    centres = sphere.directions(32)[np.random.default_rng(0).choice(12288, 20)]
+    hole = (sphere.directions(32) @ centres.T > np.cos(np.radians(np.linspace(1, 7, 20)))).any(
+        axis=1
+    )
+    native = Observation.native
+
+    def with_holes(self, key, *arguments):
+        layer, window = native(self, key, *arguments)
+        if key.startswith("bands.hfi"):
+            layer.values[hole] = np.nan
+        return layer, window
+
+    monkeypatch.setattr(Observation, "native", with_holes)
+    holed, whole = run(*JOB, "dataset.nside=32")["native"], native_run["native"]
+    offsets = np.abs(holed["cold"] - whole["cold"]) / (whole["draws/cold"][0] - whole["cold"]).std()
+    assert offsets[hole].isnull().all()
+    assert offsets.notnull().mean() > 0.7
+    assert offsets.max() < 3
+    assert offsets.median() < 0.2
+
+
+def test_a_subtracted_maps_noise_is_counted(cli, run, tmp_path):
+    assert cli("task=simulate", "dataset.nside=16", "dataset.real_beams=true", "output=sky")[0] == 0
+    # Nothing but noise, in pixels of a quarter of the band's, and far above the band's own.
+    noise = np.random.default_rng(0).normal(0, 0.2, 12 * 32**2)
+    write_table(tmp_path / "sky/cib.fits", {"I": (noise, "MJy/sr")})
+    cib = "dataset.maps.cib={file:cib.fits,fwhm_arcmin:600,noise:{rms:0.2}}"
+    job = (*JOB, "dataset=simulated", cib, "dataset.bands.hfi545_1.subtract=[cib]")
+    native = run(*job, "sampler.map_draws=0", config_dir=tmp_path / "sky/conf")["native"]
+    reduced = (native["chi2"] / native["band_pixels"]).sel(band="hfi545_1")
+    assert 0.5 < reduced < 1.1  # smoothing to the band's beam leaves a little less than white noise

@@ -1,0 +1,175 @@
+"""The three pixel kernels against the dense twin, on random problems with missing bands."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from twin import pixel_fits
+
+from dustsep.cluster.team import SERIAL, Team
+from dustsep.likelihood.amplitudes import amplitudes
+from dustsep.likelihood.compression import take_moments, unblock
+from dustsep.likelihood.design import (
+    GAIN,
+    MONOPOLE,
+    REGION,
+    SOLVABLE,
+    LinearModel,
+    Pixels,
+    design_shape,
+    read_only,
+)
+from dustsep.likelihood.pixel_curvature import curvature
+from dustsep.likelihood.pixel_pass import Requests, pixel_pass
+from dustsep.sky.prepared import to_blocks
+
+# Which components are lines, and how many templates there are. Each shape compiles anew.
+HOTCOLD, SINGLE = ((False, True, False, False, True, True), 4), ((False,), 1)
+seeds, shapes = st.integers(0, 10**6), st.sampled_from([HOTCOLD, SINGLE])
+
+
+def random_problem(seed, shape, count=192, holes=0.15, bands=12, uneven=0.5):
+    random, is_line = np.random.default_rng(seed), np.array(shape[0])
+    response = random.uniform(0.2, 2, (bands, len(is_line)))
+    response[:, is_line] *= random.random((bands, is_line.sum())) < 0.5
+    response[: is_line.sum(), is_line] += np.eye(is_line.sum())
+    template_response = random.normal(size=(bands, shape[1]))
+    maps = random.normal(size=(shape[1] + 1, count)).astype(np.float32)
+    rows = tuple(range(shape[1], 0, -1))
+    variance = random.lognormal(size=(bands, 1)) * random.lognormal(size=count)
+    variance = variance * random.lognormal(0, uneven, (bands, count))
+    data = (
+        response @ random.normal(0, 100, (len(is_line), count))
+        + template_response @ maps[list(rows)]
+    )
+    data += np.sqrt(variance) * random.normal(size=data.shape)
+    data[random.random(data.shape) < holes] = np.nan
+    data[:, : 2 * (holes > 0)] = np.nan
+    blocks = to_blocks(data, variance)
+    shapes = {
+        bands: design_shape(response, is_line, rows, np.ones(bands), np.array([3, bands - 1]))
+    }
+    model = LinearModel(response, template_response, shapes)
+    problem = SimpleNamespace(model=model, data=unblock(blocks, 0), weight=unblock(blocks, 1))
+    problem.theta = np.concatenate([random.normal(size=bands), random.uniform(0.9, 1.1, 2)])
+
+    def gains(theta):
+        gain = np.ones(bands)
+        gain[[3, -1]] = theta[bands:]
+        return gain
+
+    def twin(theta):
+        known = gains(theta)[:, None] * (template_response @ maps[list(rows)]) + theta[:bands, None]
+        return pixel_fits(problem.data, problem.weight, gains(theta)[:, None] * response, known)
+
+    problem.twin = twin
+    problem.design = lambda theta: model.design(gains(theta), theta[:bands].copy())
+    solvable = np.isfinite(twin(problem.theta)[0]).all(axis=0) & problem.weight.any(axis=0)
+    problem.flags = ((random.integers(0, 8, count) << 1 | SOLVABLE) * solvable).astype(np.uint8)
+    problem.pixels = read_only(Pixels(blocks, maps, problem.flags))
+    return problem
+
+
+def twin_chi2(problem, theta, bits):
+    return (problem.weight * problem.twin(theta)[2] ** 2)[:, problem.flags & bits > 0].sum()
+
+
+def slopes(function, theta, step=1e-5):
+    steps = np.eye(len(theta)) * step
+    return np.array(
+        [(function(theta + each) - function(theta - each)) / (2 * step) for each in steps]
+    )
+
+
+@given(seeds, shapes)
+def test_pass_matches_the_twin(seed, shape):
+    problem = random_problem(seed, shape)
+    theta, free = problem.theta, len(shape[0])
+    requests = Requests(
+        np.array([[0, 2 * free, REGION]]), np.array([[0, GAIN, 4, 0], [free, GAIN, 64, 48]])
+    )
+    sums = pixel_pass(problem.pixels, problem.design(theta), SERIAL, requests=requests)
+    amplitude, covariance, _ = problem.twin(theta)
+    assert sums.chi2 == pytest.approx(twin_chi2(problem, theta, REGION), rel=1e-9)
+    x, y = (values[problem.flags & REGION > 0] for values in (amplitude[0], problem.pixels.maps[0]))
+    y = y.astype(float)
+    assert sums.comparisons[0] == pytest.approx(
+        [len(x), x.sum(), y.sum(), x @ x, x @ y, y @ y], rel=1e-6
+    )
+    for values, size, cells in (
+        (amplitude[0], 4, sums.cells[:48]),
+        (covariance[:, 0, 0], 64, sums.cells[48:]),
+    ):
+        kept = np.where(problem.flags & GAIN, values, 0)
+        assert cells == pytest.approx(kept.reshape(-1, size).sum(axis=1), rel=1e-6)
+
+
+@pytest.mark.parametrize("shape", [HOTCOLD, SINGLE])
+def test_derivatives_match_differences_of_the_twin(shape):
+    problem = random_problem(1, shape)
+    pixels, theta = problem.pixels, problem.theta
+    gradient = pixel_pass(pixels, problem.design(theta), SERIAL).gradient
+    for bits, part in ((MONOPOLE, slice(0, -2)), (GAIN, slice(-2, None))):
+        expected = slopes(lambda at, bits=bits: twin_chi2(problem, at, bits) / 2, theta)
+        assert gradient[part] == pytest.approx(expected[part], rel=1e-5, abs=1e-4)
+
+    probes = np.random.default_rng(0).normal(size=(len(shape[0]), 192))
+    found = curvature(pixels, problem.design(theta), GAIN, SERIAL, lambda part: probes)
+    masks, kept = (GAIN,) * 3, problem.flags & GAIN > 0
+    hessian = slopes(
+        lambda at: pixel_pass(pixels, problem.design(at), SERIAL, masks=masks).gradient, theta
+    )
+    assert found.hessian == pytest.approx(hessian, rel=1e-5, abs=1e-3)
+    moved = slopes(lambda at: (probes * problem.twin(at)[0])[:, kept].sum(axis=1), theta)
+    assert found.probe_slopes == pytest.approx(moved.T, rel=1e-5, abs=1e-4)
+    noise = np.einsum(
+        "ip,jp,pij->ij", probes[:, kept], probes[:, kept], problem.twin(theta)[1][kept]
+    )
+    assert found.probe_covariance == pytest.approx(noise, rel=1e-7)
+
+
+@pytest.mark.parametrize("shape", [HOTCOLD, SINGLE])
+def test_maps_and_variances_match_the_twin(shape):
+    problem = random_problem(2, shape, holes=0.3)
+    spread = np.random.default_rng(0).normal(0, 0.01, (5, len(problem.theta)))
+    design = problem.design(problem.theta)
+    found, variance = amplitudes(
+        problem.pixels, design, slice(64, 192), spread=spread, max_inflation=1e10
+    )
+    amplitude, covariance, _ = problem.twin(problem.theta)
+    shifts = np.einsum("ri,ikp->rkp", spread, slopes(lambda at: problem.twin(at)[0], problem.theta))
+    expected = np.einsum("pkk->kp", covariance) + (shifts**2).sum(axis=0)
+    assert shape == SINGLE or np.isnan(amplitude[:, 64:]).any()
+    np.testing.assert_allclose(found, amplitude[:, 64:], rtol=1e-6)
+    np.testing.assert_allclose(variance, expected[:, 64:], rtol=1e-5)
+
+
+def test_drawn_amplitudes_pass_the_quadratic_form_test():
+    problem = random_problem(3, HOTCOLD, count=4096, holes=0)
+    design, random = problem.design(problem.theta), np.random.default_rng(0)
+    best, covariance, _ = problem.twin(problem.theta)
+    errors = (amplitudes(problem.pixels, design, slice(0, 4096), random=random)[0] - best).T
+    form = np.einsum("pi,pij,pj", errors, np.linalg.inv(covariance), errors)
+    assert form / errors.size == pytest.approx(1, abs=4 * np.sqrt(2 / errors.size))
+
+
+def test_threads_change_no_bit():
+    problem = random_problem(4, SINGLE, count=64 * 1001, bands=5)
+    design = problem.design(problem.theta)
+    one, three = (pixel_pass(problem.pixels, design, Team(threads)) for threads in (1, 3))
+    assert one.chi2 == three.chi2
+    assert one.gradient.tobytes() == three.gradient.tobytes()
+
+
+@given(seeds)
+def test_stand_in_sky_is_exact_for_separable_weights(seed):
+    problem = random_problem(seed, HOTCOLD, count=640, holes=0, uneven=0)
+    design = problem.design(problem.theta)
+    stand_in = take_moments(
+        problem.pixels, np.median(problem.weight, axis=1), design.templates, SERIAL
+    ).stand_in()
+    exact, quick = (pixel_pass(pixels, design, SERIAL) for pixels in (problem.pixels, stand_in))
+    assert quick.chi2 == pytest.approx(exact.chi2, rel=1e-5)
+    assert quick.gradient == pytest.approx(exact.gradient, abs=1e-5 * np.abs(exact.gradient).max())

@@ -1,0 +1,191 @@
+"""Small files with the names, columns, units and orderings of the public archives' own."""
+
+import healpy
+import numpy as np
+from astropy.io import fits
+from helpers import coarser, configured, write_table
+
+from dustsep import Band
+from dustsep.model.instrument import Instrument
+from dustsep.model.laws import Cmb
+from dustsep.physics.emission import solar_dipole
+from dustsep.simulate.skies import observation_of
+from dustsep.sky import harmonics, sphere
+
+NSIDE = 32
+COUNT = 12 * NSIDE**2
+FREQUENCIES = (100, 143, 217, 353, 545, 857)
+FIRAS_GHZ = 612.18729 + 13.604162 * np.arange(182)
+DETECTOR_PAIRS = {100: "1234", 143: "1234", 217: "5678", 353: "3456"}
+
+
+def observation(*overrides):
+    return observation_of(configured(f"dataset.nside={NSIDE}", *overrides)[0].dataset)
+
+
+def table(folder, name, columns, **cards):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    single = {
+        key: (values.astype(np.float32) if values.dtype.kind == "f" else values, unit)
+        for key, (values, unit) in columns.items()
+    }
+    write_table(folder / name, single, **cards)
+
+
+def ring(values):
+    return healpy.reorder(values, n2r=True)
+
+
+def write_rimo(path, bandpasses):
+    hdus = [fits.PrimaryHDU()]
+    for name, bandpass in bandpasses.items():
+        axis = fits.Column("WAVENUMBER", "D", "cm-1", array=np.append(0, bandpass.ghz / 29.9792458))
+        passed = fits.Column("TRANSMISSION", "D", array=np.append(0, bandpass.transmission))
+        hdus.append(fits.BinTableHDU.from_columns([axis, passed], name=f"BANDPASS_{name}"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    fits.HDUList(hdus).writeto(path)
+
+
+def write_shared(folder, sky):
+    height = np.abs(sphere.latitude_deg(NSIDE))
+    masks = {
+        f"GAL0{part}": ((height >= np.quantile(height, 1 - part / 100)).astype(np.uint8), None)
+        for part in (20, 40, 60)
+    }
+    table(
+        folder,
+        "irsa/release_2/ancillary-data/masks/HFI_Mask_GalPlane-apo0_2048_R2.00.fits",
+        masks,
+        COORDSYS="GALACTIC",
+    )
+    columns = {"HPXINDEX": (np.arange(COUNT), None), "NHI": (1e20 * ring(sky["hi"]), "cm^(-2)")}
+    table(folder, "lambda/foregrounds/HI4PI/NHI_HPX.fits", columns, ORDERING="RING", COORDSYS=None)
+    columns = {"TEMPERATURE": (sky["hi"] * 0, None), "UNKNOWN1": (sky["halpha"] / -3, None)}
+    table(folder, "lambda/foregrounds/wham/lambda_WHAM_1_256.fits", columns, COORDSYS=None)
+    edges, extinction = np.array([68.8, 100, 300, 1250], np.float32), sky["near"] / 600
+    cube = fits.ImageHDU(
+        np.outer([0.2, 0.3, 0.4] / np.diff(edges), extinction).astype(np.float32), name="MEAN"
+    )
+    cube.header.update(NSIDE=NSIDE, ORDERING="NEST")
+    bounds = fits.Column("radial pixel boundaries", "E", array=edges)
+    inner = fits.ImageHDU(0.1 * extinction, name="MEAN OF INTEGRATED INNER 68.8 PC")
+    (folder / "zenodo").mkdir()
+    hdus = [
+        fits.PrimaryHDU(),
+        cube,
+        fits.BinTableHDU.from_columns([bounds], name="RADIAL PIXEL BOUNDARIES"),
+        inner,
+    ]
+    fits.HDUList(hdus).writeto(folder / "zenodo/mean_and_std_healpix.fits")
+
+
+def write_pr3(folder):
+    sky, maps, bandpasses = observation("model=mixture"), "irsa/release_3/all-sky-maps/maps", {}
+    write_shared(folder, sky.sky)
+    for ghz in FREQUENCIES:
+        layer = sky.layer(f"bands.hfi{ghz}")
+        unit, squared = ("Kcmb", "Kcmb^2") if ghz < 500 else ("MJy/sr", "(Mjy/sr)^2")
+        others = dict.fromkeys(("Q_STOKES", "U_STOKES") * (ghz < 500), (0 * layer.values, unit))
+        columns = {
+            "I_STOKES": (layer.values, unit),
+            **others,
+            "HITS": (np.ones(COUNT, np.int32), None),
+        }
+        table(
+            folder,
+            f"{maps}/HFI_SkyMap_{ghz}_2048_R3.01_full.fits",
+            columns | {"II_COV": (layer.variance, squared)},
+        )
+        bandpasses[f"F{ghz}"] = layer.about.bandpass
+    write_rimo(folder / "irsa/release_3/ancillary-data/HFI_RIMO_R3.00.fits", bandpasses)
+    cmb = (1e-6 * sky.sky["cmb"], "K_CMB")
+    table(
+        folder,
+        f"{maps}/component-maps/cmb/COM_CMB_IQU-smica_2048_R3.00_full.fits",
+        {"I_STOKES": cmb, "I_STOKES_INP": cmb},
+    )
+    sources = {
+        f"F{ghz}": ((np.arange(COUNT) % 997 != ghz).astype(np.uint8), None) for ghz in FREQUENCIES
+    }
+    table(folder, "irsa/release_2/ancillary-data/masks/HFI_Mask_PointSrc_2048_R2.00.fits", sources)
+    iras = {"TEMPERATURE": (sky.layer("bands.iras100").values, "MJy/sr")}
+    table(folder, "lambda/foregrounds/iris/IRIS_nohole_4_1024_v2.fits", iras, COORDSYS=None)
+    table(
+        folder,
+        "pla/COM_CompMap_Dust-DL07-AvMaps_2048_R2.00.fits",
+        dict.fromkeys(("AV_DL", "AV_RQ"), (sky.sky["hi"] / 20, "mag")),
+    )
+    return sky
+
+
+def write_firas(folder, sky):
+    laws = sky.settings.truth.components
+    matrix = Instrument([Band("b", ghz) for ghz in FIRAS_GHZ]).mixing_matrix(laws)
+    smoothed = np.array([coarser(harmonics.smooth(sky.sky[name], 420), 16) for name in laws])
+    per_microkelvin = Instrument([Band("b", ghz) for ghz in FIRAS_GHZ]).mixing_matrix(
+        {"cmb": Cmb()}
+    )
+    spectra = matrix @ smoothed + per_microkelvin * 1e6 * solar_dipole(sphere.directions(16))
+    spectra += (1.4745e-3 * FIRAS_GHZ**3 / np.expm1(FIRAS_GHZ / 56.790))[:, None]
+    spectra[95] += coarser(sky.sky["cii"], 16)
+    weight, sigmas = np.random.default_rng(0).uniform(1, 4, 3072), np.linspace(0.5, 3, 182)
+    spectra = np.random.default_rng(1).normal(spectra.T, sigmas / np.sqrt(weight)[:, None])
+    spectra[::50] = weight[::50] = 0
+    primary = fits.PrimaryHDU(
+        header=fits.Header(
+            {"ORDERING": "NESTED", "NU_ZERO": 612.18729, "DELTA_NU": 13.604162, "NUM_FREQ": 170}
+        )
+    )
+    for name, columns in {
+        "destriped_spectra/firas_hpx_destriped_sky_spectra_high_v2.fits": [
+            fits.Column("PIXEL", "J", array=np.arange(3072)),
+            fits.Column("SPECTRUM", "182E", "MJy/sr", array=spectra),
+            fits.Column("WEIGHT", "E", array=weight),
+        ],
+        "c_vector/firas_hpx_c_vector_high_v2.fits": [
+            fits.Column("C_VECTOR", "182E", array=sigmas[None])
+        ],
+    }.items():
+        (path := folder / "lambda/cobe/hpx_firas" / name).parent.mkdir(parents=True)
+        fits.HDUList([primary, fits.BinTableHDU.from_columns(columns)]).writeto(path)
+
+
+def write_pr4(folder, brought, rms_divisors, gains):
+    """The public files go to `folder`, and those that users bring to `brought`."""
+    sky = observation(*(f"dataset.bands.{name}.true_gain={gain}" for name, gain in gains.items()))
+    write_shared(folder, sky.sky)
+    write_firas(folder, sky)
+    directions, bandpasses = sphere.directions(NSIDE), {}
+    cib, zodi = 0.02 * np.sin(20 * directions[:, 0]), 0.01 * np.exp(-8 * directions[:, 1] ** 2)
+    for ghz in (353, 545, 857):
+        table(
+            folder,
+            f"pla/COM_CompMap_CIB-GNILC-F{ghz}_2048_R2.00.fits",
+            {"CIB": (cib, "MJy/sr"), "OTHER": (0 * cib, None)},
+        )
+    table(brought, "zodi_857.fits", {"ZODI": (zodi, "MJy/sr")})
+    table(brought, "freefree_100GHz.fits", {"FF": (sky.sky["freefree"], "uK_RJ")})
+    for name, divisor in rms_divisors.items():
+        layer, horn = sky.layer(f"bands.{name}"), name[3:].replace("_", "-")
+        band, ghz = layer.about, int(horn[:3])
+        scale, nside = band.conversion(band.unit, "uK_CMB"), 2048 if ghz < 200 else 4096
+        extra = (cib * (ghz > 300) + zodi * (ghz == 857)) * band.conversion(
+            "MJy/sr", "uK_CMB"
+        ) + 1e6 * solar_dipole(directions)
+        for kind, values in (
+            ("bmap", scale * layer.values + extra),
+            ("rms", scale * divisor * np.sqrt(layer.variance)),
+        ):
+            table(
+                brought,
+                f"npipe6v20_{horn}_{kind}_n{nside}_uK.fits",
+                {"TEMPERATURE": (ring(values), "unknown")},
+                ORDERING="RING",
+                COORDSYS=None,
+            )
+        bandpasses |= {
+            horn + end: band.bandpass
+            for end in ("AB" if horn[-1] in DETECTOR_PAIRS.get(ghz, "") else [""])
+        }
+    write_rimo(brought / "HFI_RIMO_R4.00.fits", bandpasses)
+    return sky
