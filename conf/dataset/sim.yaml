@@ -5,6 +5,13 @@ nside: 64
 seed: ${seed}
 noise_scale: 1.0
 kinematic_quadrupole: true
+faults:  # ways to break the fit's assumptions
+  parameter_scatter: 0
+  template_scale: 0
+  bandpass_shift: 0
+  cib: 0
+  noise_knee: 0
+  template_error: 0
 bands:  # depth is the rms over one square degree
   hfi100_1: {frequency_ghz: 100, edges_ghz: [85, 117], unit: K_CMB, depth: 2.6e-6}
   hfi100_2: {frequency_ghz: 100, edges_ghz: [85, 117], unit: K_CMB, depth: 2.6e-6}

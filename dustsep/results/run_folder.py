@@ -20,7 +20,15 @@ _FREE_KEYS = ("task", "output", "threads", "report", "cache_dir")
 # Files may move, as their checksums are compared; and a solve may be given longer.
 _MAY_CHANGE = ("dataset.root", "mask.file", "sampler.max_iterations")
 # The value that a key has in a result that was stored before the key existed.
-_WHEN_ABSENT = {"model.fraction_trend": False}
+_WHEN_ABSENT = {
+    "model.fraction_trend": False,
+    "dataset.faults.parameter_scatter": 0,
+    "dataset.faults.template_scale": 0,
+    "dataset.faults.bandpass_shift": 0,
+    "dataset.faults.cib": 0,
+    "dataset.faults.noise_knee": 0,
+    "dataset.faults.template_error": 0,
+}
 _PACKAGES = ("dustsep", "numpy", "scipy", "numba", "astropy", "ducc0", "zarr", "xarray")
 _DIFFERENCES_SHOWN = 6
 

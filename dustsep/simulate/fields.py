@@ -1,21 +1,50 @@
 """Gaussian random fields on the sphere."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
 
 
-def gaussian_field(
-    power: Array, nside: int, random: np.random.Generator, threads: int = 1
-) -> Array:
-    """A float32 map with the angular power spectrum `power`."""
+def blank_map(nside: int, folder: Path | None) -> Array:
+    """Backed by a nameless file, so that two dozen maps need not fit in memory."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        # Written out, as a full disk under a sparse mapping ends the process with no message.
+        np.zeros(sphere.pixel_count(nside), np.float32).tofile(file)
+        return np.asarray(np.memmap(file, np.float32, "r+"))
+
+
+def _gaussian_alm(power: Array, random: np.random.Generator) -> Array:
     lmax = len(power) - 1
     ell = harmonics.multipoles(lmax)
     alm = random.standard_normal(2 * len(ell), np.float32).view(np.complex64)
     alm *= np.sqrt(power / 2).astype(np.float32)[ell]
     alm[: lmax + 1] = np.sqrt(2) * alm[: lmax + 1].real
-    return harmonics.synthesise(alm, lmax, nside, threads)
+    return alm
+
+
+def gaussian_field(
+    power: Array, nside: int, random: np.random.Generator, threads: int = 1
+) -> Array:
+    """A float32 map with the angular power spectrum `power`."""
+    return harmonics.synthesise(_gaussian_alm(power, random), len(power) - 1, nside, threads)
+
+
+def striped_field(power: Array, nside: int, random: np.random.Generator, threads: int = 1) -> Array:
+    """As `gaussian_field`, in stripes from pole to pole: each ℓ's power is shared out as m⁴."""
+    orders = np.arange(len(power), dtype=np.float32)
+    mean_weight = 2 * np.cumsum(orders.astype(float) ** 4) / (2 * orders + 1)
+    alm = _gaussian_alm(np.append(0, power[1:] / mean_weight[1:]), random)
+    alm *= np.repeat(orders**2, np.arange(len(power), 0, -1))
+    return harmonics.synthesise(alm, len(power) - 1, nside, threads)
+
+
+def pixel_smoothing(nside: int) -> Array:
+    """A Gaussian window that stands for averaging over a pixel."""
+    return harmonics.gaussian_beam(sphere.PIXEL_FWHM * sphere.pixel_arcmin(nside), 3 * nside - 1)
 
 
 def power_law(nside: int, slope: float, knee: float) -> Array:
@@ -34,7 +63,7 @@ def cmb_power(nside: int) -> Array:
         band_power += (
             height * np.exp(-0.5 * ((ell - centre) / width) ** 2) * (1 - np.exp(-ell / 40))
         )
-    pixel = harmonics.gaussian_beam(sphere.PIXEL_FWHM * sphere.pixel_arcmin(nside), len(ell) - 1)
+    pixel = pixel_smoothing(nside)
     return np.asarray(
         2 * np.pi * band_power * pixel**2 * (ell > 1) / np.maximum(ell * (ell + 1), 1)
     )

@@ -3,7 +3,6 @@
 Its maps obey the fit's zero-level rules, so fitted maps can be compared with them directly.
 """
 
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
-from dustsep.simulate.fields import cmb_power, gaussian_field, power_law
+from dustsep.simulate.fields import blank_map, cmb_power, gaussian_field, power_law
 from dustsep.sky import harmonics, sphere
 
 CII_FWHM_ARCMIN = 420.0
@@ -33,14 +32,6 @@ _SLOPES_AND_KNEES = {
     "ionised": (-3.0, 8.0),
 }
 _PIECE = 1 << 16
-
-
-def _blank_map(nside: int, folder: Path | None) -> Array:
-    """Backed by a nameless file, so that two dozen maps need not fit in memory."""
-    with tempfile.TemporaryFile(dir=folder) as file:
-        # Written out, as a full disk under a sparse mapping ends the process with no message.
-        np.zeros(sphere.pixel_count(nside), np.float32).tofile(file)
-        return np.asarray(np.memmap(file, np.float32, "r+"))
 
 
 def _emission(field: Mapping[str, Array], directions: Array) -> tuple[dict[str, Array], Array]:
@@ -81,14 +72,14 @@ def galaxy(nside: int, seed: int, threads: int = 1, folder: Path | None = None) 
     """Float32 amplitude maps, templates and tracers, in the units of `UNITS`."""
 
     def field(name: str, power: Array) -> Array:
-        kept = _blank_map(nside, folder)
+        kept = blank_map(nside, folder)
         kept[:] = gaussian_field(power, nside, stream(seed, "sky", name), threads)
         return kept
 
     fields = {
         name: field(name, power_law(nside, *shape)) for name, shape in _SLOPES_AND_KNEES.items()
     }
-    sky = {name: _blank_map(nside, folder) for name in UNITS if name != "cmb"}
+    sky = {name: blank_map(nside, folder) for name in UNITS if name != "cmb"}
     sky["cmb"] = field("cmb", cmb_power(nside))
     gram, polar_sums = np.zeros((4, 4)), np.zeros(2)
     for part in sphere.chunks(len(sky["cmb"]), _PIECE):

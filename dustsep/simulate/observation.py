@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -91,6 +92,27 @@ class Observation:
         """What a fit should recover, with units."""
         raise NotImplementedError
 
+    def truth(self) -> dict[str, Any]:
+        """The numbers that made the data, as `truth.json` holds them."""
+        bands = self.settings.bands
+        return self.settings.model_dump(include={"truth"})["truth"] | {
+            "gain": {name: band.true_gain for name, band in bands.items()},
+            "monopole": {name: self.true_monopole(name) for name in bands},
+            "band_shift": {name: self.true_shift(name) for name in bands},
+        }
+
+    def true_shift(self, name: str) -> float:
+        """The fraction by which a band's true bandpass lies above the stated one in frequency."""
+        return 0.0
+
+    def given_map(self, name: str) -> Array:
+        """A template or tracer as the fit is given it, before any beam or noise."""
+        return self.sky[name]
+
+    def drift(self, name: str) -> Array | None:
+        """A band's correlated noise, if it has any, in units of its white noise's rms."""
+        return None
+
     def true_monopole(self, name: str) -> float:
         band = self.settings.bands[name]
         if band.monopole != "fit":
@@ -116,10 +138,16 @@ class Observation:
         unit = parse_unit(band.unit)
         return Band(name, band.frequency_ghz, unit, bandpass, line_responses=band.co_response)
 
+    def _true_band(self, band: Band) -> Band:
+        if band.bandpass is None:
+            return band
+        ghz = band.bandpass.ghz * (1 + self.true_shift(band.name))
+        return replace(band, bandpass=Bandpass(ghz, band.bandpass.transmission))
+
     def _observe(self, band: Band) -> Layer:
         settings = self.settings
         name = band.name
-        instrument = Instrument([band])
+        instrument = Instrument([self._true_band(band)])
         quadrupole = instrument.mixing_matrix(
             with_quadrupole({}, settings.kinematic_quadrupole)
         ).sum()
@@ -144,12 +172,15 @@ class Observation:
                 for part in sphere.chunks(sphere.pixel_count(settings.nside), _PIECE)
             ]
             seen = self.resolutions.lower(np.concatenate(parts)).__getitem__
+        drift = self.drift(name)
         values, variance = np.empty((2, sphere.pixel_count(nside)), np.float32)
         for part in sphere.chunks(len(values), _PIECE):
             sigma = settings.noise_scale * self.rms(name, nside, sphere.directions(nside, part))
             noise = sigma * stream(settings.seed, "noise", name, part.start).standard_normal(
                 len(sigma)
             )
+            if drift is not None:
+                noise += sigma * drift[part]
             values[part] = own.true_gain * seen(part) + self.true_monopole(name) + noise
             variance[part] = sigma**2
         return Layer(band, values, variance)
@@ -194,7 +225,7 @@ class Observation:
         about, name = self.about(key), key.partition(".")[2]
         if isinstance(about, Band):
             return self._observe(about)
-        values = self.sky[name]
+        values = self.given_map(name)
         if self.settings.real_beams:
             values = self._through_beam(values, 0, self.settings.nside).astype(np.float32)
         if name not in _MAP_DEPTHS:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from dustsep.errors import UserError
-from dustsep.model.laws import Component
+from dustsep.model.laws import Component, Dust
 from dustsep.physics.units import parse_unit
 from dustsep.settings import Count, Name, NonNegative, Nside, Positive, Settings
 from dustsep.sky.settings import MAX_BANDS, BandCalibration
@@ -41,9 +41,30 @@ class GalaxyTruth(Settings):
     components: dict[SkyComponent, Component]
 
 
+class Faults(Settings):
+    """How far the simulation departs from what the fit assumes. The limits keep it physical."""
+
+    parameter_scatter: Annotated[NonNegative, Field(le=0.2)] = 0.0
+    template_scale: Annotated[NonNegative, Field(le=1)] = 0.0
+    bandpass_shift: Annotated[NonNegative, Field(le=0.1)] = 0.0
+    cib: NonNegative = 0.0
+    noise_knee: NonNegative = 0.0
+    template_error: Annotated[NonNegative, Field(le=1)] = 0.0
+
+
 class GalaxySimulation(Simulation):
     kind: Literal["sim"] = "sim"
     truth: GalaxyTruth
+    faults: Faults = Faults()
+
+    @model_validator(mode="after")
+    def _has_a_scale_to_move(self) -> Self:
+        near = self.truth.components.get("near")
+        if self.faults.template_scale and not (isinstance(near, Dust) and near.template):
+            raise ValueError(
+                "faults.template_scale needs truth.components.near to be dust with a template"
+            )
+        return self
 
 
 class Population(Settings):

@@ -2,14 +2,17 @@
 
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from dustsep.model.instrument import Instrument
-from dustsep.model.laws import Cmb, Dust, Law
+from dustsep.model.laws import Cmb, Dust, Law, parameters_of
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.simulate import galaxy
+from dustsep.simulate.cib import cib_laws, cib_maps
+from dustsep.simulate.faults import correlated_noise, moved_components, wrong_template
 from dustsep.simulate.fields import gaussian_field, power_law
 from dustsep.simulate.observation import Observation
 from dustsep.simulate.settings import (
@@ -30,15 +33,52 @@ class GalaxyObservation(Observation):
     settings: GalaxySimulation
     map_names = ("near", "halpha", "freefree", "hi", "cii", "cmb")
 
-    @property
+    @cached_property
     def _components(self) -> dict[str, Law]:
-        return {str(name): law for name, law in self.settings.truth.components.items()}
+        stated = {str(name): law for name, law in self.settings.truth.components.items()}
+        return moved_components(stated, self.settings.faults, self.settings.seed)
+
+    @cached_property
+    def _cib(self) -> dict[str, Array]:
+        settings = self.settings
+        if not settings.faults.cib:
+            return {}
+        return cib_maps(
+            settings.faults.cib, settings.nside, settings.seed, self.threads, self.scratch
+        )
 
     def signal(self, instrument: Instrument, part: slice) -> Array:
-        maps = np.reshape(
-            [self.sky[name][part] for name in self._components], (-1, part.stop - part.start)
-        )
-        return instrument.mixing_matrix(self._components)[0] @ maps
+        laws = self._components | (cib_laws() if self._cib else {})
+        sky = self.sky | self._cib
+        maps = np.reshape([sky[name][part] for name in laws], (-1, part.stop - part.start))
+        return instrument.mixing_matrix(laws)[0] @ maps
+
+    def given_map(self, name: str) -> Array:
+        error = self.settings.faults.template_error
+        if name != "near" or not error:
+            return self.sky[name]
+        return wrong_template(self.sky[name], error, self.settings.seed, self.threads)
+
+    def drift(self, name: str) -> Array | None:
+        knee = self.settings.faults.noise_knee
+        if not knee or self.settings.bands[name].nside:
+            return None
+        random = stream(self.settings.seed, "drift", name)
+        return correlated_noise(knee, self.settings.nside, random, self.threads)
+
+    def truth(self) -> dict[str, Any]:
+        components = {name: law.model_dump() for name, law in self._components.items()}
+        return super().truth() | {"components": components}
+
+    def true_parameters(self) -> dict[str, float]:
+        """The sky's parameters with the faults applied, named like `cold_T` and `near_scale`."""
+        return parameters_of(self._components)
+
+    def true_shift(self, name: str) -> float:
+        rms = self.settings.faults.bandpass_shift
+        if not rms or self.settings.bands[name].edges_ghz is None:
+            return 0.0
+        return rms * stream(self.settings.seed, "bandpass shift", name).normal()
 
     def true_maps(self) -> dict[str, tuple[Array, str]]:
         names = [name for name, law in self._components.items() if law.template is None]

@@ -73,14 +73,9 @@ def _write_layer(observation: Observation, folder: Path, key: str) -> dict[str, 
 
 
 def _write_truth(observation: Observation, folder: Path) -> None:
-    settings = observation.settings
     if maps := observation.true_maps():
         write_maps(folder / "truth.fits", {name.upper(): column for name, column in maps.items()})
-    truth = settings.model_dump(include={"truth"})["truth"] | {
-        "gain": {name: band.true_gain for name, band in settings.bands.items()},
-        "monopole": {name: observation.true_monopole(name) for name in settings.bands},
-    }
-    (folder / "truth.json").write_text(json.dumps(truth, indent=1), encoding="utf-8")
+    (folder / "truth.json").write_text(json.dumps(observation.truth(), indent=1), encoding="utf-8")
 
 
 def _write_dataset(settings: Simulation, entries: dict[str, dict[str, Any]], folder: Path) -> None:
