@@ -1,13 +1,16 @@
 """The component fit, beside a whole-array NumPy pass."""
 
+from dataclasses import replace
+
 import numpy as np
 from harness import Row, command, configured, fastest
 
 from dustsep.cluster.team import Team
 from dustsep.kernels.jit import kernel
 from dustsep.kernels.lanes import WIDTH, repeat, total
-from dustsep.likelihood.compression import unblock
+from dustsep.likelihood.design import unblock
 from dustsep.likelihood.pixel_pass import pixel_pass
+from dustsep.results.memory import MemoryStore
 from dustsep.workflows.components.scanning import Scanner
 from dustsep.workflows.components.setup import set_up
 
@@ -60,7 +63,7 @@ def operation_count(design):
     solve = free * (free - 1) * (free + 4) // 6 + free**2
     lines, gains = int(design.line_counts.sum()), len(design.gain_bands)
     return (
-        len(design.gain) * each_band
+        len(design.monopole) * each_band
         + lines * (free + 3)
         + solve
         + gains * (dense + free + templates + 2)
@@ -72,14 +75,15 @@ def pass_and_point(nside=256):
     setup = set_up(config, context)
     problem, plan = setup.problem, setup.plan
     fit = problem.fit({})
-    design = problem.sky.at({}).design(fit.gain, fit.monopole)
+    design = problem.exact.design(problem.sky.matrix(fit.vector))
     baseline, everywhere = numpy_pass(problem, design), (1, 1, 1)
     ours = pixel_pass(problem.pixels, design, Team(1), masks=everywhere).chi2
     assert abs(ours / baseline() - 1) < 1e-9
-    points, scanner = np.arange(len(plan.points)), Scanner(config, setup, context)
+    points, scanner = np.arange(len(plan.points)), Scanner(config, setup, MemoryStore(), context)
 
     def fit_points(threads):
         problem.team = Team(threads)
+        problem.exact = replace(problem.exact, team=problem.team)
         return [scanner.fit_batch(batch) for batch in scanner.batches(plan, points, is_exact=True)]
 
     operations = operation_count(design)

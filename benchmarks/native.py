@@ -109,11 +109,16 @@ def native_solve():
             "sampler=cg", f"dataset.nside={nside}", "dataset.use_low_resolution=false"
         )
         problem = set_up(config, context).problem
-        usual = native_system(config, Native(), problem, {})
+        usual = native_system(config, Native(), problem, problem.start)
         bands = [
             uneven(replace(band, window=band.window[: usual.lmax + 1]), number)
             for number, band in enumerate(
-                _bands(config, Native(), problem, problem.sky.at({}).template_response)
+                _bands(
+                    config,
+                    Native(),
+                    problem,
+                    problem.sky.responses(problem.start[None])[0, len(problem.sky.free) : -1].T,
+                )
             )
         ]
         system = System(bands, usual.response, usual.limits, usual.precision)

@@ -13,7 +13,7 @@ from harness import Row, configured, fastest
 from threadpoolctl import threadpool_limits
 
 from dustsep.cluster.team import Team
-from dustsep.likelihood.compression import unblock
+from dustsep.likelihood.design import unblock
 from dustsep.likelihood.pixel_pass import pixel_pass
 from dustsep.workflows.components.setup import set_up
 
@@ -52,7 +52,7 @@ PEERS = {
 def against_peers():
     problem = set_up(*configured("dataset.nside=128")).problem
     pixels, fit = problem.pixels, problem.fit({})
-    design = problem.sky.at({}).design(fit.gain, fit.monopole)
+    design = problem.exact.design(problem.sky.matrix(fit.vector))
     data = unblock(pixels.blocks, 0) - design.monopole[:, None]
     data -= design.template_response @ pixels.maps[list(design.templates)]
 

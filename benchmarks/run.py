@@ -1,4 +1,4 @@
-"""Rewrite the tables of docs/performance.md. Given modules or functions, run only those."""
+"""Rewrite the measured tables in docs/. Given modules or functions, run only those."""
 
 import importlib
 import sys
@@ -7,25 +7,33 @@ from pathlib import Path
 import scipy.linalg  # noqa: F401  # loads its BLAS, which must be there to be limited
 from threadpoolctl import threadpool_limits
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-TABLES = {  # by the page's headings
-    "The hot loops": ["components", "peers", "populations"],
-    "Each feature through each interface": ["features"],
-    "Other targets": ["start_up", "spectral", "multiband", "preparation", "native", "cluster"],
+DOCS = Path(__file__).parents[1] / "docs"
+TABLES = {  # by page and heading
+    ("performance.md", "The hot loops"): ["components", "peers", "populations"],
+    ("performance.md", "Each feature through each interface"): ["features"],
+    ("errors.md", "How well they hold"): ["accuracy"],
+    ("performance.md", "Other targets"): [
+        "start_up",
+        "spectral",
+        "multiband",
+        "preparation",
+        "native",
+        "cluster",
+    ],
 }
 
 
-def rewrite(heading: str, lines: list[str]) -> None:
+def rewrite(path: Path, heading: str, lines: list[str]) -> None:
     """Replace the rows of the first table under a heading."""
-    page = PAGE.read_text(encoding="utf-8")
+    page = path.read_text(encoding="utf-8")
     first = page.index("---|\n", page.index(f"## {heading}\n")) + len("---|\n")
-    PAGE.write_text(
+    path.write_text(
         page[:first] + "".join(lines) + page[page.index("\n\n", first - 1) + 1 :], encoding="utf-8"
     )
 
 
 def main(chosen: list[str]) -> None:
-    for heading, modules in TABLES.items():
+    for (page, heading), modules in TABLES.items():
         lines = []
         for name in modules:
             for benchmark in importlib.import_module(name).BENCHMARKS:
@@ -35,7 +43,7 @@ def main(chosen: list[str]) -> None:
                             lines.append(f"| {' | '.join(row)} |\n")
                             print(lines[-1], end="", flush=True)
         if not chosen or set(modules) <= set(chosen):
-            rewrite(heading, lines)
+            rewrite(DOCS / page, heading, lines)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,22 @@
 """The moments, joint and plain samplers, and the single spectrum in each pixel."""
 
-import tempfile
 import time
-from pathlib import Path
+from itertools import product
 
 import numpy as np
 from components import numpy_pass
 from harness import Row, configured, fastest
 from scipy.optimize import least_squares
 
-from dustsep.inference.gibbs import Gibbs, sample_point
-from dustsep.inference.gibbs_plain import GibbsPlain, plain_chain
+from dustsep.inference.best import conditional
+from dustsep.inference.gibbs_plain import plain_chain
+from dustsep.inference.settings import ComponentSampler, GibbsPlain
 from dustsep.model.instrument import Instrument
 from dustsep.physics.emission import modified_blackbody
 from dustsep.products.single_dust import fit_single_dust
+from dustsep.results.memory import MemoryStore
 from dustsep.sampling.diagnostics import diagnose
+from dustsep.workflows.components.exploring import Explorer
 from dustsep.workflows.components.posteriors import sample_best
 from dustsep.workflows.components.scanning import Scanner
 from dustsep.workflows.components.setup import set_up
@@ -25,15 +27,16 @@ def moments():
     for nside in (64, 1024):
         config, context = configured(f"dataset.nside={nside}", "sampler=moments", "grid=dense")
         setup = set_up(config, context)
-        scanner, counts[nside] = Scanner(config, setup, context), len(setup.plan.points)
+        scanner, counts[nside] = (
+            Scanner(config, setup, MemoryStore(), context),
+            len(setup.plan.points),
+        )
         batches = scanner.batches(setup.plan, np.arange(counts[nside]), is_exact=False)
         calls[str(nside)] = lambda scanner=scanner, batches=batches: [
             scanner.fit_batch(each) for each in batches
         ]
     problem = set_up(*configured("dataset.nside=256")).problem
-    baseline = numpy_pass(
-        problem, problem.sky.at({}).design(problem.sky.start_gain, problem.sky.start_theta)
-    )
+    baseline = numpy_pass(problem, problem.exact.design(problem.sky.matrix(problem.start)))
     seconds = fastest(5, numpy=baseline, **calls)
     return [
         Row(
@@ -50,37 +53,53 @@ def moments():
 
 
 def joint():
-    rows = []
-    for nside in (64, 256):
-        config, context = configured(f"dataset.nside={nside}", "sampler=joint", "sampler.draws=150")
-        problem = set_up(config, context).problem
-        point = fastest(10, fit=lambda problem=problem: problem.fit({"cold_T": 11.1}))["fit"]
-        start = time.perf_counter()
-        with tempfile.TemporaryDirectory() as folder:
-            best = sample_best(problem, {}, config.sampler, 0, Path(folder), context)
-        points = (time.perf_counter() - start) / point
-        effective = best.diagnostics.effective_draws.min()
-        what = f"`sampler=joint` at nside {nside}, search included, in grid points"
-        rows.append(
-            Row(what, f"{points:,.0f} for {effective:.0f} effective draws", "2,000 for 400")
+    for nside, parameters in product((64, 256), ("[cold_T,cold_beta,hot_T,hot_beta]", "null")):
+        config, context = configured(
+            f"dataset.nside={nside}",
+            "sampler=joint",
+            "sampler.draws=150",
+            f"sampler.parameters={parameters}",
         )
-    return rows
+        setup = set_up(config, context)
+        problem, scanner = setup.problem, Scanner(config, setup, MemoryStore(), context)
+        point = fastest(10, fit=lambda problem=problem: problem.fit({"cold_T": 11.1}))["fit"]
+        for _ in range(2):  # the first loads the kernels
+            start = time.perf_counter()
+            explored = Explorer(config, setup, scanner, context).explore()[1]
+            best = sample_best(problem, explored, config.sampler, 0, None, context)
+        points, effective = (
+            (time.perf_counter() - start) / point,
+            best.diagnostics.effective_draws.min(),
+        )
+        count = explored.best.space.is_spectral.sum()
+        yield Row(
+            f"`sampler=joint` with {count} parameters at nside {nside}, "
+            "search and errors included, in grid points",
+            f"{points:,.0f} for {effective:.0f} effective draws",
+            "2,000 for 400",
+        )
 
 
 def plain_gibbs():
     """On a sky so small that the plain chain can be run until its mixing is measured."""
     problem = set_up(*configured("dataset.nside=8", "dataset.use_low_resolution=false")).problem
-    blocked, settings = sample_point(problem, {}, Gibbs(), 0), GibbsPlain(draws=100_000)
+    blocked, settings = (
+        conditional(problem, problem.start, ComponentSampler(), 0),
+        GibbsPlain(draws=100_000),
+    )
     plain_chain(problem, blocked, GibbsPlain(draws=10, warmup=0), 0, 0)
     rates = []
     for draw in (
-        lambda: sample_point(problem, {}, Gibbs(), 0).draws,
+        lambda: conditional(problem, problem.start, ComponentSampler(), 0).draws,
         lambda: np.array([plain_chain(problem, blocked, settings, 0, chain) for chain in range(2)]),
     ):
         start, draws = time.perf_counter(), draw()
         seconds = time.perf_counter() - start
         rates.append(
-            diagnose(draws[..., -4:].mean(axis=2, keepdims=True)).effective_draws[0] / seconds
+            diagnose(
+                draws[..., problem.space.places[:4]].mean(axis=2, keepdims=True)
+            ).effective_draws[0]
+            / seconds
         )
     return [
         Row(
@@ -97,10 +116,10 @@ def single_dust():
     rms = group.typical_weights**-0.5
     truth = random.uniform([50, 14, 1.3], [2000, 25, 2.0], (49152, 3))
 
+    nodes, weights = instrument.short.nodes, instrument.short.weights.toarray()
+
     def model(values):
-        return instrument.weights @ (
-            1e-6 * values[0] * modified_blackbody(instrument.nodes, *values[1:], 545.0)
-        )
+        return weights @ (1e-6 * values[0] * modified_blackbody(nodes, *values[1:], 545.0))
 
     data = random.normal(np.transpose([model(row) for row in truth]), rms[:, None])
     variance = np.broadcast_to(rms[:, None] ** 2, data.shape)

@@ -9,17 +9,21 @@ if TYPE_CHECKING:
     from dustsep.app.api import run
     from dustsep.app.arrays import fit_mixture
     from dustsep.app.component_arrays import fit_components, fit_single_dust
+    from dustsep.model.registry import register_law
     from dustsep.physics.bands import Band, Bandpass
     from dustsep.results.store import open_result
+    from dustsep.settings import Prior
 
 __all__ = [
     "Band",
     "Bandpass",
+    "Prior",
     "UserError",
     "fit_components",
     "fit_mixture",
     "fit_single_dust",
     "open_result",
+    "register_law",
     "run",
 ]
 
@@ -31,6 +35,8 @@ _HOMES = {
     "fit_components": "app.component_arrays",
     "fit_single_dust": "app.component_arrays",
     "open_result": "results.store",
+    "Prior": "settings",
+    "register_law": "model.registry",
     "run": "app.api",
 }
 

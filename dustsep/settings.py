@@ -1,10 +1,10 @@
 """The base of every package's settings classes, and the types they share."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MAX_NSIDE = 8192
 
@@ -41,3 +41,22 @@ Nside = Annotated[Count, AfterValidator(_check_nside)]
 Name = Annotated[str, AfterValidator(_check_name)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_refuse_truth)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_refuse_truth)]
+
+
+class Prior(Settings):
+    """What is known of a parameter before the fit: a Gaussian, limits, both or neither.
+
+    Without a `mean`, the Gaussian is centred on the parameter's starting value.
+    """
+
+    mean: Annotated[float, BeforeValidator(_refuse_truth)] | None = None
+    sigma: Positive | None = None
+    bounds: tuple[float, float] | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.mean is not None and self.sigma is None:
+            raise ValueError("a prior with a `mean` needs a `sigma`")
+        if self.bounds and self.bounds[0] >= self.bounds[1]:
+            raise ValueError("`bounds` is [low, high], with low below high")
+        return self

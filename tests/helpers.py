@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import healpy
 import numpy as np
@@ -14,6 +15,8 @@ from astropy.io import fits
 from dustsep.app.tasks import plan_runs
 from dustsep.cluster.team import Team
 from dustsep.cluster.world import World
+from dustsep.model.instrument import Instrument
+from dustsep.model.parameters import with_parameters
 from dustsep.workflows.context import Context, user_console
 
 LAUNCHER = os.environ.get("DUSTSEP_TEST_LAUNCHER", "").split() or [
@@ -25,6 +28,16 @@ needs_mpi = pytest.mark.skipif(not shutil.which(LAUNCHER[0]), reason="there is n
 def configured(*overrides, config_dirs=()):
     ((config, _),) = plan_runs(overrides, config_dirs)
     return config, Context(World(), Team(), user_console(quiet=True))
+
+
+def responses_at(problem, parameters):
+    """Each band's response to the free components and to the templates, by the plain mixing matrix."""
+    sky = problem.sky
+    laws = with_parameters(sky.components, parameters)
+    matrix = Instrument(sky.bands).mixing_matrix({name: laws[name] for name in sky.order})
+    free, templates = np.split(matrix, [len(sky.free)], axis=1)
+    factors = [template.factor for template in sky.templates.values()]
+    return SimpleNamespace(response=free, template_response=templates * factors)
 
 
 def launch(ranks, *arguments, program=("-m", "dustsep"), **options):

@@ -38,6 +38,16 @@ def best_calibration(data, weight, response, templates, gain_bands):
     return 2 * result.cost, result.x[bands:]
 
 
+def best_monopoles(data, weight, response):
+    """The lowest χ² with every monopole fitted, by one dense solve."""
+    root = np.sqrt(weight).T
+    basis = np.linalg.qr(root[:, :, None] * response)[0]
+    left = (np.eye(len(data)) - basis @ basis.transpose(0, 2, 1)) * root[:, None]
+    matrix, white = left.reshape(-1, len(data)), (left @ data.T[..., None]).ravel()
+    matrix = matrix / np.linalg.norm(matrix, axis=0)
+    return ((white - matrix @ np.linalg.lstsq(matrix, white, rcond=1e-9)[0]) ** 2).sum()
+
+
 def line_densities(points, slope, offset, variance, *, paper=False):
     """(line, point) densities of t, by the mixture paper's own trigonometry."""
     angle = np.arctan(slope)[:, None]

@@ -1,10 +1,10 @@
 # @package _global_
-# HMC over spectral parameters, gains and monopoles together.
+# Draws of the spectral parameters, gains and monopoles together.
 defaults:
   - override /grid: single
 
 sampler:
   kind: joint
-  parameters: null  # T and beta of the dust that is free in each pixel
+  parameters: null  # those that the model fits; or if it fits none, all of the dust's
   chains: 4
   draws: 250

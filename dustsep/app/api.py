@@ -1,5 +1,6 @@
 """A whole run, from Python."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,6 +24,9 @@ def run(
     A mistake raises `UserError`. Under MPI, every rank must make the same call.
     """
     world, folders = join_world(), [config_dir] if config_dir else []
+    sys.path += [
+        str(each) for each in folders if str(each) not in sys.path
+    ]  # for a user's own laws
     texts = overrides.split() if isinstance(overrides, str) else overrides
     try:
         ((config, _),) = world.from_root(lambda: plan_runs(texts, folders))

@@ -1,4 +1,4 @@
-"""Fits of plain arrays, with no config, files or ranks."""
+"""Fit a mixture of lines to plain arrays, with no config, files or MPI ranks."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -37,10 +37,13 @@ def fit_mixture(
 ) -> "xarray.DataTree":
     """Fit one mixture of lines to points with noise in both coordinates.
 
+    `x` and `y` hold one value for each point, and `sigma_x` and `sigma_y` are their rms noise in
+    the same units. Points that are NaN or masked are left out and counted. `sampler` is "hmc" or
+    "dynesty", and either gives `chains` × `draws` posterior draws.
+
     `model` takes `scatter`, `offset`, `fit_fractions`, `fraction_trend`, `outliers`,
-    `noise_projection` and `priors`, as the config does.
-    The default prior on offsets, within ±2, suits MJy/sr. Points that are NaN
-    or masked are left out and counted. The result is laid out like `/mixture/<x>_x_<y>`.
+    `noise_projection` and `priors`, as the config does. The default prior on offsets, within ±2,
+    suits MJy/sr. The result is laid out like `/mixture/<x>_x_<y>`.
 
     Before claiming several populations, compare `ln_evidence` with that of
     `populations=1, scatter="proportional"`.

@@ -1,9 +1,11 @@
-"""The command line, and what happens when a rank fails."""
+"""Run the `dustsep` command, and end every MPI rank when one of them fails."""
 
 import argparse
 import atexit
 import errno
 import gc
+import io
+import os
 import signal
 import sys
 import time
@@ -18,7 +20,7 @@ from dustsep.cluster.world import AgreedError, World, join_world
 from dustsep.errors import UserError
 
 _USER_ERROR, _CRASH, _SIGNALLED = 2, 1, 128
-_SAVING_SECONDS = 10.0  # that a signalled rank leaves rank 0, to save finished work
+_SAVING_SECONDS = 10.0  # a signalled rank waits this long, so that rank 0 can save finished work
 _ROOT_HEAD_START = 1.0  # seconds, so that a fault common to all ranks is reported once
 
 _OBJECTS_BETWEEN_SWEEPS = 20_000
@@ -102,7 +104,10 @@ def _run(arguments: argparse.Namespace, world: World) -> None:
 
 
 def _fail(world: World, message: str, status: int) -> int:
-    """One rank's failure ends them all: the others would wait for it for ever."""
+    """Print the message and return the exit status, or under MPI abort every rank with it.
+
+    One rank's failure must end them all, because the others would wait for it for ever.
+    """
     if not world.is_root:
         time.sleep(_SAVING_SECONDS if status > _SIGNALLED else _ROOT_HEAD_START)
         message = f"on rank {world.rank}: {message}"
@@ -114,18 +119,30 @@ def _fail(world: World, message: str, status: int) -> int:
 
 @cache
 def _spare_the_collector() -> None:
-    """Its sweeps over the libraries' objects, while they load and at exit, took a fifth of a small run."""
+    """Make Python's garbage collector run less often, and skip its work at exit.
+
+    Its sweeps over the libraries' objects, while they load and at exit, took a fifth of the time of
+    a small run.
+    """
     gc.set_threshold(_OBJECTS_BETWEEN_SWEEPS)
     atexit.register(gc.freeze)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line with the arguments `argv`, and return the exit status.
+
+    The status is 0 on success, 2 for a user's mistake or an error from the operating system, 1 for
+    an internal error, and 128 plus the signal's number after an interruption.
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale may have no χ or ±
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
     arguments = parser.parse_intermixed_args(argv)
     if arguments.help:
         print(_help(parser, arguments.config_dir), end="")
         return 0
     _spare_the_collector()
+    sys.path += [os.getcwd(), *arguments.config_dir]  # where a user's own laws are imported from
     world = World()
     try:
         if arguments.cfg:

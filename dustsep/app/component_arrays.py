@@ -1,6 +1,5 @@
 """Component fits of plain arrays, with no files."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,14 +8,16 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from dustsep.app.signals import interruptible
-from dustsep.app.tasks import plan_runs
+from dustsep.app.validation import validate
 from dustsep.cluster.team import Team
 from dustsep.cluster.world import World
 from dustsep.errors import UserError
 from dustsep.model.instrument import Instrument
 from dustsep.physics.bands import Band
 from dustsep.products import single_dust
-from dustsep.results.store import Group, open_result
+from dustsep.results.memory import MemoryStore
+from dustsep.results.run_folder import root_attributes
+from dustsep.results.store import Group
 from dustsep.settings import Array
 from dustsep.sky import sphere
 from dustsep.sky.arrays import numbers
@@ -24,10 +25,9 @@ from dustsep.sky.layers import MapInfo
 from dustsep.sky.prepared import MAIN, PreparedDataset, ResolutionGroup, to_blocks
 from dustsep.workflows.components.grid_search import fit_components as fit_prepared
 from dustsep.workflows.components.products import single_dust_variables
-from dustsep.workflows.components.setup import set_up
-from dustsep.workflows.config import Components, RunConfig
+from dustsep.workflows.components.setup import check_bands_and_maps, join, plan_of
+from dustsep.workflows.config import Analysis, Components, RunConfig
 from dustsep.workflows.context import Context, user_console
-from dustsep.workflows.run_store import run_store
 
 if TYPE_CHECKING:
     import xarray
@@ -64,6 +64,24 @@ def fit_single_dust(
     return Group(single_dust_variables(fit)).as_tree()
 
 
+def _from_overrides(overrides: Sequence[str], nside: int) -> tuple[Analysis, int | None]:
+    """The analysis that the command line would make of these overrides, and its threads."""
+    from dustsep.app.tasks import plan_runs
+
+    chosen = {text.partition("=")[0] for text in overrides}
+    defaults = [
+        text for text in ("mask=full", "grid=single") if text.partition("=")[0] not in chosen
+    ]
+    ((config, _),) = plan_runs([*defaults, *overrides, f"dataset.nside={nside}"], [])
+    if not (
+        isinstance(config, RunConfig)
+        and config.task == "fit"
+        and isinstance(config.model, Components)
+    ):
+        raise UserError("fit_components needs a model with components, and no other task.")
+    return Analysis(**{key: getattr(config, key) for key in Analysis.model_fields}), config.threads
+
+
 @interruptible()
 def fit_components(
     data: Any,
@@ -73,13 +91,18 @@ def fit_components(
     *,
     maps: Mapping[str, Any] | None = None,
     region: Any = None,
+    components: Mapping[str, Any] | None = None,
+    **settings: Any,
 ) -> "xarray.DataTree":
     """The component fit of NESTED Galactic maps at one resolution, laid out like a run's result.
 
     `data` is (band, pixel) in each band's unit, NaN where missing. A band's `gain` or `monopole` of
     None is fitted. `maps` are templates, each in its component's unit, and tracers; `region` is True
-    on the pixels to use. `overrides` choose the model, mask, sampler and grid, as on the command
-    line; here the defaults are `mask=full` and `grid=single`.
+    on the pixels to use.
+
+    `components` is the model, as under `model.components`. With it, `settings` may give `grid`,
+    `sampler` and `mask` as dictionaries, and `seed` and `threads`. Without it, `overrides` choose
+    all of those as on the command line. By default the whole sky is used, and nothing is scanned.
     """
     values, variance = _band_arrays(data, rms, bands)
     nside = sphere.nside_of(values)
@@ -99,35 +122,38 @@ def fit_components(
         raise UserError(
             "each band needs a name of its own, and some pixels with both data and rms."
         )
-    chosen = {text.partition("=")[0] for text in overrides}
-    defaults = [
-        text for text in ("mask=full", "grid=single") if text.partition("=")[0] not in chosen
-    ]
+    if components is None and not settings:
+        analysis, threads = _from_overrides(overrides, nside)
+    elif components is None or overrides:
+        raise UserError("give either `overrides`, or `components` with any other settings.")
+    else:
+        threads, defaults = (
+            settings.pop("threads", None),
+            {"seed": 0, "mask": {}, "sampler": {}, "grid": {}},
+        )
+        analysis = validate(Analysis, defaults | settings | {"model": {"components": components}})
+    if analysis.component_sampler.native:
+        raise UserError("the native solve needs each band's file and beam. Use dustsep.run.")
     rows = np.array(list(named.values()), np.float32).reshape(-1, values.shape[1])
     info = {name: MapInfo("uK_CMB" if name == "cmb" else None, has_factor=True) for name in named}
     group = ResolutionGroup(nside, tuple(bands), to_blocks(values, variance), rows, info)
-    with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
-        ((config, _),) = plan_runs(
-            [*defaults, *overrides, f"dataset.nside={nside}", f"output={folder}"], []
+    context = Context(World(), Team(threads or World().fair_threads()), user_console(quiet=True))
+    dataset, store = PreparedDataset(Path(), {MAIN: group}, {}, ()), MemoryStore()
+    import scipy.linalg  # noqa: F401  # loads its BLAS, which must be there to be limited
+
+    with threadpool_limits(1):
+        check_bands_and_maps(analysis, group.bands, info)
+        setup = join(
+            analysis,
+            dataset,
+            plan_of(analysis),
+            context,
+            None if region is None else np.asarray(region, bool),
         )
-        if not (
-            isinstance(config, RunConfig)
-            and config.task == "fit"
-            and isinstance(config.model, Components)
-        ):
-            raise UserError("fit_components needs a model with components, and no other task.")
-        context = Context(
-            World(), Team(config.threads or World().fair_threads()), user_console(quiet=True)
-        )
-        dataset = PreparedDataset(Path(), {MAIN: group}, {}, ())
-        setup = set_up(
-            config, context, dataset, None if region is None else np.asarray(region, bool)
-        )
-        with run_store(config, dataset, context) as run:
-            fit_prepared(config, setup, run, context)
-        tree = open_result(folder)
-        # Not tree.load(), which skips a variable that has the name of a node, as `dust` has.
-        for variable in (each for node in tree.subtree for each in node.variables.values()):
-            variable.load()
-    tree.attrs["config"] |= {"dataset": {"kind": "arrays", "nside": nside}, "output": None}
-    return tree
+        fit_prepared(analysis, setup, store, None, context)
+    config = analysis.model_dump(mode="json") | {
+        "dataset": {"kind": "arrays", "nside": nside},
+        "output": None,
+    }
+    store.consolidate(**root_attributes(config, {}, []), status="complete")
+    return store.as_tree()

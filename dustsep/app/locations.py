@@ -1,4 +1,4 @@
-"""Where config files are."""
+"""Find the built-in config files, and list the options of each config group."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.paren
 
 
 def group_options(folders: Sequence[Path]) -> dict[str, list[str]]:
-    """The options of each config group in these folders."""
+    """Return each config group's sorted option names, from `<folder>/<group>/<option>.yaml`."""
     options: dict[str, set[str]] = {}
     for file in (file for folder in folders for file in folder.glob("*/*.yaml")):
         options.setdefault(file.parent.name, set()).add(file.stem)

@@ -1,4 +1,4 @@
-"""Hydra's override grammar, read into choices of config groups and changes of values."""
+"""Read Hydra's override grammar into choices of config groups and changes of values."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -20,10 +20,12 @@ _PATH_OVERRIDE = re.compile(
 
 @dataclass(frozen=True)
 class Change:
+    """One command-line override sets or removes a config key, or chooses a group's option."""
+
     key: str
     value: Any
     is_removal: bool
-    text: str  # as Hydra reads it
+    text: str  # the whole override, as Hydra reads it
 
 
 def _quoted(text: str) -> str:
@@ -63,7 +65,11 @@ def _alternatives(text: str, is_sweep: bool) -> list[Change]:
 
 
 def expand(texts: Sequence[str], *, is_sweep: bool) -> list[tuple[list[Change], list[str]]]:
-    """Each run's changes, and the text of those that differ between runs."""
+    """Expand command-line overrides into runs, one for each combination of the swept values.
+
+    Each run is a pair: all of its changes, and the text of those that differ between runs. Without
+    `is_sweep` there is one run, and an override with several values raises `UserError`.
+    """
     options = [_alternatives(text, is_sweep) for text in texts]
     return [
         (
@@ -77,4 +83,5 @@ def expand(texts: Sequence[str], *, is_sweep: bool) -> list[tuple[list[Change], 
 def partition(
     changes: Sequence[Change], test: Callable[[Change], bool]
 ) -> tuple[list[Change], list[Change]]:
+    """Split the changes into those that pass `test` and those that do not, keeping their order."""
     return [c for c in changes if test(c)], [c for c in changes if not test(c)]

@@ -1,4 +1,4 @@
-"""Turning a signal into `KeyboardInterrupt`, at a moment when that is safe."""
+"""Turn a signal into `KeyboardInterrupt`, at a moment when that is safe."""
 
 import signal
 import sys
@@ -12,7 +12,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 def _caller_of_numba(frame: FrameType | None) -> FrameType | None:
-    """The frame that called into Numba, if that is where this one runs."""
+    """Return the frame that called into Numba, or None if `frame` does not run inside Numba."""
     caller = None
     for each, _ in traceback.walk_stack(frame):
         if each.f_globals.get("__name__", "").startswith(("numba", "namedtuple_")):
@@ -45,7 +45,11 @@ def _handling(numbers: Sequence[int], act: Callable[[int], None]) -> Iterator[No
 
 
 def stopping_on_signals() -> AbstractContextManager[None]:
-    """For the command line: unwind as on Ctrl-C, which saves finished work."""
+    """Return a context in which SIGINT, SIGTERM and SIGUSR1 raise `KeyboardInterrupt`.
+
+    The command line uses it to unwind as on Ctrl-C, which saves finished work. The exception
+    carries the signal's number.
+    """
 
     def stop(number: int) -> None:
         for each in _STOP_SIGNALS:  # a second signal must not cut the saving short
@@ -57,7 +61,11 @@ def stopping_on_signals() -> AbstractContextManager[None]:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """For calls from Python: Ctrl-C runs the caller's own handler, but never inside Numba."""
+    """Let Ctrl-C run the caller's own handler, but never while Numba's code is running.
+
+    This is for calls from Python. It does nothing off the main thread, or where SIGINT has no
+    Python handler.
+    """
     callers = signal.getsignal(signal.SIGINT)
     if not callable(callers) or threading.current_thread() is not threading.main_thread():
         yield

@@ -1,4 +1,4 @@
-"""Turning plain config values into typed settings, or into one message that names the key."""
+"""Turn plain config values into typed settings, or into one message that names the faulty keys."""
 
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
@@ -15,7 +15,10 @@ _PROBLEMS_SHOWN = 8
 
 
 def _key(location: Sequence[str | int], values: Any, is_missing: bool) -> list[str]:
-    """The config key in one of pydantic's locations, which also name the branches of unions."""
+    """Return the parts of the config key in the location of one of pydantic's errors.
+
+    A location also names the branches of unions, which are not keys and are dropped.
+    """
     parts = []
     for depth, part in enumerate(location):
         if isinstance(values, Mapping) and part in values:
@@ -45,6 +48,11 @@ def _explain(problem: Mapping[str, Any], key: str) -> str:
 
 
 def validate(kind: type[Validated], values: Any, prefix: str = "") -> Validated:
+    """Return `values` as settings of the class `kind`.
+
+    Invalid values raise one `UserError`, with a line for each of the first eight faulty keys.
+    `prefix` is the config key under which `values` lie, and starts each key in the message.
+    """
     try:
         return kind.model_validate(values)
     except ValidationError as error:

@@ -1,1 +1,1 @@
-"""Ranks, threads, sharing out jobs and failing together. The only user of mpi4py."""
+"""Share work among MPI ranks and threads, and fail together. No other package uses mpi4py."""

@@ -1,4 +1,4 @@
-"""Sharing out independent jobs. Every rank computes; rank 0 also hands out work and collects."""
+"""Share out independent jobs. Every rank computes; rank 0 also hands out work and collects."""
 
 import traceback
 from collections import deque
@@ -26,8 +26,9 @@ def share_out(
 ) -> None:
     """Run `work` once on each job, on whichever rank is free, and `collect` on rank 0.
 
-    Only rank 0's `jobs` are read, and it calls `idle` while it waits. Results arrive in no fixed
-    order. An exception on another rank is raised on rank 0; the caller must then abort the world.
+    Every rank must call this, but only rank 0's `jobs` are read. Rank 0 calls `idle` while it
+    waits. Results arrive in no fixed order. An exception on another rank is raised on rank 0; the
+    caller must then abort the world.
     """
     if world.size == 1:
         for job in jobs:
@@ -46,7 +47,11 @@ def share_in_groups(
     collect: Callable[[Job, Result], None],
     idle: Callable[[], None] = lambda: None,
 ) -> None:
-    """As `share_out`; but with ranks to spare, a group runs each job and splits `team`'s sums."""
+    """Run jobs as `share_out` does, but give each job a group of ranks if there are ranks to spare.
+
+    Groups are formed when there are at least two ranks for each job. All ranks of a group run the
+    same job, and split the sums of `team.total` among them.
+    """
     few = world.from_root(lambda: jobs if 2 * len(jobs) <= world.size else [])
     if not few:
         return share_out(world, jobs, work, collect, idle)
@@ -90,7 +95,10 @@ def _serve(comm: Any, work: Callable[[Any], Any]) -> None:
 
 
 class _Dispatcher:
-    """Rank 0. It computes on a second thread, so that no rank waits for its job to end."""
+    """Rank 0 uses this to hand out jobs and collect their results.
+
+    It computes its own jobs on a second thread, so that no other rank waits for one of them to end.
+    """
 
     def __init__(
         self,
@@ -127,6 +135,7 @@ class _Dispatcher:
         self.unfinished -= 1
 
     def run(self, idle: Callable[[], None]) -> None:
+        """Hand out jobs until every result is collected, then tell the other ranks to stop."""
         # Not a `with` block: after a failure, nothing should wait for the job in progress.
         helper = ThreadPoolExecutor(1)
         for rank in list(self.lent)[: max(len(self.waiting) - 1, 0)]:

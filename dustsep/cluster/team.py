@@ -1,4 +1,4 @@
-"""The threads, and at times the ranks, that share one job's pixels."""
+"""Share one job's pixels among threads, and at times among MPI ranks."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,20 +29,26 @@ def _pool(threads: int) -> ThreadPoolExecutor:
 
 
 def stop_if_abandoned() -> None:
-    """Long work calls this often, so that Ctrl-C or another thread's failure ends it too."""
+    """Raise `CancelledError` if the `Team.map` that started this thread's work has given up.
+
+    Long work calls this often, so that Ctrl-C or another thread's failure ends it too.
+    """
     if hasattr(_task, "abandoned") and _task.abandoned.is_set():
         raise CancelledError
 
 
 class Team:
-    """Runs work that releases the GIL on several threads, with results that ignore their number."""
+    """A team runs work on several threads, with results that do not depend on their number.
+
+    The work must release Python's global interpreter lock (GIL), as the compiled kernels do.
+    """
 
     def __init__(self, threads: int = 1) -> None:
         self._threads, self._ranks = threads, World()
 
     @property
     def threads(self) -> int:
-        """One, inside work that `map` has already given to a thread."""
+        """Return how many threads to use, which is 1 inside work that `map` gave to a thread."""
         return 1 if hasattr(_task, "abandoned") else self._threads
 
     @contextmanager
@@ -55,7 +61,7 @@ class Team:
             self._ranks = World()
 
     def map(self, work: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
-        """`work` on each item, in order."""
+        """Return `work(item)` for each item, in the items' order, using the team's threads."""
         items = list(items)
         if self.threads == 1 or len(items) == 1 or self._ranks.size > 1:
             return [work(item) for item in items]
@@ -81,10 +87,14 @@ class Team:
         also: Sequence[Array] = (),
         least_share: int = _PIECES_WORTH_A_THREAD,
     ) -> Array:
-        """Add partial sums in order. `work(first, last, partials)` fills `partials[first:last]`.
+        """Return the sum of `pieces` partial sums, each of the given `shape`, added in order.
 
-        Every sum over pixels goes through here. The pieces are fixed by the sky alone, so who
-        computes each one changes no bit. `also` are arrays of zeros that `work` fills in part.
+        `work(first, last, partials)` must fill `partials[first:last]`. Every sum over pixels goes
+        through here. The pieces are fixed by the sky alone, so the result is the same to the last
+        bit whichever thread or rank computes each one.
+
+        `also` lists arrays of zeros that `work` fills in part; they are merged across the ranks
+        too. The work is split only so far that each thread has at least `least_share` pieces.
         """
         partials = np.zeros((pieces, *shape))
         ranks, first, count = self._ranks, 0, pieces
@@ -105,7 +115,7 @@ class Team:
         return partials[0] if pieces == 1 else np.asarray(partials.sum(axis=0))
 
     def total_of(self, piece: Callable[[int], Array], pieces: int, shape: tuple[int, ...]) -> Array:
-        """As `total`, for a function that returns the sum of one large piece."""
+        """Return the sum of `piece(index)` over a number of large pieces, added as in `total`."""
 
         def work(first: int, last: int, partials: Array) -> None:
             for index in range(first, last):

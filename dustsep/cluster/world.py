@@ -1,4 +1,4 @@
-"""The ranks of a job, with a serial stand-in where there is no MPI."""
+"""Join the MPI ranks of a job, or run as a single rank where there is no MPI."""
 
 import os
 import sys
@@ -18,11 +18,14 @@ _LAUNCHER_SIZES = (_OPEN_MPI_SIZE, "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STE
 
 
 class AgreedError(UserError):
-    """A user's mistake that every rank raises together, so they can all leave in good order."""
+    """Every rank raises this together for a user's mistake, so they can all leave in good order."""
 
 
 def wait_until(is_ready: Callable[[], Any]) -> None:
-    """Poll with growing pauses. MPI's own waits spin, and take a core from whoever is working."""
+    """Wait until `is_ready()` is true, polling with pauses that grow to 2 ms.
+
+    MPI's own waits spin, and so take a core from a rank that is working.
+    """
     pause = 2e-5
     while not is_ready():
         time.sleep(pause)
@@ -30,7 +33,10 @@ def wait_until(is_ready: Callable[[], Any]) -> None:
 
 
 class World:
-    """All ranks. Every method but `abort` is collective."""
+    """A world holds the ranks of an MPI communicator, or one rank if it is given none.
+
+    Every method but `abort` is collective, which means that all ranks must call it together.
+    """
 
     def __init__(self, comm: Any = None) -> None:
         self.comm = comm
@@ -39,6 +45,7 @@ class World:
 
     @property
     def is_root(self) -> bool:
+        """Return whether this process is rank 0."""
         return self.rank == 0
 
     def from_root(self, work: Callable[[], Value]) -> Value:
@@ -58,18 +65,22 @@ class World:
         return cast(Value, value if self.is_root else shared)
 
     def goes_on(self, decision: bool = False) -> bool:
-        """Rank 0's decision whether there is another round of work, on every rank."""
+        """Tell every rank whether there is another round of work, by rank 0's `decision`."""
         return self.from_root(lambda: decision)
 
     def add_up(self, values: "Array") -> None:
-        """Replace `values` by their sum over the ranks."""
+        """Replace `values`, in place on every rank, by their sum over the ranks."""
         from mpi4py import MPI
 
         wait_until(self.comm.Ibarrier().Test)
         self.comm.Allreduce(MPI.IN_PLACE, values)
 
     def fair_threads(self) -> int:
-        """The cores that this rank may use, divided among the ranks that may use them too."""
+        """Return how many threads this rank should run, which is at least 1.
+
+        It is the number of cores that this rank may use, divided by the number of ranks on its node
+        that may use any of them.
+        """
         if hasattr(os, "sched_getaffinity"):
             mine = os.sched_getaffinity(0)
         else:
@@ -84,7 +95,7 @@ class World:
         return max(1, len(mine) // sharers)
 
     def abort(self, status: int) -> NoReturn:
-        """End every rank now."""
+        """End every rank now, with this exit status."""
         sys.stdout.flush()
         sys.stderr.flush()
         if self.size > 1:
@@ -102,7 +113,11 @@ def _refuse_launcher(size: str, library: str) -> NoReturn:
 
 
 def join_world() -> World:
-    """The ranks that the launcher started, or one rank where no MPI library loads."""
+    """Return the world of ranks that the launcher started, or one rank if no MPI library loads.
+
+    If the launcher started several processes but each finds itself alone, as under the launcher of
+    another MPI, this raises `UserError`.
+    """
     launched = next((os.environ[name] for name in _LAUNCHER_SIZES if name in os.environ), "1")
     try:
         import mpi4py

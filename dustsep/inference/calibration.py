@@ -1,186 +1,185 @@
-"""Solving for gains and monopoles together, with the amplitudes integrated out.
+"""Solving for the gains and monopoles at given spectral parameters.
 
-θ holds every band's monopole and then the fitted gains. It moves only within `basis`, which
-leaves out held monopoles and the zero levels that the data cannot see.
+They are found on the compressed sky first. Its curvature then steers two or three exact passes.
 """
 
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from dustsep.cluster.team import Team
-from dustsep.inference.quick import MAX_GAIN_STEP
-from dustsep.likelihood.design import GAIN, MONOPOLE, REGION, Design, LinearModel, Pixels
-from dustsep.likelihood.pixel_curvature import Curvature, curvature
-from dustsep.likelihood.pixel_pass import NO_REQUESTS, OWN_MASKS, PassSums, Requests, pixel_pass
-from dustsep.likelihood.sky_model import SkyModel
+from dustsep.inference.objective import Objective, with_priors
+from dustsep.inference.optimiser import minimise
+from dustsep.kernels.algebra import inverse_roots
+from dustsep.likelihood.design import GAIN, MONOPOLE
+from dustsep.likelihood.pixel_pass import NO_REQUESTS, ONE_MASK, OWN_MASKS, PassSums, Requests
+from dustsep.likelihood.pixels import PixelLikelihood
+from dustsep.likelihood.protocol import Derivatives, Likelihood
+from dustsep.model.parameters import Space
+from dustsep.model.sky_model import SkyModel
 from dustsep.settings import Array
 
-ONE_MASK = (REGION, REGION, REGION)
 TOLERANCE = 0.02  # in χ², times the reduced χ² where that exceeds 1
 
-_MAX_STEPS = 60
-_SLOW = 0.1  # a Hessian is replaced when the remaining χ² falls by less than this factor
-_UNSEEN_LEVEL = 1e-7
+_MAX_PASSES = 8
+_SPLIT_TOLERANCE = 1e-7  # χ² on the region is not stationary at a solution on other masks
 
 
-class Solved(NamedTuple):
-    theta: Array
-    chi2: float
-    converged: bool
-    sums: PassSums  # of the last pass, one small step before `theta`
-    jacobian: Array  # in `basis`
-    passes: int
+class Calibrated(NamedTuple):
+    """Solutions at several points. Their zero levels are still arbitrary."""
+
+    vectors: Array
+    chi2: Array
+    converged: Array
+    jacobian: Array  # how the equations that were solved change with the gains and monopoles
+    passes: Array  # over the real sky
 
 
-def _null_space(matrix: Array) -> Array:
-    _, values, vectors = np.linalg.svd(matrix)
-    return np.asarray(vectors[np.count_nonzero(values > _UNSEEN_LEVEL) :].T)
-
-
-def positive_part(hessian: Array) -> Array:
-    """The Hessian, with any direction of negative curvature turned uphill."""
-    try:
-        np.linalg.cholesky(hessian)
-    except np.linalg.LinAlgError:
-        scale = np.sqrt(np.abs(np.diag(hessian)) + np.finfo(float).tiny)
-        values, vectors = np.linalg.eigh(hessian / scale / scale[:, None])
-        vectors *= scale[:, None]
-        return np.asarray(vectors * np.maximum(np.abs(values), 1e-12) @ vectors.T)
-    return hessian
+def _as_squares(gradient: Array, jacobian: Array, whitener: Array) -> Derivatives:
+    """A sum of squares that is zero where the gradient is, for equations that minimise nothing."""
+    misses, slopes = whitener @ gradient[..., None], whitener @ jacobian
+    across = slopes.swapaxes(1, 2)
+    return Derivatives((misses**2).sum(axis=(1, 2)), (across @ misses)[..., 0], across @ slopes)
 
 
 class Calibrator:
-    """Newton's method for one set of spectral parameters."""
+    """With split masks, the gains' equations are summed on one mask and the monopoles' on another."""
 
-    def __init__(self, sky: SkyModel, model: LinearModel, dof: int) -> None:
-        self.sky, self.model, self.dof = sky, model, max(dof, 1)
-        bands, fitted = len(sky.bands), sky.has_free_monopole
-        white, self.amplitude_scale = sky.whitened(model.response * sky.start_gain[:, None])
-        unseen = np.eye(len(sky.free)) if fitted.all() else _null_space(white[~fitted])
-        self.free_levels = unseen / self.amplitude_scale[:, None]  # (component, direction)
-        seen = np.linalg.qr(white[fitted] @ unseen, mode="complete")[0][:, unseen.shape[1] :]
-        gains = len(sky.gain_bands)
-        self.monopole_count = seen.shape[1]
-        self.basis = np.zeros((bands + gains, seen.shape[1] + gains))
-        self.basis[:bands, : seen.shape[1]][fitted] = seen / np.sqrt(sky.band_weights[fitted, None])
-        self.basis[bands:, seen.shape[1] :] = np.eye(gains)
+    def __init__(
+        self, sky: SkyModel, space: Space, oversampling: float, dof: int, is_split: bool
+    ) -> None:
+        """`space` has the fitted gains, and as many monopoles as the data can constrain."""
+        self.sky, self.space, self.is_split = sky, space, is_split
+        self.oversampling, self.dof = oversampling, max(dof, 1)
+        self.gain_count = len(sky.gain_bands)
+        self.monopole_bands = space.among(sky.parameters.monopole)[1]
 
-    def design(self, theta: Array, bands: int | None = None) -> Design:
-        return self.model.design(self.sky.gains(theta), theta, bands)
+    def objective(self, likelihood: Likelihood, vectors: Array) -> Objective:
+        """The objective in the gains and monopoles about each of some vectors."""
+        return Objective(self.sky, likelihood, self.space, vectors, self.oversampling)
 
-    def _places(self, pixels: Pixels) -> Array | slice:
-        """Where in θ these pixels' parameters are."""
-        return (
-            slice(None) if pixels.blocks.shape[1] == len(self.sky.bands) else self.sky.main_places
+    def equations(self, likelihood: Likelihood, vectors: Array) -> tuple[Array, Array]:
+        """The gradient that is to be zero, and its Jacobian, at each vector."""
+        first, *second = (
+            self.objective(each, vectors)(self.space.position(vectors), np.arange(len(vectors)))
+            for each in (
+                [likelihood.on(MONOPOLE), likelihood.on(GAIN)] if self.is_split else [likelihood]
+            )
+        )
+        gains = slice(self.gain_count)
+        for other in second:
+            first.gradient[:, gains], first.curvature[:, gains] = (
+                other.gradient[:, gains],
+                other.curvature[:, gains],
+            )
+        return first.gradient, first.curvature
+
+    def spread(self, likelihood: Likelihood, found: Calibrated) -> Array:
+        """Rows that are independent 1σ steps of the gains and monopoles, for each point.
+
+        Split masks define no posterior, so they get the sandwich estimate.
+        """
+        if not self.is_split:
+            return inverse_roots(found.jacobian)
+        overlap = self.objective(likelihood.on(GAIN | MONOPOLE), found.vectors)
+        noise = overlap(self.space.position(found.vectors), np.arange(len(found.vectors))).curvature
+        for part in (slice(self.gain_count), slice(self.gain_count, None)):
+            noise[:, part, part] = found.jacobian[:, part, part]
+        white = inverse_roots(noise) @ found.jacobian
+        return inverse_roots(white.swapaxes(1, 2) @ white)
+
+    def settle(
+        self, likelihood: Likelihood, vectors: Array, tolerance: float = TOLERANCE
+    ) -> Calibrated:
+        """Solve from each vector, on one likelihood alone."""
+        objective, items = self.objective(likelihood, vectors), np.arange(len(vectors))
+        found = objective.minimise(self.space.position(vectors), tolerance, self.dof)
+        chi2, jacobian = objective.chi2(found), found.curvature
+        if self.is_split:  # after one mask, whose χ² can guard the early, long steps
+            whitener = inverse_roots(found.curvature)
+
+            def squares(positions: Array, items: Array) -> Derivatives:
+                gradient, jacobian[items] = self.equations(
+                    likelihood, objective.vectors(positions, items)
+                )
+                return _as_squares(gradient, jacobian[items], whitener[items])
+
+            found = minimise(
+                squares, found.position, self.space, tolerance=tolerance, extrapolates=True
+            )
+        return Calibrated(
+            objective.vectors(found.position, items), chi2, found.converged, jacobian, 0 * items
         )
 
-    def sweep(
-        self,
-        skies: Sequence[Pixels],
-        theta: Array,
-        team: Team,
-        masks: tuple[int, int, int] = ONE_MASK,
-        requests: Requests = NO_REQUESTS,
-    ) -> PassSums:
-        """The pixel pass, summed over some skies. `requests` are of the first."""
-        parts, gradient = list[PassSums](), np.zeros_like(theta)
-        for pixels in skies:
-            design = self.design(theta, pixels.blocks.shape[1])
-            parts.append(
-                pixel_pass(
-                    pixels, design, team, masks=masks, requests=NO_REQUESTS if parts else requests
-                )
+    def finish(
+        self, pixels: PixelLikelihood, near: Calibrated, requests: Requests, tolerance: float
+    ) -> tuple[Calibrated, dict[int, PassSums]]:
+        """Converge by fast passes with the Jacobian held. The sums are of each point's last pass."""
+        sky, space, bands = self.sky, self.space, len(self.sky.bands)
+        objective, sums = self.objective(pixels, near.vectors), dict[int, PassSums]()
+        rows = np.append(bands + np.arange(self.gain_count), self.monopole_bands)
+        if self.is_split:
+            whitener = inverse_roots(near.jacobian.swapaxes(1, 2) * 0.5 + near.jacobian * 0.5)
+            plain = (
+                np.eye(len(space)) / np.sqrt(np.abs(np.diagonal(near.jacobian, 0, 1, 2)))[:, None]
             )
-            gradient[self._places(pixels)] += parts[-1].gradient
-        return parts[0]._replace(chi2=sum(part.chi2 for part in parts), gradient=gradient)
+            whitener = np.where(np.isfinite(whitener), whitener, plain)
 
-    def curvature(
-        self,
-        skies: Sequence[Pixels],
-        theta: Array,
-        mask: int,
-        team: Team,
-        probes: Callable[[slice], Array] | None = None,
-    ) -> Curvature:
-        """Likewise for the Hessian. `probes` are of the first sky."""
-        parts: list[Curvature] = []
-        hessian = np.zeros((len(theta),) * 2)
-        slopes = np.zeros((len(self.sky.free), len(theta)))
-        for pixels in skies:
-            places = np.arange(len(theta))[self._places(pixels)]
-            parts.append(
-                curvature(
-                    pixels,
-                    self.design(theta, pixels.blocks.shape[1]),
-                    mask,
-                    team,
-                    None if parts else probes,
-                )
+        def one_pass(positions: Array, items: Array) -> Derivatives:
+            assert objective.responses is not None
+            matrices = sky.matrix(objective.vectors(positions, items), objective.responses[items])
+            for item, matrix in zip(items.tolist(), matrices, strict=True):
+                # The first pass is never the last, so it is spared the statistics.
+                asked = requests if item in sums or not len(space) else NO_REQUESTS
+                sums[item] = pixels.sweep(matrix, OWN_MASKS if self.is_split else ONE_MASK, asked)
+            gradient = np.array([sums[item].gradient[rows] for item in items])
+            gradient[:, : self.gain_count] /= positions[:, : self.gain_count]
+            found = Derivatives(
+                np.array([sums[item].chi2 for item in items]), gradient, near.jacobian[items]
             )
-            hessian[np.ix_(places, places)] += parts[-1].hessian
-            slopes[:, places] += parts[-1].probe_slopes
-        return Curvature(hessian, slopes, parts[0].probe_covariance)
+            found = with_priors(found, space, positions, self.oversampling)
+            if self.is_split:
+                return _as_squares(found.gradient, near.jacobian[items], whitener[items])
+            return found._replace(curvature=near.jacobian[items])
 
-    def hessian(self, skies: Sequence[Pixels], theta: Array, mask: int, team: Team) -> Array:
-        return self.basis.T @ self.curvature(skies, theta, mask, team).hessian @ self.basis
-
-    def jacobian(self, skies: Sequence[Pixels], theta: Array, is_split: bool, team: Team) -> Array:
-        """How the gradient changes. With split masks, each row comes from its parameter's mask."""
-        if not is_split:
-            return positive_part(self.hessian(skies, theta, REGION, team))
-        rows = positive_part(self.hessian(skies, theta, GAIN, team))
-        count = self.monopole_count
-        rows[:count] = self.hessian(skies, theta, MONOPOLE, team)[:count]
-        return rows
-
-    def _newton_step(self, theta: Array, gradient: Array, jacobian: Array) -> tuple[Array, float]:
-        """The step, and the χ² that it should gain."""
-        reduced = np.linalg.solve(jacobian, -self.basis.T @ gradient)
-        step, bands = self.basis @ reduced, len(self.sky.bands)
-        gain_change = np.abs(step[bands:] / theta[bands:]).max(initial=0)
-        saving = abs(float(reduced @ jacobian @ reduced))
-        return step / max(1, gain_change / MAX_GAIN_STEP), saving
+        allowed = (_SPLIT_TOLERANCE if self.is_split else tolerance) * np.fmax(
+            1, near.chi2 / self.dof
+        )
+        found = minimise(
+            one_pass,
+            space.position(near.vectors),
+            space,
+            tolerance=allowed / self.oversampling,
+            max_steps=_MAX_PASSES,
+            min_steps=2 if len(space) else 1,
+            extrapolates=True,
+        )
+        items = np.arange(len(allowed))
+        chi2 = (
+            np.array([sums[item].chi2 for item in items.tolist()])
+            if self.is_split
+            else objective.chi2(found)
+        )
+        vectors = objective.vectors(found.position, items)
+        return Calibrated(vectors, chi2, found.converged, near.jacobian, found.evaluations), sums
 
     def solve(
         self,
-        skies: Sequence[Pixels],
-        theta: Array,
-        team: Team,
-        *,
-        is_split: bool = False,
-        jacobian: Array | None = None,
-        requests: Requests = NO_REQUESTS,
+        compressed: Likelihood,
+        pixels: PixelLikelihood,
+        vectors: Array,
+        requests: Requests,
         tolerance: float = TOLERANCE,
-    ) -> Solved:
-        """Converge from `theta`. A `jacobian` given is kept for as long as it serves."""
-        masks = OWN_MASKS if is_split else ONE_MASK
-        is_kept, step = jacobian is not None, np.zeros_like(theta)
-        last_chi2 = last_saving = np.inf
-        for count in range(1, _MAX_STEPS + 1):
-            is_complete = count > 1 or requests is NO_REQUESTS or self.basis.shape[1] == 0
-            asked = requests if is_complete else NO_REQUESTS
-            sums = self.sweep(skies, theta, team, masks, asked)
-            allowed = tolerance * max(1, sums.chi2 / self.dof)
-            if not is_split and sums.chi2 > last_chi2 + allowed:
-                step /= 2
-                theta, is_kept = theta - step, False
-                continue
-            if jacobian is None or not is_kept:
-                jacobian = self.jacobian(skies, theta, is_split, team)
-            step, saving = self._newton_step(theta, sums.gradient, jacobian)
-            if not np.isfinite(saving):
-                break
-            # The saving is predicted to about the factor by which steps have been shrinking.
-            shrinking = saving / last_saving if 0 < last_saving < np.inf else 1.0
-            error = saving * min(1, np.sqrt(shrinking))
-            if is_split and saving > 0:  # the region's χ² is not stationary at this solution
-                error = max(error, abs(sums.chi2 - last_chi2) * min(1, np.sqrt(shrinking)))
-            if error < allowed and is_complete:
-                chi2 = sums.chi2 if is_split else sums.chi2 - saving
-                return Solved(theta + step, chi2, True, sums, jacobian, count)
-            is_kept &= count == 1 or shrinking < _SLOW
-            theta, last_chi2, last_saving = theta + step, sums.chi2, saving
-        assert jacobian is not None
-        return Solved(theta - step, min(sums.chi2, last_chi2), False, sums, jacobian, count)
+    ) -> tuple[Calibrated, dict[int, PassSums]]:
+        """The exact solution from each vector, with the sums of its last pass."""
+        found, sums = self.finish(pixels, self.settle(compressed, vectors), requests, tolerance)
+        for item in np.flatnonzero(
+            ~found.converged
+        ).tolist():  # the compressed sky was too poor a guide
+            start = found.vectors if np.isfinite(found.chi2[item]) else vectors
+            again, own = self.finish(
+                pixels, self.settle(pixels, start[[item]]), requests, tolerance
+            )
+            sums[item] = own[0]
+            for column, value in zip(found, again, strict=True):
+                column[item] = value[0]
+        return found, sums

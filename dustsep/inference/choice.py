@@ -7,9 +7,8 @@ import numpy as np
 
 from dustsep.errors import UserError
 from dustsep.inference.grid import Plan
+from dustsep.inference.search import DELTA_CHI2
 from dustsep.settings import Array
-
-DELTA_CHI2 = 10.0
 
 # `elsewhere`: scanned, but only with some other parameter away from its best value.
 RangeStatus = Literal["fixed", "elsewhere", "edge", "unresolved", "resolved"]
@@ -56,11 +55,7 @@ def choose(
         raise UserError("at every point of the grid, two components have the same spectrum.")
     if (candidates & physical).any():
         candidates &= physical
-    best = (
-        int(np.lexsort((chi2, ~(candidates & is_exact), ~candidates))[0])
-        if plan.preferred is None
-        else plan.preferred
-    )
+    best = int(np.lexsort((chi2, ~(candidates & is_exact), ~candidates))[0])
     threshold = DELTA_CHI2 * oversampling * max(1.0, chi2[best] / dof)
     within = np.flatnonzero(candidates & (chi2 <= chi2[best] + threshold))
     low = plan.points[within].min(axis=0)

@@ -1,145 +1,153 @@
-"""The blocked Gibbs sampler: draw gains and monopoles with the amplitudes integrated out, then
-draw the amplitudes given them.
+"""The blocked Gibbs chain that runs at every grid point and at the best point.
 
-The first block's posterior is exp(-χ²/2). Proposals come from its exact Gaussian approximation.
-The stand-in sky supplies what that leaves out, for a Metropolis test that costs no pixel pass.
+One block draws the gains and monopoles with the amplitudes integrated out: Gaussian proposals, and
+a Metropolis test on the compressed sky. The other draws the amplitudes given them. The chain needs
+only their zero levels, so it never reads a pixel; `products.maps` draws whole maps.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import NamedTuple
 
 import numpy as np
-from pydantic import Field
 
-from dustsep.cluster.team import SERIAL
-from dustsep.inference.calibration import Calibrator, positive_part
-from dustsep.inference.problem import PointFit, Problem
-from dustsep.likelihood.design import GAIN, MONOPOLE, REGION, Design
-from dustsep.likelihood.pixel_curvature import Curvature
-from dustsep.sampling.density import covariance_root
+from dustsep.inference.zero_levels import ZeroLevels
+from dustsep.kernels.jit import kernel
+from dustsep.kernels.lanes import WIDTH
+from dustsep.likelihood.compressed import CompressedSky
+from dustsep.likelihood.gain_skew import beyond_parabola
+from dustsep.model.parameters import Space
 from dustsep.sampling.streams import stream
-from dustsep.settings import Array, Settings
-
-_BEST_TOLERANCE = 1e-4
-_GAUSSIAN_ACCEPTANCE = 0.9
+from dustsep.settings import Array
 
 
-class ComponentSampler(Settings):
-    chains: Annotated[int, Field(ge=1, le=1000)] = 4
-    draws: Annotated[int, Field(ge=10, le=1_000_000)] = 250
-    map_draws: Annotated[int, Field(ge=0, le=10_000)] = 2
+class Chains(NamedTuple):
+    """The chains of several points. A row is a fitted gain, and after those each band's monopole."""
+
+    offsets: Array  # (point, row, chain, draw): from the best values, with the zero levels applied
+    rms: Array  # (point, row)
+    r_hat: Array  # the worst of any row, from split chains
+    acceptance: Array
 
 
-class Gibbs(ComponentSampler):
-    kind: Literal["gibbs"] = "gibbs"
+@kernel
+def _run(proposals: Array, excess: Array, thresholds: Array, out: Chains) -> None:
+    """`excess` is what each proposal's χ² has beyond that of the Gaussian that it was drawn from."""
+    points, rows, chains, draws = out.offsets.shape
+    held, half = np.empty(chains * draws, np.int64), draws // 2
+    for point in range(points):
+        for step in range(chains * draws):
+            last = held[step - 1] if step % draws else -1  # a chain starts at the best values
+            is_accepted = excess[point, step] < thresholds[step] + (
+                excess[point, last] if last >= 0 else 0
+            )
+            held[step] = step if is_accepted else last
+            out.acceptance[point] += is_accepted / len(held)
+        for row in range(rows):
+            own, means, squared_means, within = proposals[point, row], 0.0, 0.0, 0.0
+            for chain in range(chains):
+                values = out.offsets[point, row, chain]
+                for draw in range(draws):
+                    step = held[chain * draws + draw]
+                    values[draw] = own[step] if step >= 0 else 0.0
+                for part in (values[:half], values[draws - half :]):
+                    total = squares = 0.0
+                    for draw in range(half):
+                        total, squares = total + part[draw], squares + part[draw] ** 2
+                    means, squared_means = means + total / half, squared_means + (total / half) ** 2
+                    within += (squares - total**2 / half) / (half - 1) / (2 * chains)
+            between = (squared_means - means**2 / (2 * chains)) / (2 * chains - 1)
+            variance = within * (half - 1) / half + between
+            out.rms[point, row] = np.sqrt(variance) if np.isfinite(own[0]) else np.nan
+            if own[0] != 0 and not np.sqrt(variance / within) <= out.r_hat[point]:
+                out.r_hat[point] = np.sqrt(variance / within)
 
 
-@dataclass(frozen=True, eq=False)
-class Posterior:
-    """θ is every band's monopole and then the fitted gains, with the zero levels applied."""
+class Gibbs:
+    """Every point uses the same random numbers, so that widths change smoothly along a scan."""
 
-    point: PointFit
-    calibrator: Calibrator
-    theta: Array
-    spread: Array  # rows are independent 1σ shifts of θ
-    draws: Array  # (chain, draw, θ)
-    acceptance: float
-    levelled: Array  # takes a step in θ to one that keeps the zero-level rules
-    level_noise: Array  # the rows of `spread` that come from noise in those rules' own sums
-    # Where spectral parameters were drawn too: some draws, whose scatter then replaces `spread` in maps.
-    variations: tuple[tuple[dict[str, float], Design], ...] = ()
+    def __init__(
+        self,
+        space: Space,
+        levels: ZeroLevels,
+        compressed: CompressedSky | None,
+        oversampling: float,
+        shape: tuple[int, int],
+        seed: int,
+    ) -> None:
+        """`shape` is (chains, draws). Without a `compressed` sky, every proposal is accepted."""
+        self.space, self.levels, self.sky = space, levels, levels.sky
+        self.compressed, self.oversampling, self.shape = compressed, oversampling, shape
+        randoms = [stream(seed, "gibbs", chain) for chain in range(shape[0])]
+        normals = np.hstack(
+            [r.standard_normal((len(space) + len(self.sky.free), shape[1])) for r in randoms]
+        )
+        self._normals = np.pad(normals, ((0, 0), (0, -normals.shape[1] % WIDTH)))
+        self._thresholds = 2 * np.concatenate([r.standard_exponential(shape[1]) for r in randoms])
+        gains = len(self.sky.gain_bands)
+        self._rows = np.append(
+            np.arange(gains), gains + space.among(self.sky.parameters.monopole)[1]
+        )
+        # Where each row of the chains is in the vector of parameters.
+        self.places = np.append(space.places[:gains], np.r_[self.sky.parameters.monopole])
 
-    def level_scatter(self, count: int, random: np.random.Generator) -> Array:
-        return random.standard_normal((count, len(self.level_noise))) @ self.level_noise
+    def levelling(self, matrices: Array, gains: Array, moved: Array) -> tuple[Array, Array]:
+        """Matrices from steps in the rows, and from standard normal values, to levelled rows.
 
-    @property
-    def design(self) -> Design:
-        return self.calibrator.design(self.theta)
+        `moved` is what the zero levels have added to each point's monopoles.
+        """
+        sky, (data, known, _) = self.sky, self.levels.sampled
+        free, count, bands, main = (
+            len(sky.free),
+            len(sky.gain_bands),
+            sky.gain_bands,
+            sky.main_count,
+        )
+        estimators = sky.estimators(matrices)
+        by_step = np.zeros((len(matrices), free, count + len(sky.bands)))
+        signals = data[:, bands] - known[:, -1:] * matrices[:, -1:, bands]
+        by_step[..., :count] = -estimators[..., bands] * signals / gains[:, None]
+        by_step[..., count : count + main] = -estimators * known[:, -1:]
+        to_rows = np.zeros((len(matrices), by_step.shape[2], free))
+        to_rows[:, count:] = (matrices[:, :free] * sky.has_free_monopole).swapaxes(
+            1, 2
+        ) @ self.levels.shifters(matrices)
+        from_steps = to_rows @ by_step + np.eye(by_step.shape[2])
+        from_steps[:, count + bands, np.arange(count)] += moved[:, bands] / gains
+        noise = self.levels.noise_roots(estimators).swapaxes(1, 2) * np.sqrt(self.oversampling)
+        return from_steps, to_rows @ noise
 
+    def roots(
+        self, vectors: Array, matrices: Array, levelled: Array, spread: Array
+    ) -> tuple[Array, Array]:
+        """Columns that are independent 1σ steps of the rows, before and after they are levelled."""
+        steps = np.zeros((len(vectors), len(self.places), len(self.space)))
+        steps[:, self._rows] = spread.swapaxes(1, 2)
+        gains = vectors[:, self.places[: len(self.sky.gain_bands)]]
+        moved = (levelled - vectors)[:, self.sky.parameters.monopole]
+        from_steps, from_noise = self.levelling(matrices, gains, moved)
+        return steps, np.concatenate([from_steps @ steps, from_noise], axis=2)
 
-def _covariance(problem: Problem, calibrator: Calibrator, theta: Array, own: Curvature) -> Array:
-    """Of θ within the basis. Split masks define no posterior, so they get the sandwich estimate."""
-    monopole = calibrator.basis.T @ own.hessian @ calibrator.basis
-    if not problem.survey.is_split:
-        return np.linalg.inv(positive_part(monopole))
-    gain, shared = (
-        calibrator.hessian(problem.skies, theta, mask, problem.team)
-        for mask in (GAIN, GAIN | MONOPOLE)
-    )
-    first = slice(0, calibrator.monopole_count)
-    rest = slice(calibrator.monopole_count, None)
-    shared[first, first], shared[rest, rest] = monopole[first, first], gain[rest, rest]
-    bread = np.linalg.inv(np.vstack([monopole[first], gain[rest]]))
-    return np.asarray(bread @ shared @ bread.T)
-
-
-def _non_gaussian_chi2(
-    problem: Problem, calibrator: Calibrator, theta: Array, steps: Array
-) -> Array:
-    """What χ² has beyond second order, at each of `steps` from θ."""
-    skies = [problem.stand_in]
-    centre = calibrator.sweep(skies, theta, SERIAL)
-    hessian = calibrator.curvature(skies, theta, REGION, SERIAL).hessian
-    chi2 = np.array([calibrator.sweep(skies, theta + step, SERIAL).chi2 for step in steps])
-    chi2[((theta + steps)[:, len(problem.sky.bands) :] <= 0).any(axis=1)] = np.inf
-    quadratic = centre.chi2 + 2 * steps @ centre.gradient + ((steps @ hessian) * steps).sum(axis=1)
-    return np.asarray(chi2 - quadratic)
-
-
-def _metropolis(excess_chi2: Array, random: np.random.Generator) -> Array:
-    """Which proposal an independence sampler holds at each draw."""
-    held = np.arange(len(excess_chi2))
-    thresholds = 2 * random.standard_exponential(len(held))
-    for draw in range(1, len(held)):
-        if not excess_chi2[draw] < excess_chi2[held[draw - 1]] + thresholds[draw]:
-            held[draw] = held[draw - 1]
-    return held
-
-
-def sample_point(
-    problem: Problem, parameters: Mapping[str, float], settings: ComponentSampler, seed: int
-) -> Posterior:
-    """The posterior of the gains and monopoles at these spectral parameters."""
-    calibrator = problem.calibrator(parameters)
-    solved = problem.calibrate(parameters, calibrator, _BEST_TOLERANCE)
-    point = problem.describe(parameters, calibrator, solved)
-    bands = len(point.gain)
-    theta = np.concatenate([point.monopole, solved.theta[bands:]])
-    own = calibrator.curvature(problem.skies, theta, MONOPOLE, problem.team, problem.levels.weights)
-    oversampling = problem.group.noise_oversampling
-    spread = (
-        covariance_root(oversampling * _covariance(problem, calibrator, theta, own))
-        @ calibrator.basis.T
-    )
-    # The zero-level rules hold in every draw, so the monopoles follow the levels and their noise.
-    follow = np.zeros((len(problem.sky.free), len(theta)))
-    moved = calibrator.model.response * (point.gain * problem.sky.has_free_monopole)[:, None]
-    follow[:, :bands] = (moved @ problem.levels.shifter(calibrator)).T
-    levelled = np.eye(len(theta)) + own.probe_slopes.T @ follow
-    level_noise = covariance_root(oversampling * own.probe_covariance) @ follow
-
-    draws, held = [], []
-    for chain in range(settings.chains):
-        random = stream(seed, "gibbs", *sorted(map(str, parameters.items())), chain)
-        steps = random.standard_normal((settings.draws, len(spread))) @ spread
-        excess = np.zeros(settings.draws)
-        if len(problem.sky.gain_bands) and not problem.survey.is_split:
-            excess = _non_gaussian_chi2(problem, calibrator, theta, steps) / oversampling
-        held.append(_metropolis(excess, random))
-        noise = random.standard_normal((settings.draws, len(level_noise))) @ level_noise
-        draws.append(theta + steps[held[-1]] @ levelled + noise)
-    acceptance = float(np.mean(held == np.arange(settings.draws)))
-    spread = np.vstack([spread @ levelled, level_noise])
-    if acceptance < _GAUSSIAN_ACCEPTANCE:
-        spread = covariance_root(np.cov(np.concatenate(draws).T))
-    return Posterior(
-        point,
-        calibrator,
-        theta,
-        np.ascontiguousarray(spread),
-        np.array(draws),
-        acceptance,
-        levelled,
-        level_noise,
-    )
+    def run(self, vectors: Array, matrices: Array, levelled: Array, spread: Array) -> Chains:
+        """The chains about some solutions, with `Calibrator.spread` as their proposals."""
+        count, gains = len(vectors), len(self.sky.gain_bands)
+        steps, root = self.roots(vectors, matrices, levelled, spread)
+        proposals, excess = root @ self._normals, np.zeros((count, self._normals.shape[1]))
+        best = vectors[:, self.places[:gains], None]
+        if self.compressed and gains:
+            steps[:, :gains] /= best
+            steps = steps @ self._normals[: len(self.space)]
+            excess = (
+                beyond_parabola(self.compressed, matrices, self.sky.gain_bands, steps)
+                / self.oversampling
+            )
+        drawn = best + proposals[:, :gains]
+        excess[
+            ((drawn <= self.space.low[:gains, None]) | (drawn > self.space.high[:gains, None])).any(
+                axis=1
+            )
+        ] = np.inf
+        rows = (count, len(self.places))
+        chains = Chains(
+            np.empty(rows + self.shape), np.empty(rows), np.ones(count), np.zeros(count)
+        )
+        _run(proposals, excess, self._thresholds, chains)
+        return chains

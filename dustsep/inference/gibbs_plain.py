@@ -4,20 +4,20 @@ The common 857 GHz gain trades against the dust maps, so this chain barely moves
 cross-check of the blocked sampler.
 """
 
-from typing import Annotated, Literal
+from dataclasses import replace
 
 import numpy as np
-from pydantic import Field
 
-from dustsep.cluster.team import SERIAL
-from dustsep.inference.gibbs import ComponentSampler, Posterior
+from dustsep.inference.best import Conditional
+from dustsep.inference.objective import Objective
 from dustsep.inference.problem import Problem
+from dustsep.inference.settings import ComponentSampler
 from dustsep.kernels.jit import kernel
 from dustsep.kernels.lanes import WIDTH, has_bits, load, scratch, total, where, zeros
 from dustsep.likelihood.amplitudes import scatter_amplitudes
 from dustsep.likelihood.design import GAIN, MONOPOLE, Design, Pixels
-from dustsep.likelihood.pixel_pass import OWN_MASKS
 from dustsep.likelihood.pixel_solve import ROW, new_solution, signal, solve
+from dustsep.model.parameters import Space
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.sky import sphere
@@ -26,16 +26,11 @@ _PIECE = 1 << 14
 _DISPERSION = 3.0  # of a chain's start, in σ of the blocked sampler
 
 
-class GibbsPlain(ComponentSampler):
-    kind: Literal["gibbs_plain"] = "gibbs_plain"
-    warmup: Annotated[int, Field(ge=0, le=10_000_000)] = 500
-
-
 @kernel
 def _drawn_sums(pixels: Pixels, design: Design, first: int, normals: Array) -> Array:
     """Draw amplitudes. For each band, with s the model less its monopole and r the residual, return
     Σws², Σwsr over the gain mask and Σw, Σws, Σwr over the monopole mask."""
-    bands, block = len(design.gain), pixels.blocks.shape[3]
+    bands, block = len(design.monopole), pixels.blocks.shape[3]
     solution = new_solution(scratch(bands), scratch(bands))
     scaled = scratch(ROW)
     sums = zeros(5 * bands)
@@ -63,38 +58,49 @@ def _drawn_sums(pixels: Pixels, design: Design, first: int, normals: Array) -> A
     return totals
 
 
-def _draw(precision: Array, pull: Array, oversampling: float, random: np.random.Generator) -> Array:
+def _draw(precision: Array, pull: Array, random: np.random.Generator) -> Array:
     root = np.linalg.cholesky(precision)
-    return np.linalg.solve(
-        root.T,
-        np.linalg.solve(root, pull) + np.sqrt(oversampling) * random.standard_normal(len(pull)),
+    return np.linalg.solve(root.T, np.linalg.solve(root, pull) + random.standard_normal(len(pull)))
+
+
+def _other_terms(problem: Problem, space: Space, best: Array) -> tuple[Array, Array]:
+    """The gradient and curvature of the priors and of any low-resolution bands, at the best point."""
+    position, exact = space.position(best[None]), problem.exact
+    if len(exact.skies) == 1:
+        return space.precision * (position[0] - space.mean), np.diag(space.precision)
+    low = replace(exact, skies=exact.skies[1:], layouts=exact.layouts[1:])
+    on_gains, on_monopoles = (
+        Objective(problem.sky, low.on(mask), space, best, problem.oversampling)(position)
+        for mask in (GAIN, MONOPOLE)
     )
+    is_gain = np.arange(len(space)) < len(problem.sky.gain_bands)
+    return np.where(
+        is_gain, on_gains.gradient[0], on_monopoles.gradient[0]
+    ), on_monopoles.curvature[0]
 
 
 def plain_chain(
-    problem: Problem, blocked: Posterior, settings: GibbsPlain, seed: int, chain: int
+    problem: Problem, blocked: Conditional, settings: ComponentSampler, seed: int, chain: int
 ) -> Array:
-    """Draws of θ. Low-resolution bands join the last two steps through their Gaussian approximation."""
-    sky = problem.sky
-    calibrator = blocked.calibrator
-    random = stream(seed, "plain", chain)
-    bands = len(sky.bands)
-    gains = len(sky.bands) + np.arange(len(sky.gain_bands))
-    monopoles = np.flatnonzero(sky.has_free_monopole)
-    low_hessian = np.zeros((len(blocked.theta),) * 2)
-    low_gradient = np.zeros(len(blocked.theta))
-    oversampling = problem.group.noise_oversampling
-    if low := problem.skies[1:]:
-        low_gradient = calibrator.sweep(low, blocked.theta, SERIAL, OWN_MASKS).gradient
-        low_hessian = calibrator.curvature(low, blocked.theta, MONOPOLE, SERIAL).hessian
-    theta = (
-        blocked.theta + _DISPERSION * random.standard_normal(len(blocked.spread)) @ blocked.spread
+    """Draws of the whole vector. Low-resolution bands join through their Gaussian approximation."""
+    sky, layout, best = problem.sky, problem.sky.parameters, blocked.fit.vector
+    fitted = sky.gain_bands
+    space = Space(layout, layout.places("gain") + layout.places("monopole"))
+    gains, monopoles, bands = slice(len(fitted)), slice(len(fitted), None), sky.has_free_monopole
+    gradient, curvature = _other_terms(problem, space, best)
+    random, responses = stream(seed, "plain", chain), sky.responses(best[None])
+    centre = space.position(best)
+    position = space.position(
+        best + _DISPERSION * random.standard_normal(len(blocked.steps)) @ blocked.steps
     )
     parts = list(sphere.chunks(len(problem.pixels.flags), _PIECE))
-    draws = np.empty((settings.warmup + settings.draws, len(theta)))
     streams = [stream(seed, "plain", chain, part.start) for part in parts]
+    draws, sums = (
+        np.empty((settings.warmup + settings.draws, len(space))),
+        np.zeros((len(sky.bands), 5)),
+    )
     for draw in draws:
-        design, sums = calibrator.design(theta), np.zeros((bands, 5))
+        design = problem.exact.design(sky.matrix(space.vectors(position[None], best), responses)[0])
 
         def piece(index: int, design: Design = design) -> Array:
             normals = streams[index].standard_normal(
@@ -103,24 +109,22 @@ def plain_chain(
             return _drawn_sums(problem.pixels, design, parts[index].start, normals)
 
         sums[: sky.main_count] = problem.team.total_of(piece, len(parts), (sky.main_count, 5))
-        squares, by_gain, weights, models, pulls = sums.T
-        own, fitted = theta[gains], sky.gain_bands
-        low_pull = -(low_gradient + low_hessian @ (theta - blocked.theta))
-        precision = np.diag(squares[fitted] / own**2) + low_hessian[np.ix_(gains, gains)]
-        theta[gains] += (
-            change := _draw(
-                precision, by_gain[fitted] / own + low_pull[gains], oversampling, random
-            )
-        )
-        pulls[fitted] -= models[fitted] * change / own
-        low_pull = -(low_gradient + low_hessian @ (theta - blocked.theta))
-        precision = np.diag(weights[monopoles]) + low_hessian[np.ix_(monopoles, monopoles)]
-        theta[monopoles] += _draw(
-            precision, (pulls + low_pull[:bands])[monopoles], oversampling, random
-        )
-        draw[:] = theta
+        squares, by_gain, weights, models, pulls = sums.T / problem.oversampling
+        own, other = position[gains].copy(), gradient + curvature @ (position - centre)
+        precision = np.diag(squares[fitted] / own**2) + curvature[gains, gains]
+        drawn = own + _draw(precision, by_gain[fitted] / own - other[gains], random)
+        if ((space.low[gains] < drawn) & (drawn < space.high[gains])).all():
+            position[gains] = drawn
+        pulls[fitted] -= models[fitted] * (position[gains] / own - 1)
+        other = gradient + curvature @ (position - centre)
+        precision = np.diag(weights[bands]) + curvature[monopoles, monopoles]
+        position[monopoles] += _draw(precision, pulls[bands] - other[monopoles], random)
+        draw[:] = position
+    vectors = space.vectors(draws[settings.warmup :], best)
+    levelled = np.vstack(
+        [problem.levels.follow(vectors[part], best) for part in sphere.chunks(len(vectors), 1024)]
+    )
     return (
-        blocked.theta
-        + (draws[settings.warmup :] - blocked.theta) @ blocked.levelled
-        + blocked.level_scatter(settings.draws, random)
+        levelled
+        + random.standard_normal((len(vectors), len(blocked.level_steps))) @ blocked.level_steps
     )

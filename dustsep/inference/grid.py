@@ -1,4 +1,4 @@
-"""Scans over spectral parameters, and the choice of the best point among them."""
+"""Scans over spectral parameters, and their distinct points."""
 
 import math
 from collections.abc import Mapping
@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from dustsep.errors import UserError
-from dustsep.model.laws import Dust, Law, parameters_of
+from dustsep.model.laws import Dust, Law
+from dustsep.model.parameters import spectral_parameters
 from dustsep.settings import Array, Name, Nside, Positive, Settings
 
 MAX_POINTS = 2_000_000
@@ -42,7 +43,7 @@ class AroundModel(Settings):
     def scans(
         self, components: Mapping[str, Law], reaches: Mapping[str, float] | None = None
     ) -> dict[str, Any]:
-        """`reaches` narrows some parameters' axes."""
+        """The scans, as `Grid` takes them. `reaches` narrows the axes of the parameters that it names."""
 
         def around(key: str, centre: float, reach: float, count: int) -> list[float]:
             reach = min(reach, (reaches or {}).get(f"{name}_{key}", reach))
@@ -64,8 +65,9 @@ class AroundModel(Settings):
 
 
 class Refine(Settings):
-    # By default T and β of the free dust, then the rest if need be.
-    parameters: tuple[str, ...] | None = None
+    """A wide and sparse scan, then the search, and then dense scans about the best point."""
+
+    parameters: tuple[str, ...] | None = None  # by default, every parameter of the dust
     bounds: dict[str, tuple[float, float]] = {}
     wide_points: Annotated[int, Field(ge=2, le=101)] = 6
     max_rounds: Annotated[int, Field(ge=1, le=100)] = 8
@@ -80,6 +82,9 @@ class Refine(Settings):
 
 
 class Grid(Settings):
+    """The scans. With `polish`, all that they scan is then fitted together."""
+
+    polish: bool = True
     refine: Refine | None = None
     scans: dict[Name, dict[Name, dict[str, Axis]]] = {}
     keep: Keep = Keep()
@@ -94,6 +99,7 @@ class Scan:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of values on each axis."""
         return tuple(len(values) for values in self.axes.values())
 
     def table(self, defaults: Mapping[str, float]) -> Array:
@@ -106,17 +112,14 @@ class Scan:
 
 
 def _axis(key: str, law: Law, parameter: str, values: tuple[float, ...]) -> Array:
-    if parameter not in law.parameter_units():
-        known = ", ".join(law.parameter_units()) or "none"
+    if parameter not in law.quantities:
+        known = ", ".join(law.quantities) or "none"
         raise UserError(f"{key}: no such parameter can be scanned. This component has: {known}.")
     if len(set(values)) < len(values):
         raise UserError(f"{key} lists a value twice.")
     for value in (min(values), max(values)):
-        try:
-            changed: dict[str, Any] = law.model_dump() | {parameter: value}
-            type(law).model_validate(changed)
-        except ValidationError as error:
-            raise UserError(f"{key} has the value {value:g}: {error.errors()[0]['msg']}.") from None
+        if fault := law.fault_in(parameter, value):
+            raise UserError(f"{key} has the value {value:g}: {fault}.")
     return np.array(values)
 
 
@@ -149,7 +152,9 @@ class Plan:
 
     def __init__(self, grid: Grid, components: Mapping[str, Law]) -> None:
         self.scans = scans_of(grid, components)
-        self.defaults = defaults = parameters_of(components)
+        self.defaults = defaults = {
+            name: each.value for name, each in spectral_parameters(components).items()
+        }
         self.names = list(defaults)
         tables = [scan.table(defaults) for scan in self.scans] or [np.array([[*defaults.values()]])]
         self.points, inverse = np.unique(np.concatenate(tables), axis=0, return_inverse=True)
@@ -161,17 +166,21 @@ class Plan:
             raise UserError(
                 f"grid.keep asks for the maps of {count:,} points, and the limit is {MAX_KEPT:,}."
             )
-        # The best point, if it lies within the range of the lowest.
-        self.preferred: int | None = None
 
     def parameters(self, point: int) -> dict[str, float]:
+        """One point's spectral parameters, by name."""
         return dict(zip(self.names, self.points[point].tolist(), strict=True))
 
-    def number_of(self, parameters: Mapping[str, float]) -> int:
-        """The nearest point's."""
-        return int(
-            np.abs(self.points - [parameters[name] for name in self.names]).sum(axis=1).argmin()
-        )
+    @property
+    def scanned(self) -> dict[str, Array]:
+        """The lowest and highest value of each parameter that some scan varies."""
+        varied = {name for scan in self.scans for name, axis in scan.axes.items() if len(axis) > 1}
+        ends = zip(self.points.min(axis=0), self.points.max(axis=0), strict=True)
+        return {
+            name: np.array(own)
+            for name, own in zip(self.names, ends, strict=True)
+            if name in varied
+        }
 
     def _matching(self, wanted: Mapping[str, float]) -> Array:
         matches = np.ones(len(self.points), bool)

@@ -1,197 +1,148 @@
-"""HMC over spectral parameters, template scales, gains and monopoles, with amplitudes integrated out.
+"""Draws of the spectral parameters, shifts, gains and monopoles together.
 
-θ is written as the stand-in sky's best θ for the spectral parameters, plus a whitened offset. That
-takes out the steep, curved ridge between the two. The stand-in sky steers each trajectory, and one
-pass over the real sky judges its end, so the draws are from the exact posterior.
+Each step of a chain makes several weighted draws on the compressed sky and proposes one of them,
+which may lie in any maximum. One pass over the real sky judges it, so the chain has the exact
+posterior. This is the multiple-try form of the independence sampler.
 """
 
-from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from pydantic import Field
 
-from dustsep.inference.anchor import SOFTEST_WALL, Anchor, inside_bounds
-from dustsep.inference.calibration import Solved
-from dustsep.inference.gibbs import ComponentSampler, Posterior
-from dustsep.inference.minima import Minimum
+from dustsep.inference.calibration import Calibrated
+from dustsep.inference.landscape import Landscape
+from dustsep.inference.objective import Objective
 from dustsep.inference.problem import Problem
-from dustsep.inference.spectral import Profile, Space
-from dustsep.sampling.density import Gaussian, covariance_root
-from dustsep.sampling.diagnostics import Diagnostics, diagnose
-from dustsep.sampling.hmc import Hmc, run_chain
+from dustsep.inference.ridges import Draws, Mixture, RidgeSampler
+from dustsep.inference.settings import ComponentSampler
+from dustsep.likelihood.compressed import CompressedSky
+from dustsep.likelihood.pixel_pass import ONE_MASK
+from dustsep.model.parameters import Space
+from dustsep.sampling.evidence import log_sum_exp
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 
-_STRIDE_AT_BOUNDS = 4
+_TRIES_PER_EFFECTIVE, _MAX_TRIES = 1.6, 40
+_STEPS_AT_ONCE = 128
+_NODES, _LEARNING_DRAWS = 200, 1500
 
 
-class Joint(ComponentSampler):
-    kind: Literal["joint"] = "joint"
-    parameters: tuple[str, ...] | None = None  # by default, T and β of the free dust
-    bounds: dict[str, tuple[float, float]] = {}
-    warmup: Annotated[int, Field(ge=20, le=1_000_000)] = 30
-    rms_draws: Annotated[int, Field(ge=2, le=100_000)] = 200  # whose maps' scatter joins the rms
+class Proposals(NamedTuple):
+    """What every chain proposes from. It is small, and goes to each rank."""
+
+    space: Space
+    held: Array
+    guide: CompressedSky | None  # None stands for the real sky
+    minima: Array
+    mixture: Mixture
+    tries: int
 
 
 @dataclass(frozen=True, eq=False)
 class JointChain:
-    values: Array  # (draw, parameter)
-    theta: Array  # with the zero levels applied
+    """One chain's draws, or several chains' with a first axis over them."""
+
+    vectors: Array  # with the zero levels applied
     chi2: Array
     physical: Array
-    divergences: int
+    is_accepted: Array
+
+
+def _tries(efficiency: float) -> int:
+    return int(min(np.ceil(_TRIES_PER_EFFECTIVE / (efficiency + 1e-9)), _MAX_TRIES))
+
+
+def first_proposals(problem: Problem, landscape: Landscape, seed: int) -> Proposals:
+    """The proposals that the errors were found with, unless those were widened for a poor fit."""
+    if landscape.objective.temperature != problem.oversampling:
+        landscape = Landscape(problem, landscape.found, problem.oversampling, seed)
+    guide = landscape.lowest.guide
+    return Proposals(
+        landscape.found.space,
+        landscape.lowest.vector,
+        guide if isinstance(guide, CompressedSky) else None,
+        landscape.minima,
+        landscape.mixture,
+        _tries(landscape.efficiency),
+    )
 
 
 class JointSampler:
-    def __init__(self, problem: Problem, space: Space, best: Minimum, anchor: Anchor) -> None:
-        from scipy.interpolate import CubicSpline
+    """Runs chains from some proposals, and improves those if the chains stick."""
 
-        self.problem, self.space, self.best, self._anchor = problem, space, best, anchor
-        self.profile = Profile(problem.quick, space, problem.group.noise_oversampling)
-        self.profile.tilt, self._size = best.tilt, len(space.names)
-        basis = problem.calibrator(best.parameters).basis
-        widening = np.sqrt(problem.group.noise_oversampling)
-        self._offsets = basis @ np.linalg.inv(np.linalg.cholesky(anchor.hessian)).T * widening
-        self._centre = basis @ anchor.offset
-        self._judged = dict[bytes, tuple[Array, float, bool]]()
-        # z = y + shear(y[softest]) straightens the ridge, and keeps volumes.
-        shape, ridge = best.shape, anchor.ridge
-        slope = shape.root @ shape.root[anchor.softest] / shape.widths[anchor.softest] ** 2
-        bends = (
-            ridge
-            - shape.centre
-            - np.outer(ridge[:, anchor.softest] - shape.centre[anchor.softest], slope)
+    def __init__(self, problem: Problem, proposals: Proposals) -> None:
+        self.problem, self.proposals = problem, proposals
+        likelihood = proposals.guide or problem.exact
+        self.objective = Objective(
+            problem.sky, likelihood, proposals.space, proposals.held, problem.oversampling
         )
-        along = ridge[:, anchor.softest]
-        self._shape = inside_bounds(self.profile, shape.centre) if best.at_bounds else shape
-        # Its last column is what the stand-in's log posterior lacks along the ridge.
-        self._shear = CubicSpline([0, 1], np.zeros((2, self._size + 1)))
-        if len(ridge) > 4 and best.is_stationary:
-            self._shear = CubicSpline(along, np.column_stack([bends, anchor.corrections]))
-            # The posterior along the ridge may be far wider than its curvature at the peak says.
-            mean = np.average(along, weights=np.exp(anchor.heights))
-            width = np.sqrt(np.average((along - mean) ** 2, weights=np.exp(anchor.heights)))
-            extra = max(width**2 - shape.widths[anchor.softest] ** 2, 0) * np.outer(slope, slope)
-            self._shape = Gaussian(
-                shape.centre + slope * (mean - shape.centre[anchor.softest]),
-                np.linalg.cholesky(shape.root @ shape.root.T + extra),
+        self.sampler = RidgeSampler(self.objective, proposals.minima[0], problem.team)
+
+    def improved(self, chains: JointChain, seed: int, attempt: int) -> Proposals:
+        """With more nodes, some of them wherever the chains lingered, and twice the tries."""
+        random, own = stream(seed, "joint", "learning", attempt), self.proposals
+        positions = own.space.position(chains.vectors.reshape(-1, len(own.held)))
+        pool = Draws(positions, np.zeros(len(positions)), np.zeros(len(positions)))
+        mixture = self.sampler.learn(pool, pool.weights, own.minima, _NODES, random)
+        pools = [pool]
+        for _ in range(2):
+            pools.append(self.sampler.draw(mixture, _LEARNING_DRAWS, random))
+            weights = np.concatenate([each.weights for each in pools])
+            mixture = self.sampler.learn(
+                Draws.joined(pools), weights, own.minima, _NODES * (1 + attempt), random
             )
+        return own._replace(mixture=mixture, tries=min(2 * own.tries, _MAX_TRIES * attempt))
 
-        # Hard walls would need tiny steps. These only steer: `_exact` refuses what ends beyond them.
-        self.profile.walls = np.maximum(2 / self._shape.widths, SOFTEST_WALL)
-        self._shape = replace(self._shape, centre=np.clip(self._shape.centre, 1e-9, 1 - 1e-9))
-
-    def _bent(self, position: Array) -> Array:
-        return (
-            position[..., : self._size] + self._shear(position[..., self._anchor.softest])[..., :-1]
+    def _propose(self, count: int, random: np.random.Generator) -> tuple[JointChain, Array]:
+        """Proposals as the real sky judges them, and the logs of their weights."""
+        problem, space, tries = self.problem, self.proposals.space, self.proposals.tries
+        draws = self.sampler.draw(self.proposals.mixture, count * tries, random)
+        weights = draws.log_weight[: count * tries].reshape(count, tries)
+        chosen = tries * np.arange(count) + (weights + random.gumbel(size=weights.shape)).argmax(
+            axis=1
+        )
+        vectors, requests = (
+            self.objective.vectors(draws.position[chosen]),
+            problem.statistics.requests,
+        )
+        sums = problem.team.map(
+            lambda matrix: problem.exact.sweep(matrix, ONE_MASK, requests),
+            problem.sky.matrix(vectors),
+        )
+        chi2, ones = (
+            np.array([np.nan if each.undetermined else each.chi2 for each in sums]),
+            np.ones(count, int),
+        )
+        jacobian = problem.calibrator.equations(problem.guide, self.proposals.held[None])[1]
+        with np.errstate(invalid="ignore"):
+            fits = problem.describe(Calibrated(vectors, chi2, ones, jacobian[0 * ones], ones), sums)
+        exact = chi2 / problem.oversampling + space.penalty(draws.position[chosen])
+        log_weights = log_sum_exp(weights, axis=1) + (draws.value[chosen] - exact) / 2
+        return JointChain(fits.vector, chi2, fits.physical, ones), np.nan_to_num(
+            log_weights, nan=-np.inf, neginf=-np.inf
         )
 
-    def _steering(self, position: Array) -> tuple[float, Array]:
-        value, gradient = self.profile(self._bent(position))
-        offset = position[self._size :]
-        along = position[self._anchor.softest]
-        gradient[self._anchor.softest] += np.append(gradient, 1) @ self._shear(along, 1)
-        return value + self._shear(along)[-1] - offset @ offset / 2, np.concatenate(
-            [gradient, -offset]
+    def chain(
+        self, settings: ComponentSampler, level_steps: Array, random: np.random.Generator
+    ) -> JointChain:
+        """One chain. The `level_steps` give its monopoles the noise of the zero levels."""
+        length = settings.warmup + settings.draws
+        counts = map(len, np.array_split(np.arange(length), -(-length // _STEPS_AT_ONCE)))
+        parts, weights = zip(*(self._propose(count, random) for count in counts), strict=True)
+        held = metropolis(np.concatenate(weights), random)[settings.warmup :]
+        vectors, chi2, physical = (
+            np.concatenate([getattr(part, key) for part in parts])[held]
+            for key in ("vectors", "chi2", "physical")
         )
-
-    def _exact(self, position: Array) -> float:
-        problem, z = self.problem, self._bent(position)
-        if not np.isfinite(log_prior := self.space.log_prior(z)):
-            return -np.inf
-        _, theta, model = self.profile.solution(z)
-        theta = theta + self._centre + self._offsets @ position[self._size :]
-        calibrator = problem.calibrator_of(model)
-        sums = calibrator.sweep(
-            problem.skies, theta, problem.team, requests=problem.statistics.requests
-        )
-        solved = Solved(theta, sums.chi2, True, sums, self._anchor.hessian, 1)
-        fit = problem.describe(self.space.parameters(z), calibrator, solved, correlate=False)
-        value = self.profile.scale * sums.chi2 + log_prior
-        self._judged[np.float64(value).tobytes()] = (
-            np.append(fit.monopole, theta[len(fit.gain) :]),
-            sums.chi2,
-            fit.physical,
-        )
-        return value
-
-    def chain(self, settings: Joint, seed: int, index: int) -> JointChain:
-        size = self._size + self._offsets.shape[1]
-        centre, root = np.zeros(size), np.eye(size)
-        centre[: self._size] = self._shape.centre
-        root[: self._size, : self._size] = self._shape.root
-        # At a bound, the posterior is far from Gaussian, and many trajectories end outside it.
-        stride, target = (_STRIDE_AT_BOUNDS, 0.9) if self.best.at_bounds else (1, 0.7)
-        draws, warmup = (
-            min(stride * count, 1_000_000) for count in (max(settings.draws, 20), settings.warmup)
-        )
-        hmc = Hmc(draws=draws, warmup=warmup, target_acceptance=target)
-        self._judged = {}
-        chain = run_chain(
-            self._steering, Gaussian(centre, root), hmc, stream(seed, "joint", index), self._exact
-        )
-        theta, chi2, physical = map(
-            np.array,
-            zip(
-                *(self._judged[value.tobytes()] for value in chain.log_densities[::stride]),
-                strict=True,
-            ),
-        )
-        return JointChain(
-            self.space.values(self._bent(chain.positions[::stride])),
-            theta,
-            chi2,
-            physical,
-            -(-chain.divergences // stride),
-        )
+        vectors += random.standard_normal((len(held), len(level_steps))) @ level_steps
+        return JointChain(vectors, chi2, physical, held == np.arange(settings.warmup, length))
 
 
-@dataclass(frozen=True, eq=False)
-class JointDraws:
-    """Over (chain, draw)."""
-
-    parameters: dict[str, Array]
-    chi2: Array
-    physical: Array
-    diagnostics: Diagnostics
-
-
-def gather(
-    problem: Problem,
-    names: list[str],
-    chains: list[JointChain],
-    at_best: Posterior,
-    settings: Joint,
-    seed: int,
-) -> tuple[Posterior, JointDraws]:
-    values = np.array([each.values for each in chains])
-    theta = np.array([each.theta for each in chains])
-    theta += at_best.level_scatter(theta[..., 0].size, stream(seed, "levels")).reshape(theta.shape)
-    flat_values = values.reshape(-1, len(names))
-    flat_theta = theta.reshape(-1, theta.shape[-1])
-    variations = []
-    for index in np.linspace(
-        0, len(flat_theta) - 1, min(settings.rms_draws, len(flat_theta))
-    ).astype(int):
-        parameters = dict(zip(names, flat_values[index].tolist(), strict=True))
-        variations.append(
-            (
-                parameters,
-                problem.sky.at(parameters).design(
-                    problem.sky.gains(flat_theta[index]), flat_theta[index]
-                ),
-            )
-        )
-    spread = covariance_root(np.atleast_2d(np.cov(flat_theta.T)))
-    watched = np.concatenate([values, theta[..., len(problem.sky.bands) :]], axis=2)
-    draws = JointDraws(
-        dict(zip(names, np.moveaxis(values, 2, 0), strict=True)),
-        np.array([each.chi2 for each in chains]),
-        np.array([each.physical for each in chains]),
-        diagnose(watched, sum(each.divergences for each in chains)),
-    )
-    acceptance = float((np.diff(values[..., 0], axis=1) != 0).mean())
-    return replace(
-        at_best, draws=theta, spread=spread, acceptance=acceptance, variations=tuple(variations)
-    ), draws
+def metropolis(log_weights: Array, random: np.random.Generator) -> Array:
+    """Which proposal an independence sampler holds at each step."""
+    held, thresholds = np.arange(len(log_weights)), random.standard_exponential(len(log_weights))
+    for step in range(1, len(held)):
+        if not log_weights[step] + thresholds[step] > log_weights[held[step - 1]]:
+            held[step] = held[step - 1]
+    return held

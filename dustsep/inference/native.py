@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dustsep.errors import UserError
+from dustsep.inference.optimiser import minimise
 from dustsep.likelihood.harmonic.equations import Equations
 from dustsep.likelihood.harmonic.leftovers import Calibration, Leftovers
 from dustsep.likelihood.harmonic.settings import Native
 from dustsep.likelihood.harmonic.system import System
+from dustsep.likelihood.protocol import Derivatives
 from dustsep.sampling.conjugate import conjugate_gradients
 from dustsep.settings import Array
 
@@ -22,6 +24,8 @@ Progress = Callable[[str, int, float], None]  # what is solved, the iteration, t
 
 
 class NotConvergedError(UserError):
+    """A solve that ran out of iterations."""
+
     def __init__(self, what: str) -> None:
         super().__init__(
             f"{what}. /native keeps the partial result. Raise sampler.max_iterations, which resumes; "
@@ -31,6 +35,8 @@ class NotConvergedError(UserError):
 
 @dataclass(frozen=True, eq=False)
 class State:
+    """How far a native fit has come. It is saved after each step."""
+
     coefficients: Array
     calibration: Calibration
     error: float = np.inf  # the rms error of a mode, in σ
@@ -39,7 +45,20 @@ class State:
     spread: Array | None = None  # once θ has settled: rows that are its independent 1σ shifts
 
 
+@dataclass
+class _Unbounded:
+    low: Array
+    high: Array
+    reach: Array
+
+    @classmethod
+    def of(cls, size: int) -> "_Unbounded":
+        return cls(*np.outer([-1, 1, 1], np.full(size, np.inf)))
+
+
 class NativeFit:
+    """Solves for the amplitudes by conjugate gradients, and for the gains and monopoles about them."""
+
     def __init__(
         self, system: System, settings: Native, progress: Progress = lambda *_: None
     ) -> None:
@@ -96,23 +115,41 @@ class NativeFit:
         calibration, coefficients = state.calibration, state.coefficients
         equations = Equations(self.system, calibration.gain)
         leftovers = Leftovers(equations, calibration, coefficients, self._solve)
-        root = np.linalg.inv(np.linalg.cholesky(leftovers.curvature))
-        for _ in range(_NEWTON_STEPS):
-            white = root @ leftovers.pull(
+        root = np.linalg.inv(np.linalg.cholesky(leftovers.curvature + calibration.prior_curvature))
+        reached = np.zeros(len(root))  # in σ
+
+        def move_to(offset: Array) -> None:
+            nonlocal calibration, coefficients, equations
+            if (step := (offset - reached) @ root).any():
+                calibration = replace(
+                    calibration, theta=calibration.theta + calibration.basis @ step
+                )
+                coefficients = coefficients - np.tensordot(step, leftovers.absorbed, 1)
+                equations = Equations(self.system, calibration.gain)
+                coefficients += self._solve(
+                    equations, equations.downhill(calibration.theta, coefficients), self.goal
+                )
+                reached[:] = offset
+
+        def squares(offsets: Array, _: Array) -> Derivatives:
+            move_to(offsets[0])
+            pull = leftovers.pull(
                 equations.residuals(calibration.theta, coefficients), coefficients
             )
-            calibration = replace(
-                calibration, theta=calibration.theta + calibration.basis @ (white @ root)
-            )
-            coefficients = coefficients - np.tensordot(white @ root, leftovers.absorbed, 1)
-            equations = Equations(self.system, calibration.gain)
-            coefficients += self._solve(
-                equations, equations.downhill(calibration.theta, coefficients), self.goal
-            )
-            is_near = np.abs(calibration.gain / state.calibration.gain - 1).max() < 0.01
-            if white @ white < _SETTLED_CHI2 or not is_near:
-                break
-        spread = root @ calibration.basis.T if is_near and white @ white < _SETTLED_CHI2 else None
+            white = root @ (pull - calibration.prior_pull)
+            return Derivatives(np.array([white @ white]), -white[None], np.eye(len(root))[None])
+
+        found = minimise(
+            squares,
+            reached[None],
+            _Unbounded.of(len(root)),
+            tolerance=_SETTLED_CHI2,
+            max_steps=_NEWTON_STEPS,
+            extrapolates=True,
+        )
+        move_to(found.position[0])
+        is_near = np.abs(calibration.gain / state.calibration.gain - 1).max() < 0.01
+        spread = root @ calibration.basis.T if is_near and found.converged[0] else None
         return replace(
             state,
             coefficients=coefficients,

@@ -1,129 +1,128 @@
-"""The component fit at one point of a grid."""
+"""A dataset, its masks and a model; and their fit at given spectral parameters."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 
 from dustsep.cluster.team import SERIAL, Team
 from dustsep.errors import UserError
-from dustsep.inference.calibration import TOLERANCE, Calibrator, Solved
-from dustsep.inference.quick import QuickFitter
+from dustsep.inference.calibration import TOLERANCE, Calibrated, Calibrator
+from dustsep.inference.gibbs import Gibbs
+from dustsep.inference.objective import Objective
+from dustsep.inference.settings import Physicality
 from dustsep.inference.statistics import DustStatistics
 from dustsep.inference.zero_levels import ZeroLevels
-from dustsep.likelihood.coverage import Survey
-from dustsep.likelihood.design import GAIN, MONOPOLE, LinearModel, Pixels, read_only
+from dustsep.likelihood.compression import compress
+from dustsep.likelihood.coverage import Coverage
+from dustsep.likelihood.design import GAIN, MONOPOLE, Pixels, read_only
 from dustsep.likelihood.low_resolution import with_negative_copy
-from dustsep.likelihood.sky_model import SkyModel
-from dustsep.model.laws import Dust, with_parameters
-from dustsep.physics.bands import Band
-from dustsep.settings import Array, Settings
+from dustsep.likelihood.pixel_pass import PassSums
+from dustsep.likelihood.pixels import PixelLikelihood, layout_of
+from dustsep.likelihood.protocol import Likelihood
+from dustsep.model.laws import SCALE
+from dustsep.model.parameters import Space
+from dustsep.model.sky_model import SkyModel
+from dustsep.settings import Array
 from dustsep.sky.prepared import ResolutionGroup
 
 _UNCONSTRAINED = 1e-11
-
-
-class Physicality(Settings):
-    """The hot/cold paper's two priors."""
-
-    min_T: float = 10.0
-    max_T: float = 35.0
-    max_negative_fraction: float = 0.01
+_ENOUGH_GROUPED = 1000  # pixels, or half of the region, that make a compressed sky worth using
 
 
 @dataclass(frozen=True, eq=False)
 class PointFit:
-    chi2: float  # NaN where the components cannot be told apart
-    dof: int
-    converged: bool
-    physical: bool
+    """The fit at one point; or at several, with a first axis over them in every field."""
+
+    vector: Array  # of all parameters, with the zero levels applied
+    chi2: Any  # NaN where the components cannot be told apart
+    dof: Any
+    converged: Any
+    physical: Any
     gain: Array
     monopole: Array
+    gain_rms: Array  # from the point's chain
+    monopole_rms: Array
+    r_hat: Any
     correlation: Array
     negative_fraction: Array  # for each free dust map; NaN where its zero level is unknown
-    passes: int = 0
+    passes: Any
+
+    def __getitem__(self, points: Any) -> "PointFit":
+        return PointFit(*(getattr(self, each.name)[points] for each in fields(self)))
+
+    def __setitem__(self, points: Any, fits: "PointFit") -> None:
+        for each in fields(self):
+            getattr(self, each.name)[points] = getattr(fits, each.name)
 
 
 class Problem:
-    """A dataset, its masks and a model. A point's fit depends on no other point's."""
+    """All that the fits of one run share. A point's fit depends on no other point's."""
 
     def __init__(
         self,
         group: ResolutionGroup,
         sky: SkyModel,
-        survey: Survey,
+        coverage: Coverage,
         physicality: Physicality,
         team: Team = SERIAL,
         low: ResolutionGroup | None = None,
     ) -> None:
-        self.low = low
-        self.group, self.sky, self.survey, self.team = group, sky, survey, team
-        self.physicality = physicality
-        self.pixels = read_only(Pixels(group.blocks, group.maps, survey.flags))
-        self.skies = [self.pixels] + (
-            [with_negative_copy(survey.low, sky.main_count)] if survey.low else []
+        self.group, self.low, self.sky, self.coverage = group, low, sky, coverage
+        self.physicality, self.team, self.oversampling = physicality, team, group.noise_oversampling
+        self.pixels = read_only(Pixels(group.blocks, group.maps, coverage.flags))
+        skies = [self.pixels]
+        skies += [with_negative_copy(coverage.low, sky.main_count)] if coverage.low else []
+        self.exact = PixelLikelihood(
+            skies, [layout_of(sky, s.blocks.shape[1]) for s in skies], team
         )
-        self.stand_in = survey.stand_in()
         self.levels = ZeroLevels(sky, self.pixels, list(group.map_info))
         self.statistics = DustStatistics(sky, group, self.pixels, self.levels.comparisons())
-        self.has_stand_in = not self._unconstrained([self.stand_in])
-        self.basis = self.calibrator({}).basis
-        self.dof = survey.pixel_dof - self.basis.shape[1]
-        self.quick = QuickFitter(sky, self.stand_in, self.basis, self.dof)
-
-    def variation(
-        self, parameters: Mapping[str, float], change: Callable[[Band], Band] | None = None
-    ) -> "Problem":
-        """The same sky, with these as the model's own values, and each band changed."""
-        group, low = (
-            each and replace(each, bands=tuple(map(change, each.bands))) if change else each
-            for each in (self.group, self.low)
+        layout, matrix = sky.parameters, sky.matrix(sky.parameters.start)
+        monopoles = layout.monopole.start + self.levels.constrained_monopoles(matrix)
+        self.space = Space(layout, [*layout.places("gain"), *monopoles])
+        self.dof = coverage.pixel_dof - len(self.space)
+        self.calibrator = Calibrator(
+            sky, self.space, self.oversampling, self.dof, coverage.is_split
         )
-        assert group
-        sky = SkyModel(group, with_parameters(self.sky.own_components, parameters), low)
-        return Problem(group, sky, self.survey, self.physicality, self.team, low)
+        self.is_judged = self.levels.is_fixed(matrix)[list(self.statistics.dust.values())]
+        compressed = compress(coverage.sums)
+        is_enough = coverage.sums[0].grouped_pixels >= min(
+            _ENOUGH_GROUPED, coverage.region_pixels / 2
+        )
+        self.compressed = compressed if is_enough and not self._unconstrained(compressed) else None
+        # What searches run on: the compressed sky, unless too few pixels share their bands for one.
+        self.guide: Likelihood = self.compressed or self.exact
+        self.start = layout.start
+        for space in (Space(layout, monopoles), self.space):  # the monopoles can be far off
+            objective = Objective(sky, self.guide, space, self.start, self.oversampling)
+            found = objective.minimise(space.position(self.start[None]), TOLERANCE, self.dof)
+            self.start = objective.vectors(found.position)[0]
 
-    def calibrator(self, parameters: Mapping[str, float]) -> Calibrator:
-        return self.calibrator_of(self.sky.at(parameters))
-
-    def calibrator_of(self, model: LinearModel) -> Calibrator:
-        return Calibrator(self.sky, model, self.survey.pixel_dof)
-
-    def _plain_curvatures(self, skies: Sequence[Pixels], mask: int) -> Array:
-        """The Hessian's diagonal, as it would be if no amplitude were fitted."""
-        totals, squares = np.zeros((2, len(self.sky.bands)))
-        for pixels in skies:
-            members = (pixels.flags & mask > 0).reshape(len(pixels.blocks), -1)
-            data, weight = pixels.blocks[:, :, 0], pixels.blocks[:, :, 1]
-            squares[: data.shape[1]] += np.einsum(
-                "kbp,kbp,kbp,kp->b", weight, data, data, members, dtype=float
-            )
-            totals[: data.shape[1]] += np.einsum("kbp,kp->b", weight, members, dtype=float)
-        return np.abs(np.append(totals, squares[self.sky.gain_bands])) + np.finfo(float).tiny
-
-    def _unconstrained(self, skies: Sequence[Pixels]) -> list[str]:
-        """The gains and monopoles that these pixels leave open."""
-        calibrator = self.calibrator({})
-        names = [band.name for band in self.sky.bands]
-        labels = [f"{n}.monopole" for n in names] + [
-            f"{names[b]}.gain" for b in self.sky.gain_bands
-        ]
-        count, found = calibrator.monopole_count, []
-        for mask, part in ((MONOPOLE, slice(0, count)), (GAIN, slice(count, None))):
-            hessian = calibrator.curvature(skies, self.sky.start_theta, mask, self.team).hessian
-            plain = np.sqrt(self._plain_curvatures(skies, mask))
-            basis = calibrator.basis[:, part] / np.linalg.norm(
-                calibrator.basis[:, part] * plain[:, None], axis=0
-            )
-            values, vectors = np.linalg.eigh(basis.T @ hessian @ basis)
-            units = np.append(np.sqrt(self.sky.band_weights), plain[len(names) :])
-            for vector in (basis @ vectors[:, np.abs(values) < _UNCONSTRAINED]).T * units:
-                found += [labels[i] for i in np.flatnonzero(abs(vector) > 0.3 * abs(vector).max())]
-        return list(dict.fromkeys(found))
+    def _unconstrained(self, likelihood: Likelihood) -> list[str]:
+        """The gains and monopoles that a likelihood leaves open."""
+        sky, space, gains = self.sky, self.space, len(self.sky.gain_bands)
+        sample = self.group.blocks[:: (len(self.group.blocks) // 64) | 1, sky.gain_bands, 0]
+        # The curvatures as they would be if no amplitude were fitted.
+        plain = sky.band_weights[np.append(sky.gain_bands, self.calibrator.monopole_bands)]
+        plain[:gains] *= (
+            np.square(sample, dtype=float).mean(axis=(0, 2)) + np.finfo(float).tiny ** 0.5
+        )
+        scale, start, found = np.sqrt(plain * self.coverage.region_pixels), sky.parameters.start, []
+        for mask, part in ((MONOPOLE, slice(gains, None)), (GAIN, slice(gains))):
+            objective = self.calibrator.objective(likelihood.on(mask), start)
+            curvature = objective(space.position(start[None])).curvature[0] / scale / scale[:, None]
+            values, vectors = np.linalg.eigh(np.nan_to_num(curvature[part, part]))
+            for vector in np.abs(vectors[:, np.abs(values) < _UNCONSTRAINED]).T:
+                found += [
+                    space.entries[part][i] for i in np.flatnonzero(vector > 0.3 * vector.max())
+                ]
+        return list(dict.fromkeys(f"{each.owner}.{each.key}" for each in found))
 
     def check_constrained(self) -> None:
         """Refuse a fit whose gains or monopoles the data cannot settle."""
-        if not self.has_stand_in and (names := self._unconstrained(self.skies)):
+        if not self.compressed and (names := self._unconstrained(self.exact)):
             raise UserError(
                 f"inside the mask, the data cannot constrain {', '.join(names)}. "
                 "Give a number in place of `fit` under dataset.bands, or widen the mask."
@@ -133,93 +132,138 @@ class Problem:
                 "the mask leaves no more values than parameters. Widen it, or add bands."
             )
 
-    def calibrate(
-        self, parameters: Mapping[str, float], calibrator: Calibrator, tolerance: float = TOLERANCE
-    ) -> Solved:
-        """Converge on the stand-in sky, and then by a few exact passes with its Hessian."""
-        is_split = self.survey.is_split
-        rough = self.quick.fit(list(parameters), np.array([[*parameters.values()]]))
-        theta, jacobian = rough.theta[0], None
-        if not (self.has_stand_in and np.isfinite(rough.chi2[0])):
-            # Only one mask gives a χ² that can guard the early, long steps.
-            theta = calibrator.solve(self.skies, self.sky.start_theta, self.team).theta
-        elif is_split:
-            split = calibrator.solve([self.stand_in], theta, SERIAL, is_split=True)
-            theta, jacobian = (split.theta, split.jacobian) if split.converged else (theta, None)
-        else:
-            jacobian = calibrator.jacobian([self.stand_in], theta, False, SERIAL)
-        requests = self.statistics.requests
-        return calibrator.solve(
-            self.skies,
-            theta,
-            self.team,
-            is_split=is_split,
-            jacobian=jacobian,
-            requests=requests,
-            tolerance=tolerance,
+    def vectors(self, points: Array) -> Array:
+        """Whole vectors for (point, spectral parameter) values, with a common starting calibration."""
+        vectors = np.tile(self.start, (len(points), 1))
+        vectors[:, self.sky.parameters.spectral] = points
+        return vectors
+
+    def gibbs(self, chains: int, draws: int, seed: int) -> Gibbs:
+        """The Gibbs sampler of this problem's gains and monopoles."""
+        compressed = None if self.coverage.is_split else self.compressed
+        return Gibbs(self.space, self.levels, compressed, self.oversampling, (chains, draws), seed)
+
+    def is_physical(self, vectors: Array, negative_fraction: Array) -> Array:
+        """Whether each point has mild dust temperatures, no template reversed, and positive dust."""
+        limits, is_physical = self.physicality, np.ones(len(vectors), bool)
+        for each, values in zip(self.sky.parameters.entries, vectors.T, strict=True):
+            if each.role == "spectral" and each.key == SCALE:
+                is_physical &= values * (each.value or 1) >= 0
+            elif (
+                each.role == "spectral"
+                and each.key == "T"
+                and self.sky.components[each.owner].is_dust
+            ):
+                # With a margin, as a fit at its bound has been through 1/T.
+                is_physical &= (limits.min_T - 1e-9 <= values) & (values <= limits.max_T + 1e-9)
+        return is_physical & ~(negative_fraction > limits.max_negative_fraction).any(axis=1)
+
+    def unfitted(self, count: int) -> PointFit:
+        """The results of points that have none."""
+        bands, statistics = len(self.sky.bands), self.statistics
+
+        def blank(*shape: int) -> Array:
+            return np.full((count, *shape), np.nan)
+
+        return PointFit(
+            vector=blank(len(self.start)),
+            chi2=blank(),
+            dof=np.zeros(count, int),
+            converged=np.zeros(count, bool),
+            physical=np.zeros(count, bool),
+            gain=blank(bands),
+            monopole=blank(bands),
+            gain_rms=blank(bands),
+            monopole_rms=blank(bands),
+            r_hat=blank(),
+            correlation=blank(len(statistics.pairs)),
+            negative_fraction=blank(len(statistics.dust)),
+            passes=np.zeros(count, int),
         )
 
-    def _level_variances(self, calibrator: Calibrator, solved: Solved) -> Array:
+    def assemble(
+        self,
+        found: Calibrated,
+        matrices: Array,
+        levelled: Array,
+        negative: Array,
+        gibbs: Gibbs | None,
+    ) -> PointFit:
+        """The results of solved points, less their correlations. `gibbs` runs a chain at each."""
+        layout, fits = self.sky.parameters, self.unfitted(len(levelled))
+        fits.vector[:], fits.chi2[:], fits.dof[:] = levelled, found.chi2, self.dof
+        fits.gain[:], fits.monopole[:] = levelled[:, layout.gain], levelled[:, layout.monopole]
+        fits.converged[:], fits.passes[:] = found.converged, found.passes
+        fits.negative_fraction[:] = np.where(self.is_judged, negative, np.nan)
+        fits.physical[:] = self.is_physical(levelled, fits.negative_fraction)
+        if gibbs:
+            chains = gibbs.run(
+                found.vectors, matrices, levelled, self.calibrator.spread(self.guide, found)
+            )
+            rms = np.zeros_like(levelled)
+            rms[:, gibbs.places], fits.r_hat[:] = chains.rms, chains.r_hat
+            fits.gain_rms[:], fits.monopole_rms[:] = rms[:, layout.gain], rms[:, layout.monopole]
+        return fits
+
+    def _level_variances(self, found: Calibrated, matrices: Array) -> Array:
         """Where known monopoles set the zero levels, they do so with an error."""
-        if self.sky.has_free_monopole.all():
-            return np.zeros(len(self.sky.free))
-        white, lengths = self.sky.whitened(calibrator.model.response)
-        monopoles = calibrator.basis[: len(white)] * np.sqrt(self.sky.band_weights)[:, None]
-        slopes = np.linalg.pinv(white) @ monopoles / lengths[:, None]
-        return np.abs(np.diag(slopes @ np.linalg.solve(solved.jacobian, slopes.T)))
-
-    def is_physical(self, parameters: Mapping[str, float], negative_fraction: Array) -> bool:
-        limits = self.physicality
-        laws = with_parameters(self.sky.components, parameters).values()
-        is_mild = all(
-            limits.min_T <= law.T <= limits.max_T for law in laws if isinstance(law, Dust)
-        )
-        return is_mild and not (negative_fraction > limits.max_negative_fraction).any()
+        sky, gains = self.sky, len(self.sky.gain_bands)
+        if sky.has_free_monopole.all():
+            return np.zeros((len(matrices), len(sky.free)))
+        moves = np.zeros((len(matrices), len(sky.bands), len(self.space)))
+        moves[:, self.calibrator.monopole_bands] = self.calibrator.spread(
+            self.guide, found
+        ).swapaxes(1, 2)[:, gains:]
+        levels = sky.estimators(matrices) @ moves[:, : sky.main_count]
+        return ((levels - self.levels.shifters(matrices) @ levels) ** 2).sum(
+            axis=2
+        ) / self.oversampling
 
     def describe(
         self,
-        parameters: Mapping[str, float],
-        calibrator: Calibrator,
-        solved: Solved,
-        *,
-        level_offset: float = 0.0,
-        correlate: bool = True,
+        found: Calibrated,
+        sums: list[PassSums],
+        gibbs: Gibbs | None = None,
+        lowered: float = 0.0,
     ) -> PointFit:
-        """Apply the zero levels to a solution, and take its statistics.
+        """Apply the zero levels to solutions, and take their statistics from their last passes.
 
-        `level_offset` lowers the dust maps further, where their levels are free.
+        The dust maps are `lowered` by that much more, where their levels are open.
         """
-        levels = self.levels.measure(solved.sums.comparisons[: len(self.levels.rules)])
-        levels[list(self.statistics.dust.values())] += level_offset
-        shifts = self.levels.shifter(calibrator) @ levels
-        gain = self.sky.gains(solved.theta)
-        moved = gain * (calibrator.model.response @ shifts) * self.sky.has_free_monopole
-        variances = self._level_variances(calibrator, solved)
-        negative = self.statistics.negative_fractions(solved.sums, shifts, variances)
-        negative[~self.levels.is_fixed(calibrator)[list(self.statistics.dust.values())]] = np.nan
-        return PointFit(
-            chi2=solved.chi2,
-            dof=self.dof,
-            converged=solved.converged,
-            physical=self.is_physical(parameters, negative),
-            gain=gain,
-            monopole=solved.theta[: len(gain)] + moved,
-            correlation=self.statistics.correlations(solved.sums) if correlate else np.empty(0),
-            negative_fraction=negative,
-            passes=solved.passes,
+        matrices = self.sky.matrix(found.vectors)
+        levels = np.array([self.levels.measure(each.comparisons) for each in sums])
+        levels[:, list(self.statistics.dust.values())] += lowered
+        levelled, shifts = self.levels.apply(found.vectors, matrices, levels)
+        inputs = zip(sums, shifts, self._level_variances(found, matrices), strict=True)
+        negative = np.array([self.statistics.negative_fractions(*each) for each in inputs])
+        return self.assemble(found, matrices, levelled, negative, gibbs)
+
+    def fit_points(
+        self,
+        vectors: Array,
+        gibbs: Gibbs | None = None,
+        tolerance: float = TOLERANCE,
+        lowered: float = 0.0,
+    ) -> PointFit:
+        """The converged gains and monopoles, χ² and statistics, from each of some vectors."""
+        fits, requests = self.unfitted(len(vectors)), self.statistics.requests
+        points = np.flatnonzero(self.sky.is_separable(self.sky.matrix(vectors)))
+        if not len(points):
+            return fits
+        found, sums = self.calibrator.solve(
+            self.guide, self.exact, vectors[points], requests, tolerance
         )
+        if good := [
+            i for i in sorted(sums) if np.isfinite(found.chi2[i]) and not sums[i].undetermined
+        ]:
+            own = self.describe(
+                Calibrated(*(each[good] for each in found)), [sums[i] for i in good], gibbs, lowered
+            )
+            own.correlation[:] = [self.statistics.correlations(sums[i]) for i in good]
+            fits[points[good]] = own
+        return fits
 
-    def fit(self, parameters: Mapping[str, float], level_offset: float = 0.0) -> PointFit:
-        """Converged gains and monopoles, χ² and statistics at these spectral parameters."""
-        calibrator = self.calibrator(parameters)
-        if not self.sky.confused(calibrator.model):
-            solved = self.calibrate(parameters, calibrator)
-            if np.isfinite(solved.chi2) and not solved.sums.undetermined:
-                return self.describe(parameters, calibrator, solved, level_offset=level_offset)
-        return self.unfitted()
-
-    def unfitted(self) -> PointFit:
-        """The result of a point that has none."""
-        sizes = (len(self.sky.bands),) * 2 + (len(self.statistics.pairs), len(self.statistics.dust))
-        gain, monopole, correlation, negative = (np.full(size, np.nan) for size in sizes)
-        return PointFit(np.nan, 0, False, False, gain, monopole, correlation, negative)
+    def fit(self, parameters: Mapping[str, float]) -> PointFit:
+        """The fit at the model's values, with the named spectral parameters replaced."""
+        layout = self.sky.parameters
+        return self.fit_points(self.vectors(layout.vector(parameters)[None, layout.spectral]))[0]

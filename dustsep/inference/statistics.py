@@ -7,8 +7,7 @@ import numpy as np
 
 from dustsep.likelihood.design import REGION, SOLVABLE, Pixels
 from dustsep.likelihood.pixel_pass import SLAB, PassSums, Requests
-from dustsep.likelihood.sky_model import SkyModel
-from dustsep.model.laws import Dust
+from dustsep.model.sky_model import SkyModel
 from dustsep.results.store import pair_name
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
@@ -79,10 +78,8 @@ class DustStatistics:
         """`leading` are other users' comparisons, which come first in `requests`."""
         self.group, free = group, len(sky.free)
         flags = pixels.flags[: group.pixel_count]
-        self.dust = {n: i for i, n in enumerate(sky.free) if isinstance(sky.components[n], Dust)}
-        others = {law.template for law in sky.components.values() if not isinstance(law, Dust)} | {
-            CMB_MAP
-        }
+        self.dust = {n: i for i, n in enumerate(sky.free) if sky.components[n].is_dust}
+        others = {law.template for law in sky.components.values() if not law.is_dust} | {CMB_MAP}
         self._comparisons = list(leading)
         self._offsets: dict[_Cells, int] = {}
         self._cell_requests: list[tuple[int, int, int, int]] = []

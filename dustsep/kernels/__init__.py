@@ -1,1 +1,1 @@
-"""What every Numba kernel stands on: compile options, the cache and SIMD lanes."""
+"""Provide what every Numba kernel needs: compile options, the disk cache and SIMD lanes."""

@@ -1,4 +1,4 @@
-"""Functions of lanes that the processor has no instruction for."""
+"""Compute functions of SIMD lanes for which the processor has no instruction."""
 
 import math
 
@@ -13,7 +13,10 @@ _LN2 = math.log(2)
 
 @inline
 def exp(x: Lanes) -> Lanes:
-    """eˣ to 1e-11, for x below 700. Anything below -300 counts as -300."""
+    """Return eˣ in each lane, to a relative error of 1e-11, for x below 700.
+
+    Any x below -300 counts as -300.
+    """
     x = where(x < _LOWEST, _LOWEST, x)
     rounded = x * (1 / _LN2) + _ROUNDER
     r = x - (rounded - _ROUNDER) * _LN2

@@ -1,4 +1,4 @@
-"""Numba decorators with the project's compile options and cache folder."""
+"""Compile functions with Numba, using the project's options and cache folder."""
 
 import fcntl
 import hashlib
@@ -17,9 +17,11 @@ FAST_MATH = {"contract", "reassoc", "nsz", "arcp"}
 
 def _cache_folder() -> str:
     # Numba misses a change to a callee in another file, so the folder is named by all of them.
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    digest = hashlib.sha256(b"".join(text for text in sources if b"dustsep.kernels" in text))
-    digest.update(Path(__file__).read_bytes())
+    here, digest = Path(__file__).parent, hashlib.sha256()
+    for path in sorted(here.parent.rglob("*.py")):
+        text = path.read_bytes()
+        if path.parent == here or b"dustsep.kernels" in text:
+            digest.update(text)
     root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("dustsep")
     return os.path.join(root, "kernels", digest.hexdigest()[:16])
 
@@ -29,7 +31,10 @@ _OPTIONS: dict[str, Any] = {"fastmath": FAST_MATH, "error_model": "numpy", "no_c
 
 
 def _save_one_at_a_time(cache: Any) -> None:
-    """Two processes that save at once can give two signatures one file, and so the wrong code."""
+    """Make a Numba cache hold a file lock while it saves compiled code.
+
+    Two processes that save at once can give two signatures one file, and so load the wrong code.
+    """
     save = cache.save_overload
 
     def locked_save(signature: Any, compiled: Any) -> None:
@@ -41,7 +46,7 @@ def _save_one_at_a_time(cache: Any) -> None:
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a function that Python calls: cached on disk, and free of the GIL."""
+    """Compile a function that Python calls. It is cached on disk, and releases the GIL."""
     config: Any = numba.config
     compiled: Any = numba.njit(nogil=True, **_OPTIONS)(function)
     host_folder, config.CACHE_DIR = config.CACHE_DIR, _CACHE_FOLDER
@@ -55,7 +60,10 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a part of a kernel. It may not allocate, so it counts no references."""
+    """Compile a part of a kernel, to be inlined wherever a kernel calls it.
+
+    Python cannot call the result. It counts no references, so it must not allocate arrays.
+    """
     options = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True, "_nrt": False}
     compiled: Callable[..., Any] = numba.njit(**options)(function)
     return compiled

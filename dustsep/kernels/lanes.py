@@ -1,8 +1,12 @@
-"""A Numba type for `WIDTH` float64 values that move through the processor together.
+"""Define a Numba type for `WIDTH` float64 values that move through the processor together.
 
-LLVM will not vectorise a loop over pixels that has loops over bands inside it. With this type a
-kernel is written as for one pixel, with ordinary operators, and works on `WIDTH` at a time.
-Nothing here checks bounds: arrays are C-contiguous and padded to whole lanes.
+Each value is a SIMD "lane", and usually belongs to one pixel. LLVM will not vectorise a loop over
+pixels that has loops over bands inside it. With this type a kernel is written as for one pixel,
+with ordinary operators, and works on `WIDTH` pixels at a time.
+
+The functions here can be called only inside a kernel, and without their first argument, which is
+Numba's own. None of them checks bounds: arrays must be C-contiguous and padded to a multiple of
+`WIDTH`.
 """
 
 import operator
@@ -68,7 +72,7 @@ def _as_lanes(context: Any, builder: Any, signature: Any, arguments: Any) -> lis
 
 
 def _emitting(emit: Callable[..., Any]) -> Callable[..., Any]:
-    """A code generator that hands `emit` the builder and the arguments, scalars repeated."""
+    """Return a code generator that calls `emit(builder, *arguments)`, with scalars made lanes."""
     return lambda context, builder, signature, arguments: emit(
         builder, *_as_lanes(context, builder, signature, arguments)
     )
@@ -111,26 +115,26 @@ _define(operator.and_, _choice, lambda builder, a, b: builder.and_(a, b), _choic
 
 @intrinsic
 def repeat(_: Any, value: Any) -> Any:
-    """The same number in every lane."""
+    """Return lanes that all hold the same number."""
     return _lanes(value), _emitting(lambda builder, lanes: lanes)
 
 
 @intrinsic
 def where(_: Any, choice: Any, chosen: Any, otherwise: Any) -> Any:
-    """As `numpy.where`."""
+    """Return `chosen` in the lanes where `choice` is true and `otherwise` in the rest."""
     return _lanes(choice, chosen, otherwise), _emitting(ir.IRBuilder.select)
 
 
 @intrinsic
 def sqrt(_: Any, value: Any) -> Any:
-    """The square root of each lane."""
+    """Return the square root of each lane."""
     name = f"llvm.sqrt.v{WIDTH}f64"
     return _lanes(value), _emitting(lambda builder, x: _call(builder, name, _FLOATS, x))
 
 
 @intrinsic
 def total(_: Any, value: Any) -> Any:
-    """The sum across the lanes."""
+    """Return the sum across the lanes, as one float64."""
     name, double = f"llvm.vector.reduce.fadd.v{WIDTH}f64", ir.DoubleType()
     return types.float64(value), _emitting(
         lambda builder, x: _call(builder, name, double, double(0), x, fastmath=("reassoc",))
@@ -143,7 +147,10 @@ def _each(value: int) -> Any:
 
 @intrinsic
 def shift_exponent(_: Any, value: Any, rounded: Any) -> Any:
-    """value × 2ⁿ, where `rounded` is n + 1.5 × 2⁵², and so has n in its last bits."""
+    """Return `value` × 2ⁿ in each lane, by adding the integer n to its binary exponent.
+
+    `rounded` must be n + 1.5 × 2⁵², a float that has n in its last bits.
+    """
 
     def emit(builder: Any, x: Any, n: Any) -> Any:
         shift = builder.shl(builder.bitcast(n, _INTEGERS), _each(52))
@@ -154,7 +161,7 @@ def shift_exponent(_: Any, value: Any, rounded: Any) -> Any:
 
 @intrinsic
 def mantissa(_: Any, value: Any) -> Any:
-    """m in [1, 2) of a positive value m × 2ⁿ."""
+    """Return the mantissa m, in [1, 2), of each lane's positive value m × 2ⁿ."""
 
     def emit(builder: Any, x: Any) -> Any:
         fraction = builder.and_(builder.bitcast(x, _INTEGERS), _each((1 << 52) - 1))
@@ -165,7 +172,7 @@ def mantissa(_: Any, value: Any) -> Any:
 
 @intrinsic
 def exponent(_: Any, value: Any) -> Any:
-    """n of a positive value m × 2ⁿ."""
+    """Return the exponent n, as a float, of each lane's positive value m × 2ⁿ with m in [1, 2)."""
 
     def emit(builder: Any, x: Any) -> Any:
         biased = builder.lshr(builder.bitcast(x, _INTEGERS), _each(52))
@@ -177,7 +184,10 @@ def exponent(_: Any, value: Any) -> Any:
 
 @intrinsic
 def log(_: Any, value: Any) -> Any:
-    """The natural logarithm. It is slow, a lane at a time: keep it out of loops."""
+    """Return the natural logarithm of each lane.
+
+    It works on one lane at a time and is slow, so keep it out of loops.
+    """
     name = f"llvm.log.v{WIDTH}f64"
     return _lanes(value), _emitting(lambda builder, x: _call(builder, name, _FLOATS, x))
 
@@ -191,7 +201,7 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
 
 @intrinsic
 def load(_: Any, array: Any, start: Any) -> Any:
-    """`array.flat[start : start + WIDTH]`, widened to float64."""
+    """Return `array.flat[start : start + WIDTH]` as lanes, widening float32 to float64."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         values = builder.load(_address(context, builder, signature, arguments), align=4)
@@ -204,7 +214,7 @@ def load(_: Any, array: Any, start: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, start: Any, value: Any) -> Any:
-    """`array.flat[start : start + WIDTH] = value`, for a float64 array."""
+    """Write the lanes of `value` to `array.flat[start : start + WIDTH]`, in a float64 array."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.store(arguments[2], _address(context, builder, signature, arguments), align=8)
@@ -216,7 +226,7 @@ def store(_: Any, array: Any, start: Any, value: Any) -> Any:
 
 @intrinsic
 def has_bits(_: Any, flags: Any, start: Any, bits: Any) -> Any:
-    """Which of `flags[start : start + WIDTH]` have every one of `bits` set."""
+    """Return, for each of `flags[start : start + WIDTH]`, whether it has all of `bits` set."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         values = builder.load(_address(context, builder, signature, arguments), align=1)
@@ -241,10 +251,10 @@ def prefetch(_: Any, array: Any, start: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def scratch(_: Any, count: Any) -> Any:
-    """Room for `count` values on the stack, unset. Call it outside loops.
+    """Return room on the stack for `count` sets of lanes, with no initial values.
 
-    Where `count` is a constant and every index is known at compile time, the values stay in
-    registers.
+    Call it outside loops. Where `count` is a constant and every index is known at compile time, the
+    values stay in registers.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -257,7 +267,7 @@ def scratch(_: Any, count: Any) -> Any:
 
 @intrinsic
 def zeros(_: Any, count: Any) -> Any:
-    """As `scratch`, with every value zero."""
+    """Return room on the stack for `count` sets of lanes, as `scratch` does, filled with zeros."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         values = builder.alloca(_FLOATS, size=arguments[0])
@@ -269,7 +279,10 @@ def zeros(_: Any, count: Any) -> Any:
 
 @intrinsic
 def element(_: Any, integers: Any, index: Any) -> Any:
-    """`integers[index]`. Numba cannot type that for an empty tuple, even in a loop never run."""
+    """Return `integers[index]` for a tuple of integers that may be empty.
+
+    Numba cannot type plain indexing of an empty tuple, even in a loop that never runs.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         value = context.get_constant(types.intp, 0)

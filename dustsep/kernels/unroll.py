@@ -1,4 +1,4 @@
-"""Straight-line code from small nested loops, which LLVM leaves rolled when they are triangular."""
+"""Turn small nested loops into straight-line code, as LLVM does not when they are triangular."""
 
 import operator
 from collections.abc import Callable
@@ -9,12 +9,13 @@ from numba.extending import intrinsic
 
 
 class _Traced:
-    """A value in the kernel being compiled. An operator on it emits that operation."""
+    """This represents a value in the kernel being compiled. An operator on it emits that step."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
         self.context, self.builder, self.kind, self.value = context, builder, kind, value
 
     def apply(self, operation: Any, *operands: Any) -> "_Traced":
+        """Emit the code for `operation(*operands)`, and return its result as a traced value."""
         context, typing = self.context, self.context.typing_context
         kinds = [
             x.kind if isinstance(x, _Traced) else typing.resolve_value_type(x) for x in operands
@@ -50,7 +51,9 @@ class _Traced:
 def unrolled(function: Callable[..., None]) -> Callable[..., None]:
     """Make `function(size, *scratches)` callable in a kernel as `function(tuple, *scratches)`.
 
-    It runs once, as Python, while the kernel compiles; `size` is the length of the tuple.
+    The function runs once, as Python, while the kernel compiles, and each operation on the
+    scratches is recorded as compiled code. `size` is the length of the tuple, which Numba knows at
+    compile time.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:

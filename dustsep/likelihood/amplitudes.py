@@ -3,7 +3,7 @@
 import numpy as np
 
 from dustsep.kernels.jit import inline, kernel
-from dustsep.kernels.lanes import WIDTH, Scratch, element, load, repeat, scratch, sqrt, store, where
+from dustsep.kernels.lanes import WIDTH, Scratch, element, load, scratch, sqrt, store, where
 from dustsep.kernels.unroll import unrolled
 from dustsep.likelihood.design import Design, Pixels
 from dustsep.likelihood.pixel_solve import (
@@ -11,7 +11,6 @@ from dustsep.likelihood.pixel_solve import (
     Solution,
     is_determined,
     new_solution,
-    sensitivities,
     solve,
     variances,
 )
@@ -42,41 +41,22 @@ def scatter_amplitudes(
     _add_scatter(design.free, solution.factor, scaled, solution.amplitude)
 
 
-@inline
-def _add_spread(design: Design, slopes: Scratch, spread: Array, variance: Scratch) -> None:
-    free, shift = len(design.free), scratch(ROW)
-    for direction in range(spread.shape[0]):
-        for k in range(free):
-            shift[k] = repeat(0.0)
-        for i in range(spread.shape[1]):
-            for k in range(free):
-                shift[k] += slopes[free * i + k] * spread[direction, i]
-        for k in range(free):
-            variance[k] += shift[k] * shift[k]
-
-
 @kernel
 def _amplitudes(
     pixels: Pixels,
     design: Design,
     first: int,
     limit: float,
-    spread: Array,
     normals: Array,
     out: Array,
 ) -> None:
-    bands, free, count = len(design.gain), len(design.free), out.shape[2]
-    size = bands + len(design.gain_bands)
+    bands, free, count = len(design.monopole), len(design.free), out.shape[2]
     solution = new_solution(scratch(bands), scratch(bands))
-    slopes, coupling = scratch(size * free), scratch(size)
     variance, scaled = scratch(ROW), scratch(ROW)
     for offset in range(0, count, WIDTH):
         solve(pixels, design, first + offset, solution)
         variances(design.free, solution.factor, variance)
         is_good = is_determined(design, solution, variance, limit)
-        if len(spread):
-            sensitivities(design, solution, slopes, coupling)
-            _add_spread(design, slopes, spread, variance)
         if len(normals):
             scatter_amplitudes(design, solution, normals, offset, scaled)
         for k in range(free):
@@ -90,16 +70,14 @@ def amplitudes(
     design: Design,
     part: slice,
     *,
-    spread: Array = _NOTHING,
     random: np.random.Generator | None = None,
     max_inflation: float = np.inf,
 ) -> tuple[Array, Array]:
     """Amplitudes and variances over (component, pixel), for whole blocks of pixels.
 
-    Each row of `spread` is an independent 1σ shift of the monopoles and fitted gains, whose
-    effect joins the variances. With `random`, the amplitudes are drawn about their best fit.
+    The variances are from noise alone. With `random`, the amplitudes are drawn about their best fit.
     """
     out = np.empty((2, len(design.free), part.stop - part.start))
     normals = random.standard_normal(out.shape[1:]) if random else _NOTHING
-    _amplitudes(pixels, design, part.start, max_inflation, spread, normals, out)
+    _amplitudes(pixels, design, part.start, max_inflation, normals, out)
     return out[0], out[1]

@@ -1,4 +1,4 @@
-"""What is learnt of the sky once, before any grid point: usable pixels, counts and moments."""
+"""What is learnt of the sky once, before any grid point: its usable pixels, and their sums."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ import numpy as np
 from dustsep.cluster.team import Team
 from dustsep.errors import UserError
 from dustsep.likelihood.amplitudes import amplitudes
-from dustsep.likelihood.compression import Moments, take_moments, unblock
+from dustsep.likelihood.compression import SkySums, take_sums
 from dustsep.likelihood.design import (
     DIFFUSE,
     GAIN,
@@ -17,9 +17,11 @@ from dustsep.likelihood.design import (
     SOLVABLE,
     Pixels,
     read_only,
+    unblock,
 )
-from dustsep.likelihood.low_resolution import joined, low_pixels, with_negative_copy
-from dustsep.likelihood.sky_model import SkyModel
+from dustsep.likelihood.low_resolution import low_pixels
+from dustsep.likelihood.pixels import layout_of
+from dustsep.model.sky_model import SkyModel
 from dustsep.settings import Array
 from dustsep.sky import sphere
 from dustsep.sky.masks import Masks
@@ -35,24 +37,16 @@ _MAX_INFLATION = 1e10
 
 
 @dataclass(frozen=True, eq=False)
-class Survey:
+class Coverage:
+    """Which pixels a model can use, and their sums, from which the compressed sky is made."""
+
     flags: Array
-    moments: Moments
     low: Pixels | None  # the low-resolution group, if any of it can be used
-    low_moments: Moments | None
+    sums: tuple[SkySums, ...]  # of the full-resolution sky, and then of any low-resolution one
     is_split: bool  # whether the three masks differ
     region_pixels: int
     unsolved_pixels: int  # on the whole sky
     pixel_dof: int  # values in the region, less its amplitudes
-
-    def stand_in(self, without: int | None = None) -> Pixels:
-        """For both resolutions together, on the whole sky or on all but one region."""
-        main = self.moments.stand_in(without)
-        if self.low_moments is None:
-            return main
-        return joined(
-            main, with_negative_copy(self.low_moments.stand_in(without), main.blocks.shape[1])
-        )
 
 
 def _flags(group: ResolutionGroup, masks: Masks) -> Array:
@@ -68,17 +62,17 @@ def _flags(group: ResolutionGroup, masks: Masks) -> Array:
     return flags
 
 
-def survey_sky(
+def find_coverage(
     group: ResolutionGroup,
     model: SkyModel,
     masks: Masks,
     team: Team,
     low: ResolutionGroup | None = None,
-) -> Survey:
-    """Find the pixels whose bands determine their amplitudes, and take the sky's moments."""
+) -> Coverage:
+    """Find the pixels whose bands determine their amplitudes, and take the sky's sums."""
     flags = _flags(group, masks)
     pixels = read_only(Pixels(group.blocks, group.maps, flags))
-    design = model.at({}).design(model.start_gain, model.start_theta)
+    design = layout_of(model, model.main_count).design(model.matrix(model.parameters.start))
     parts = list(sphere.chunks(len(flags), _PIECE))
 
     def strike_out(index: int) -> Array:
@@ -99,7 +93,8 @@ def survey_sky(
                 "that the model needs. Check the mask, and the maps' coverage."
             )
     coarse = low_pixels(low, model, flags[: group.pixel_count], masks.low_monopole) if low else None
-    low_moments, count, is_split = None, model.main_count, False
+    count, is_split = model.main_count, False
+    sums = [take_sums(pixels, model.band_weights[:count], model.template_rows, team)]
     if coarse:
         if not (coarse.flags & REGION).any():
             raise UserError(
@@ -111,12 +106,11 @@ def survey_sky(
         is_split = not np.array_equal(coarse.flags & REGION > 0, coarse.flags & MONOPOLE > 0)
         # Only their noise matters to the difference of the two terms.
         own_weights = np.append(np.full(count, np.inf), model.band_weights[count:])
-        low_moments = take_moments(coarse, own_weights, model.template_rows, team)
-    return Survey(
+        sums.append(take_sums(coarse, own_weights, model.template_rows, team))
+    return Coverage(
         flags=flags,
-        moments=take_moments(pixels, model.band_weights[:count], model.template_rows, team),
         low=coarse,
-        low_moments=low_moments,
+        sums=tuple(sums),
         is_split=is_split or not all(np.array_equal(masks.region, other) for other in masks[1:3]),
         region_pixels=region,
         unsolved_pixels=group.pixel_count - solved,

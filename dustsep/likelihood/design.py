@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dustsep.kernels.jit import kernel
-from dustsep.kernels.lanes import element
 from dustsep.settings import Array
 
 MAX_FREE = 12
@@ -45,75 +43,49 @@ class Design(NamedTuple):
     products: Array  # (band, pair of dense columns): the lower triangle of a_b a_bᵀ
     template_response: Array  # F: (band, template)
     monopole: Array
-    gain: Array
     line_bands: Array  # (line, band): the bands that see it come first
     line_counts: Array
     gain_bands: Array  # the bands whose gain is fitted
 
 
-def design_shape(
-    response: Array, is_line: Array, template_rows: tuple[int, ...], gain: Array, gain_bands: Array
-) -> Design:
-    """A design that holds only what no spectral parameter changes, and the held gains."""
-    dense, lines = np.flatnonzero(~is_line), np.flatnonzero(is_line)
-    unseen, nothing = response[:, lines].T == 0, np.zeros((0, 0))
-    return Design(
-        free=(*dense.tolist(), *lines.tolist()),
-        dense=tuple(dense.tolist()),
-        templates=template_rows,
-        response=nothing,
-        products=nothing,
-        template_response=nothing,
-        monopole=np.zeros(0),
-        gain=gain,
-        line_bands=np.ascontiguousarray(np.argsort(unseen, axis=1, kind="stable")),
-        line_counts=(~unseen).sum(axis=1),
-        gain_bands=gain_bands,
+class Layout:
+    """What no parameter changes in a design: which bands see each line, and which gains are free."""
+
+    def __init__(
+        self, is_seen: Array, is_line: Array, template_rows: tuple[int, ...], gain_bands: Array
+    ) -> None:
+        """`is_seen` is over (free component, band), and `is_line` over the free components."""
+        dense, lines = np.flatnonzero(~is_line), np.flatnonzero(is_line)
+        self._bands, self._order = is_seen.shape[1], np.append(dense, lines)
+        self._indices = tuple(self._order.tolist()), tuple(dense.tolist()), template_rows
+        self._pairs = np.tril_indices(len(dense))
+        line_bands = np.ascontiguousarray(np.argsort(~is_seen[lines], axis=1, kind="stable"))
+        self._lists = line_bands, is_seen[lines].sum(axis=1), gain_bands
+
+    def design(self, matrix: Array) -> Design:
+        """The kernels' view of a mixing matrix, which is over (component, band)."""
+        columns = matrix[:, : self._bands].T
+        response = np.ascontiguousarray(columns[:, self._order])
+        return Design(
+            *self._indices,
+            response,
+            np.ascontiguousarray(response[:, self._pairs[0]] * response[:, self._pairs[1]]),
+            columns[:, len(self._order) : -1].copy(),
+            columns[:, -1].copy(),
+            *self._lists,
+        )
+
+
+def unblock(blocks: Array, row: int) -> Array:
+    """The data (row 0) or weights (row 1) of some blocks, as float64 over (band, pixel)."""
+    return (
+        blocks[:, :, row].transpose(1, 0, 2).astype(float, order="C").reshape(blocks.shape[1], -1)
     )
 
 
-@kernel
-def scaled_design(
-    shape: Design, response: Array, templates: Array, gain: Array, monopole: Array
-) -> Design:
-    """The design for the first `len(gain)` bands, from responses at unit gain."""
-    bands, dense = len(gain), len(shape.dense)
-    scaled = np.empty((bands, len(shape.free)))
-    products = np.empty((bands, dense * (dense + 1) // 2))
-    scaled_templates = np.empty((bands, len(shape.templates)))
-    for band in range(bands):
-        for i in range(len(shape.free)):
-            scaled[band, i] = gain[band] * response[band, element(shape.free, i)]
-        for i in range(len(shape.templates)):
-            scaled_templates[band, i] = gain[band] * templates[band, i]
-        for i in range(dense):
-            for j in range(i + 1):
-                products[band, i * (i + 1) // 2 + j] = scaled[band, i] * scaled[band, j]
-    return Design(
-        shape.free,
-        shape.dense,
-        shape.templates,
-        scaled,
-        products,
-        scaled_templates,
-        monopole,
-        gain,
-        shape.line_bands,
-        shape.line_counts,
-        shape.gain_bands,
-    )
-
-
-class LinearModel(NamedTuple):
-    """The model at one set of spectral parameters, at unit gain."""
-
-    response: Array  # (band, free component)
-    template_response: Array
-    # By number of bands: the full-resolution ones, which come first, and all.
-    shapes: dict[int, Design]
-
-    def design(self, gain: Array, monopole: Array, bands: int | None = None) -> Design:
-        """The kernels' view, by default of the full-resolution bands."""
-        bands = bands or min(self.shapes)
-        arrays = self.response, self.template_response, gain[:bands].copy(), monopole[:bands].copy()
-        return scaled_design(self.shapes[bands], *arrays)
+def band_rows(pixels: Pixels, part: slice) -> tuple[Array, Array]:
+    """The data and weights of any range of pixels, each over (band, pixel)."""
+    size = pixels.blocks.shape[-1]
+    blocks = pixels.blocks[part.start // size : -(-part.stop // size)]
+    within = slice(part.start % size, part.start % size + part.stop - part.start)
+    return unblock(blocks, 0)[:, within], unblock(blocks, 1)[:, within]

@@ -6,9 +6,8 @@ term is a copy of each pixel with negative weights, so one pass over both gives 
 
 import numpy as np
 
-from dustsep.likelihood.compression import unblock
-from dustsep.likelihood.design import GAIN, MONOPOLE, REGION, SOLVABLE, Pixels, read_only
-from dustsep.likelihood.sky_model import SkyModel
+from dustsep.likelihood.design import GAIN, MONOPOLE, REGION, SOLVABLE, Pixels, read_only, unblock
+from dustsep.model.sky_model import SkyModel
 from dustsep.settings import Array
 from dustsep.sky.prepared import ResolutionGroup
 
@@ -16,7 +15,7 @@ from dustsep.sky.prepared import ResolutionGroup
 def low_pixels(
     low: ResolutionGroup, sky: SkyModel, flags: Array, monopole_mask: Array | None
 ) -> Pixels:
-    """A pixel is in a mask if most of its full-resolution pixels are."""
+    """The low-resolution sky. A pixel is in a mask if most of its full-resolution pixels are."""
     weight, count = unblock(low.blocks, 1), low.pixel_count
     usable = (weight[: sky.main_count] > 0).all(axis=0) & (weight[sky.main_count :] > 0).any(axis=0)
     usable &= np.isfinite(low.maps[list(sky.template_rows)]).all(axis=0)
@@ -26,24 +25,13 @@ def low_pixels(
         own[:count] |= np.uint8(bit) * (
             members if bit != MONOPOLE or monopole_mask is None else monopole_mask
         )
-    return Pixels(
-        low.blocks.astype(float), low.maps.astype(float), own * (usable & (own & SOLVABLE > 0))
-    )
+    return read_only(Pixels(low.blocks, low.maps, own * (usable & (own & SOLVABLE > 0))))
 
 
 def with_negative_copy(pixels: Pixels, main_count: int) -> Pixels:
+    """The pixels, and after them their first `main_count` bands again with negative weights."""
     copy = pixels.blocks.copy()
     copy[:, :main_count, 1] *= -1
     copy[:, main_count:, 1] = 0
-    return joined(pixels, pixels._replace(blocks=copy))
-
-
-def joined(first: Pixels, second: Pixels) -> Pixels:
-    """Two skies as one. The first may lack the second's last bands."""
-    lacking = second.blocks.shape[1] - first.blocks.shape[1]
-    blocks = np.concatenate(
-        [np.pad(first.blocks, ((0, 0), (0, lacking), (0, 0), (0, 0))), second.blocks]
-    )
-    return read_only(
-        Pixels(blocks, np.hstack([first.maps, second.maps]), np.append(first.flags, second.flags))
-    )
+    blocks = np.concatenate([pixels.blocks, copy])
+    return read_only(Pixels(blocks, np.tile(pixels.maps, 2), np.tile(pixels.flags, 2)))

@@ -34,6 +34,7 @@ from dustsep.settings import Array
 
 SLAB = 4096  # pixels in one partial sum; their amplitudes stay in the second-level cache
 OWN_MASKS = (REGION, MONOPOLE, GAIN)
+ONE_MASK = (REGION, REGION, REGION)
 _MAX_INFLATION = 1e13
 _TABLE_WIDTH = SLAB + WIDTH  # rows a power of two apart would evict each other
 
@@ -45,6 +46,7 @@ class Requests(NamedTuple):
     cells: Array  # (row, flag bits, pixels in a cell, offset in the output): sums over cells
 
     def cell_count(self, pixels: int) -> int:
+        """The length of the output that holds the sums over cells."""
         return int((pixels // self.cells[:, 2]).sum())
 
 
@@ -52,9 +54,11 @@ NO_REQUESTS = Requests(np.zeros((0, 3), np.int64), np.zeros((0, 4), np.int64))
 
 
 class PassSums(NamedTuple):
+    """What one read of the sky gives: χ², its gradient, and the sums that were requested."""
+
     chi2: float
     undetermined: int  # solvable pixels that this model cannot solve; counted with requests only
-    gradient: Array  # of χ²/2, in every band's monopole and then the fitted gains
+    gradient: Array  # of χ²/2, in every band's monopole and then the log of each fitted gain
     comparisons: Array
     cells: Array
 
@@ -84,7 +88,7 @@ def _add_gradient(
     gradient: Scratch,
 ) -> Lanes:
     """Add these pixels to the gradient, and return their χ²."""
-    bands, chi2 = len(design.gain), repeat(0.0)
+    bands, chi2 = len(design.monopole), repeat(0.0)
     counts = has_bits(pixels.flags, start, masks[1])
     for band in range(bands):
         difference = residual(design, solution, band)
@@ -147,16 +151,15 @@ def sweep(
     last_slab: int,
     partials: Array,
 ) -> None:
-    bands = len(design.gain)
+    """Fill a row of `partials` for each slab: χ², the unsolved pixels, the gradient, the sums."""
+    bands = len(design.monopole)
     size = bands + len(design.gain_bands)
     solution = new_solution(scratch(bands), scratch(bands))
     gradient = scratch(size)
     is_tabulating = len(requests.comparisons) + len(requests.cells) > 0
     table = np.empty((2 * len(design.free) * is_tabulating, _TABLE_WIDTH))
-    # A stand-in sky, which has no requests, may be one slab of any length.
-    span = SLAB if len(partials) > 1 else len(pixels.flags)
     for slab in range(first_slab, last_slab):
-        first, last = slab * span, min((slab + 1) * span, len(pixels.flags))
+        first, last = slab * SLAB, min((slab + 1) * SLAB, len(pixels.flags))
         chi2 = undetermined = repeat(0.0)
         for index in range(size):
             gradient[index] = repeat(0.0)
@@ -169,8 +172,6 @@ def sweep(
         out[0], out[1] = total(chi2), total(undetermined)
         for index in range(size):
             out[2 + index] = total(gradient[index])
-        for index, band in enumerate(design.gain_bands):
-            out[2 + bands + index] /= design.gain[band]
         for index, request in enumerate(requests.comparisons):
             _compare(pixels, table, first, last, request, out[2 + size + 6 * index :])
         for request in requests.cells:
@@ -186,7 +187,7 @@ def pixel_pass(
     requests: Requests = NO_REQUESTS,
 ) -> PassSums:
     """One read of the sky. `masks` are the flag bits for χ², the monopoles and the gains."""
-    bands, count = len(design.gain), len(pixels.flags)
+    bands, count = len(design.monopole), len(pixels.flags)
     end = 2 + bands + len(design.gain_bands)
     cells = np.zeros(requests.cell_count(count) if len(requests.cells) else 0)
     sums = team.total(

@@ -1,4 +1,12 @@
-"""The weighted least-squares solve for one group of pixels, which every pixel kernel inlines."""
+"""Solve for the amplitudes in `WIDTH` pixels at once, by weighted least squares.
+
+Every pixel kernel inlines these functions. In each pixel the model is d = A a + F t + m, where d
+holds the bands' data, a the free amplitudes, t the templates' values and m the monopoles. The
+responses A and F include the gains. With the inverse variances W, the best amplitudes are a = N⁻¹
+AᵀW (d - F t - m), where N = AᵀWA is the normal matrix.
+
+"Dense" components are seen by most bands, and "lines", such as CO, by only a few.
+"""
 
 from typing import NamedTuple
 
@@ -23,7 +31,7 @@ _CACHE_LINE = 16  # float32 values
 
 
 class Solution(NamedTuple):
-    """Working room for `solve`, and its results."""
+    """This holds the working room of `solve` and its results, with one pixel in each lane."""
 
     weight: Scratch  # per band
     cleaned: Scratch  # per band: data less monopole, templates and, once solved, lines
@@ -36,7 +44,7 @@ class Solution(NamedTuple):
 
 @inline
 def _add_dense(pixels: Pixels, design: Design, start: int, into: Solution) -> None:
-    """Clean the data, and fill the dense components' part of the normal equations."""
+    """Subtract the monopoles and templates, and fill the normal equations' dense part."""
     _, bands, _, block = pixels.blocks.shape
     dense = len(design.dense)
     pairs = dense * (dense + 1) // 2
@@ -106,7 +114,7 @@ def _factorise(size: int, normal: Scratch, factor: Scratch) -> None:
 
 @unrolled
 def substitute(size: int, factor: Scratch, right: Scratch, result: Scratch) -> None:
-    """result = N⁻¹ right."""
+    """Set `result` to N⁻¹ `right`, by forward and back substitution in N = L D Lᵀ."""
     work = [right[i] for i in range(size)]
     for j in range(size):
         for i in range(j + 1, size):
@@ -120,7 +128,7 @@ def substitute(size: int, factor: Scratch, right: Scratch, result: Scratch) -> N
 
 @unrolled
 def variances(size: int, factor: Scratch, result: Scratch) -> None:
-    """result = the diagonal of N⁻¹."""
+    """Set `result` to the diagonal of N⁻¹, which is the noise variance of each amplitude."""
     for j in range(size):
         column: dict[int, Lanes] = {}  # of -L⁻¹, below the diagonal
         diagonal = factor[ROW * j + j]
@@ -135,7 +143,7 @@ def variances(size: int, factor: Scratch, result: Scratch) -> None:
 
 @inline
 def new_solution(weight: Scratch, cleaned: Scratch) -> Solution:
-    """Working room, around two scratches that hold a value for each band."""
+    """Return an unfilled `Solution`. `weight` and `cleaned` each need room for every band."""
     templates = scratch(MAX_TEMPLATES)
     normal = scratch(SQUARE)
     factor = scratch(SQUARE)
@@ -144,7 +152,7 @@ def new_solution(weight: Scratch, cleaned: Scratch) -> Solution:
 
 @inline
 def solve(pixels: Pixels, design: Design, start: int, into: Solution) -> None:
-    """Find the best amplitudes of pixels `start` to `start + WIDTH`."""
+    """Find the best amplitudes of the `WIDTH` pixels from `start`, and put them in `into`."""
     dense = len(design.dense)
     for i in range(len(design.templates)):
         first = element(design.templates, i) * pixels.maps.shape[1] + start
@@ -161,7 +169,7 @@ def solve(pixels: Pixels, design: Design, start: int, into: Solution) -> None:
 
 @inline
 def residual(design: Design, solution: Solution, band: int) -> Lanes:
-    """Data less model in one band."""
+    """Return the data less the model in one band, d - A a - F t - m, in the band's unit."""
     value = solution.cleaned[band]
     for i in range(len(design.dense)):
         value -= solution.amplitude[i] * design.response[band, i]
@@ -170,7 +178,7 @@ def residual(design: Design, solution: Solution, band: int) -> Lanes:
 
 @inline
 def signal(design: Design, solution: Solution, band: int) -> Lanes:
-    """The model in one band, with its gain and without its monopole."""
+    """Return the model A a + F t in one band, which includes its gain but not its monopole."""
     value = repeat(0.0)
     for i in range(len(design.free)):
         value += solution.amplitude[i] * design.response[band, i]
@@ -181,34 +189,13 @@ def signal(design: Design, solution: Solution, band: int) -> Lanes:
 
 @inline
 def is_determined(design: Design, solution: Solution, variance: Scratch, limit: float) -> Lanes:
-    """Whether fitting the other components inflates no variance by more than `limit`."""
+    """Return, for each lane, whether the data tell the components apart.
+
+    Fitting the other components inflates the variance of amplitude i by the factor (N⁻¹)ᵢᵢ Nᵢᵢ. A
+    pixel passes if the sum of these factors is below `limit`. `variance` is the diagonal of N⁻¹.
+    """
     inflation = repeat(0.0)
     for i in range(len(design.free)):
         ratio = variance[i] * solution.normal[ROW * i + i]
         inflation += where(ratio > 0.5, ratio, limit)  # below 1 only by rounding, or NaN
     return inflation < limit
-
-
-@inline
-def sensitivities(design: Design, solution: Solution, into: Scratch, coupling: Scratch) -> None:
-    """For each monopole and then each fitted gain, put -∂a/∂θ in a row of `into`.
-
-    `coupling` gets the factor c in ∂²(χ²/2)/∂a∂θ = c A_b, where b is the parameter's band.
-    """
-    bands, free = len(design.gain), len(design.free)
-    right, result = scratch(ROW), scratch(ROW)
-    for band in range(bands):
-        coupling[band] = solution.weight[band]
-        for i in range(free):
-            right[i] = solution.weight[band] * design.response[band, i]
-        substitute(design.free, solution.factor, right, result)
-        for i in range(free):
-            into[free * band + i] = result[i]
-    for index in range(len(design.gain_bands)):
-        band = design.gain_bands[index]
-        lever = (signal(design, solution, band) - residual(design, solution, band)) / design.gain[
-            band
-        ]
-        coupling[bands + index] = lever * solution.weight[band]
-        for i in range(free):
-            into[free * (bands + index) + i] = lever * into[free * band + i]

@@ -1,14 +1,35 @@
-"""The mixing matrix: what each band reads for one unit of each component."""
+"""What each band reads for one unit of each component, as stated or with its frequencies shifted."""
 
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.polynomial import chebyshev
 
-from dustsep.model.laws import Law, Line, Tabulated
-from dustsep.physics.bands import Band
+from dustsep.model.laws import Law, Line
+from dustsep.physics.bands import MAX_SHIFT, Band
 from dustsep.physics.emission import MICRO, modified_blackbody
 from dustsep.settings import Array
+
+# A response is a polynomial in the shift through these values. That is good to 1e-9 below 1 THz.
+_SHIFT_NODES = chebyshev.chebpts1(7)
+_TO_SERIES = np.linalg.inv(chebyshev.chebvander(_SHIFT_NODES, len(_SHIFT_NODES) - 1))
+_TO_SLOPE_SERIES = chebyshev.chebder(_TO_SERIES) / MAX_SHIFT
+
+
+class _Quadrature(NamedTuple):
+    nodes: Array  # in GHz
+    weights: Any  # sparse, over (band, node)
+
+
+def _shared(quadratures: Sequence[tuple[Array, Array]]) -> _Quadrature:
+    from scipy.sparse import csr_array
+
+    ghz, weights = map(np.concatenate, zip(*quadratures, strict=True))
+    nodes, columns = np.unique(ghz, return_inverse=True)
+    rows = np.repeat(np.arange(len(quadratures)), [len(each) for each, _ in quadratures])
+    return _Quadrature(nodes, csr_array((weights, (rows, columns))))
 
 
 class Instrument:
@@ -16,39 +37,61 @@ class Instrument:
 
     def __init__(self, bands: Sequence[Band]) -> None:
         self.bands = tuple(bands)
-        self.nodes = np.unique(np.concatenate([band.quadrature[0] for band in bands]))
-        self.weights = np.zeros((len(bands), len(self.nodes)))
-        for row, band in zip(self.weights, bands, strict=True):
-            nodes, weights = band.quadrature
-            row[np.searchsorted(self.nodes, nodes)] = weights
-        # Along a scan, most components stay as they are.
-        self.column = lru_cache(maxsize=256)(self._column)
 
-    def __reduce__(self) -> tuple[type["Instrument"], tuple[tuple[Band, ...]]]:
-        return Instrument, (self.bands,)
+    @cached_property
+    def short(self) -> _Quadrature:
+        """The few nodes that serve a smooth spectrum."""
+        return _shared([band.quadrature for band in self.bands])
 
-    def _column(self, name: str, law: Law) -> Array:
+    @cached_property
+    def _full(self) -> _Quadrature:
+        return _shared([band.full_quadrature for band in self.bands])
+
+    def read(self, spectra: Callable[[Array], Array], *, is_smooth: bool = True) -> Array:
+        """The bands' readings, over (..., band), of spectra in K_RJ over (..., frequency)."""
+        nodes, weights = self.short if is_smooth else self._full
+        values = spectra(nodes)
+        return (weights @ values.reshape(-1, len(nodes)).T).T.reshape(*values.shape[:-1], -1)
+
+    def column(self, name: str, law: Law) -> Array:
+        """Each band's reading for one unit of a component's amplitude, without its scale."""
         if isinstance(law, Line):
-            column = np.array([band.line_response(name, law.frequency_ghz) for band in self.bands])
-        elif isinstance(law, Tabulated):  # it has corners, which the short quadrature would miss
-            column = np.array([band.response(law.spectrum) for band in self.bands])
-        else:
-            column = self.weights @ law.spectrum(self.nodes)
-        return column * law.scale
+            return np.array([band.line_response(name, law.frequency_ghz) for band in self.bands])
+        return self.read(law.spectrum, is_smooth=law.is_smooth)
 
     def mixing_matrix(self, components: Mapping[str, Law]) -> Array:
         """(band, component), in each band's unit, at unit gain, with templates' scales applied."""
         matrix = np.empty((len(self.bands), len(components)))
         for index, (name, law) in enumerate(components.items()):
-            matrix[:, index] = self.column(name, law)
+            matrix[:, index] = self.column(name, law) * law.scale
         return matrix
 
     def dust_responses(
         self, temperatures: Array, betas: Array, reference_ghz: float = 545.0
     ) -> Array:
-        """(band, T, β) for 1 µK_RJ of a modified blackbody."""
-        thermal = MICRO * modified_blackbody(self.nodes, temperatures[:, None], 0.0, reference_ghz)
-        powers = (self.nodes[:, None] / reference_ghz) ** betas
+        """The readings of 1 µK_RJ of a modified blackbody, over (band, T, β)."""
+        nodes, weights = self.short
+        thermal = MICRO * modified_blackbody(nodes, temperatures[:, None], 0.0, reference_ghz)
+        powers = (nodes[:, None] / reference_ghz) ** betas
         return np.array(
-            [(thermal[:, row != 0] * row[row != 0]) @ powers[row != 0] for row in self.weights]
+            [(thermal[:, row != 0] * row[row != 0]) @ powers[row != 0] for row in weights.toarray()]
         )
+
+
+class ShiftableInstrument(Instrument):
+    """Copies of every band at a few shifts, between which any other shift is interpolated."""
+
+    def __init__(self, bands: Sequence[Band]) -> None:
+        super().__init__([b.shifted(MAX_SHIFT * node) for b in bands for node in _SHIFT_NODES])
+        self._count = len(bands)
+
+    @staticmethod
+    def interpolators(shifts: Array) -> Array:
+        """Weights of the copies, over (point, band, copy, 2): for a reading, and for its slope."""
+        terms = chebyshev.chebvander(shifts / MAX_SHIFT, len(_SHIFT_NODES) - 1)
+        return np.stack([terms @ _TO_SERIES, terms[..., :-1] @ _TO_SLOPE_SERIES], axis=-1)
+
+    def interpolate(self, readings: Array, interpolators: Array) -> Array:
+        """From the copies' readings over (point, row, copy of a band) to (2, point, row, band)."""
+        by_band = readings.reshape(*readings.shape[:2], self._count, -1).swapaxes(1, 2)
+        return (by_band @ interpolators).transpose(3, 0, 2, 1)

@@ -1,1 +1,1 @@
-"""Units, bandpasses, emission laws and the mixing matrix."""
+"""Define physical constants, brightness units, bandpasses and the formulas of emission."""

@@ -1,7 +1,7 @@
 """What a band sees: bandpass integrals, unit conversions and colour corrections."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -12,9 +12,11 @@ from dustsep.errors import UserError
 from dustsep.physics.constants import BOLTZMANN, LIGHT_SPEED
 from dustsep.physics.emission import cmb_to_rj, modified_blackbody
 from dustsep.physics.units import MJY_PER_SR, Unit, parse_unit
-from dustsep.settings import Array
+from dustsep.settings import Array, Prior
 
 Convention = Literal["intensity", "rayleigh_jeans", "photon"]
+
+MAX_SHIFT = 0.05  # of a band's frequency
 
 _CONVENTION_POWER = {"intensity": 0, "rayleigh_jeans": -2, "photon": -1}
 _MJY_PER_K_RJ_AT_1_GHZ = 2 * BOLTZMANN * 1e18 / LIGHT_SPEED**2 * 1e20
@@ -54,6 +56,10 @@ class Bandpass:
             raise UserError("the bandpass transmits nothing. It needs two or more rows.")
         return cls(ghz, transmission)
 
+    def at(self, ghz: Array | float) -> Array:
+        """The transmission, interpolated linearly between the samples and zero beyond them."""
+        return np.asarray(np.interp(ghz, self.ghz, self.transmission, left=0, right=0))
+
     @cached_property
     def weights(self) -> Array:
         """∫τ f dν = weights · f(ghz), by trapezoids."""
@@ -81,19 +87,36 @@ class Bandpass:
 
 @dataclass(frozen=True, eq=False)
 class Band:
-    """One detector or channel. Without a bandpass it sees its nominal frequency alone."""
+    """One detector or channel. Without a bandpass it sees its nominal frequency alone.
+
+    A `gain` or `monopole` of None is fitted, the gain under `gain_prior`. `shift` is the fraction
+    by which the true frequencies lie above the stated ones. A number holds it and a prior fits it.
+    With None, it is fitted if the band has a bandpass and the data ask for that.
+    """
 
     name: str
     frequency_ghz: float
     unit: Unit = MJY_PER_SR
     bandpass: Bandpass | None = None
-    gain: float | None = 1.0  # None: fitted
-    monopole: float | None = None  # None: fitted
+    gain: float | None = 1.0
+    monopole: float | None = None
     line_responses: Mapping[str, float] = field(default_factory=dict)
+    gain_prior: Prior | None = None
+    shift: float | Prior | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.unit, str):  # as a caller may well give it
             object.__setattr__(self, "unit", parse_unit(self.unit))
+
+    def shifted(self, fraction: float) -> "Band":
+        """The band with every frequency that it sees raised by `fraction`.
+
+        Its calibration follows, so a band in K_CMB still reads the CMB correctly.
+        """
+        if self.bandpass is None:
+            return replace(self, frequency_ghz=self.frequency_ghz * (1 + fraction))
+        moved = Bandpass(self.bandpass.ghz * (1 + fraction), self.bandpass.transmission)
+        return replace(self, bandpass=moved)
 
     @property
     def _samples(self) -> tuple[Array, Array]:
@@ -115,6 +138,10 @@ class Band:
             raise UserError(f"band {self.name} sees no CMB, so {unit.name} has no meaning in it.")
         return power
 
+    @cached_property
+    def _own_power(self) -> float:
+        return self._power_of(self.unit)
+
     def conversion(self, source: Unit | str, target: Unit | str) -> float:
         """The factor that takes this band's map from one unit to another."""
         source, target = (parse_unit(u) if isinstance(u, str) else u for u in (source, target))
@@ -133,15 +160,20 @@ class Band:
     @cached_property
     def quadrature(self) -> tuple[Array, Array]:
         """Nodes and weights such that the band reads weights · K_RJ(nodes), in its own unit."""
-        nodes, weights = self.bandpass.quadrature if self.bandpass else self._samples
-        return nodes, weights * _MJY_PER_K_RJ_AT_1_GHZ * nodes**2 / self._power_of(self.unit)
+        return self._in_own_unit(*self.bandpass.quadrature if self.bandpass else self._samples)
+
+    @cached_property
+    def full_quadrature(self) -> tuple[Array, Array]:
+        """As `quadrature`, at every sample of the bandpass, for a spectrum that has corners."""
+        return self._in_own_unit(*self._samples)
+
+    def _in_own_unit(self, nodes: Array, weights: Array) -> tuple[Array, Array]:
+        return nodes, weights * _MJY_PER_K_RJ_AT_1_GHZ * nodes**2 / self._own_power
 
     def response(self, spectrum: Callable[[Array], Array]) -> float:
         """What the band reads for a spectrum in K_RJ, by every sample of its bandpass."""
-        ghz, weights = self._samples
-        return float(weights @ (_MJY_PER_K_RJ_AT_1_GHZ * ghz**2 * spectrum(ghz))) / self._power_of(
-            self.unit
-        )
+        ghz, weights = self.full_quadrature
+        return float(weights @ spectrum(ghz))
 
     def line_response(self, name: str, ghz: float) -> float:
         """What the band reads for a line of 1 K km/s."""
@@ -149,8 +181,9 @@ class Band:
             return self.line_responses[name]
         if self.bandpass is None:
             return 0.0
-        passed = np.interp(ghz, self.bandpass.ghz, self.bandpass.transmission, left=0, right=0)
+        return float(self.bandpass.at(ghz)) * self.line_scale(ghz)
+
+    def line_scale(self, ghz: float) -> float:
+        """What the band reads for a line of 1 K km/s, for each unit of transmission there."""
         width_ghz = ghz * 1e3 / LIGHT_SPEED
-        return float(
-            passed * _MJY_PER_K_RJ_AT_1_GHZ * ghz**2 * width_ghz / self._power_of(self.unit)
-        )
+        return _MJY_PER_K_RJ_AT_1_GHZ * ghz**2 * width_ghz / self._own_power

@@ -1,4 +1,4 @@
-"""Brightness units, as FITS headers and people spell them."""
+"""Read brightness units, as FITS headers and people spell them."""
 
 import re
 from dataclasses import dataclass
@@ -18,7 +18,10 @@ _ADVICE = "Give `unit` as one of K_CMB, uK_CMB, mK_RJ, MJy/sr or the like."
 
 @dataclass(frozen=True)
 class Unit:
-    """`scale` times K_CMB, K_RJ or MJy/sr."""
+    """A brightness unit is `scale` times its `kind`, which is K_CMB, K_RJ or MJy/sr.
+
+    `name` is its standard spelling. For example, uK_CMB has the kind K_CMB and the scale 1e-6.
+    """
 
     kind: UnitKind
     scale: float
@@ -26,7 +29,11 @@ class Unit:
 
 
 def parse_unit_power(text: str) -> tuple[Unit, int]:
-    """Read a unit that may be squared or inverted, as in a noise column."""
+    """Read a unit that may be squared or inverted, as in a noise column, and return its power too.
+
+    For example, "K_CMB^2" gives the unit K_CMB and the power 2. An unknown unit raises `UserError`,
+    and so does an ambiguous one such as "K".
+    """
     compact = re.sub(r"[\s_.,(){}\[\]$\\]", "", text.replace("²", "^2"))
     # In "MJy^2/sr^2" each factor carries the power.
     compact = re.sub(r"(?i)jy(?:\^|\*\*)?2(?:/sr(?:\^|\*\*)?2|sr\^?-2)$", "Jy/sr^2", compact)
@@ -47,7 +54,7 @@ def parse_unit_power(text: str) -> tuple[Unit, int]:
 
 
 def parse_unit(text: str) -> Unit:
-    """Read a brightness unit."""
+    """Read a map's brightness unit, such as "uK_CMB" or "MJy/sr", and refuse any power of one."""
     unit, power = parse_unit_power(text)
     if power != 1:
         raise UserError(f"the unit {text!r} belongs to a noise column, not a map. Check `column`.")

@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from dustsep.inference.problem import Problem
-from dustsep.likelihood.compression import band_rows
-from dustsep.likelihood.design import Design
-from dustsep.model.laws import Dust, Law
-from dustsep.products.maps import coarse_maps, emission
+from dustsep.likelihood.design import band_rows
+from dustsep.model.laws import Law
+from dustsep.model.parameters import with_parameters
+from dustsep.products.maps import coarse_maps, emission, sources_of, template_maps
 from dustsep.settings import Array
 from dustsep.sky import sphere
 
@@ -20,14 +20,15 @@ _SHARE_GHZ = 545.0
 class CleanedSky:
     """The dust at one point of a grid."""
 
-    def __init__(self, problem: Problem, laws: dict[str, Law], design: Design) -> None:
-        self.problem, self.laws, self.design = problem, laws, design
+    def __init__(self, problem: Problem, vector: Array) -> None:
+        self.problem, self.vector, sky = problem, vector, problem.sky
+        self.laws = with_parameters(sky.components, sky.parameters.named(vector))
+        self.matrix = sky.matrix(vector)[:, : sky.main_count]
 
     @cached_property
     def amplitude(self) -> Array:
-        return np.concatenate(
-            list(coarse_maps(self.problem, self.design, self.problem.group.nside)), axis=1
-        )
+        """The free components' maps, over (component, pixel)."""
+        return np.hstack(list(coarse_maps(self.problem, self.vector, self.problem.group.nside)))
 
     def __call__(self, factors: Array) -> tuple[Array, Array]:
         """Σ factor × (band less all but dust) / gain, and its variance.
@@ -35,19 +36,21 @@ class CleanedSky:
         What is taken off was fitted to the same noise. With u the factors, f = Aᵀu, and v the part
         of f that is not dust, the variance is uᵀW⁻¹u + vᵀN⁻¹(v - 2f).
         """
-        problem, design = self.problem, self.design
-        response = design.response[:, np.argsort(design.free)]
+        problem, sky = self.problem, self.problem.sky
+        response, gain = self.matrix[: len(sky.free)].T, self.vector[sky.parameters.gain]
         members = np.flatnonzero(factors)
-        scaled = (factors / design.gain)[members]
+        scaled = factors[members] / gain[members]
         whole = scaled @ response[members]
-        removed = whole * [not isinstance(self.laws[name], Dust) for name in problem.sky.free]
+        removed = whole * ~sky.is_dust[: len(sky.free)]
         products = (response[:, :, None] * response[:, None, :]).reshape(len(response), -1)
         values, variance = np.full((2, problem.group.pixel_count), np.nan)
 
         def clean(part: slice) -> None:
             data, weight = band_rows(problem.pixels, part)
             good = (problem.pixels.flags[part] > 0) & (weight[members] > 0).all(axis=0)
-            other = emission(problem, design, self.amplitude[:, part], part)[1]
+            other = emission(
+                sky, self.matrix, sources_of(sky, problem.pixels, self.amplitude[:, part], part)
+            )[1]
             normal = (weight.T[good] @ products).reshape(good.sum(), len(whole), len(whole))
             values[part][good] = (scaled @ (data - other)[members])[good]
             variance[part][good] = scaled**2 @ (1 / weight[members][:, good])
@@ -60,10 +63,7 @@ class CleanedSky:
         """One component's part in all the dust at 545 GHz."""
         sky, group = self.problem.sky, self.problem.group
         maps = dict(zip(sky.free, self.amplitude, strict=True))
-        for name, row, factor in zip(
-            sky.templated, sky.template_rows, sky.template_factors, strict=True
-        ):
-            maps[name] = group.maps[row, : group.pixel_count] * (factor * self.laws[name].scale)
+        maps |= template_maps(self.problem, self.vector, slice(group.pixel_count))
         return dust_shares(self.laws, maps)[component]
 
 
@@ -72,7 +72,7 @@ def dust_shares(laws: Mapping[str, Law], maps: Mapping[str, Array]) -> dict[str,
     dust = {
         name: maps[name] * law.spectrum(np.array([_SHARE_GHZ]))
         for name, law in laws.items()
-        if isinstance(law, Dust)
+        if law.is_dust
     }
     whole = np.sum(list(dust.values()), axis=0)
     return {name: values / np.where(whole > 0, whole, np.nan) for name, values in dust.items()}

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dustsep.inference.gibbs import Posterior
+from dustsep.inference.errors import Errors
 from dustsep.inference.problem import Problem
 from dustsep.likelihood.amplitudes import amplitudes
-from dustsep.likelihood.compression import band_rows
-from dustsep.likelihood.design import REGION, Design, Pixels
-from dustsep.model.laws import Dust
+from dustsep.likelihood.design import REGION, Pixels, band_rows
+from dustsep.model.laws import QUADRUPOLE, SCALE
+from dustsep.model.sky_model import SkyModel
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.sky import sphere
@@ -40,38 +40,38 @@ def _joined(problem: Problem, part: slice, pieces: list[Array]) -> Array:
     return np.where(problem.pixels.flags[part] > 0, values, np.nan)
 
 
-def emission(
-    problem: Problem, design: Design, amplitude: Array, part: slice, pixels: Pixels | None = None
-) -> tuple[Array, Array]:
+def sources_of(sky: SkyModel, pixels: Pixels, amplitude: Array, part: slice) -> Array:
+    """What the mixing matrix multiplies in some pixels: the amplitudes, the templates and 1."""
+    return np.vstack(
+        [amplitude, pixels.maps[list(sky.template_rows), part], np.ones(amplitude.shape[1])]
+    )
+
+
+def emission(sky: SkyModel, matrix: Array, sources: Array) -> tuple[Array, Array]:
     """The model's dust, and all else with the monopoles, over (band, pixel) with gains applied."""
-    sky = problem.sky
-    maps = np.vstack([amplitude, (pixels or problem.pixels).maps[list(design.templates), part]])
-    response = np.hstack([design.response[:, np.argsort(design.free)], design.template_response])
-    is_dust = np.array([isinstance(sky.components[n], Dust) for n in sky.free + sky.templated])
-    other = response[:, ~is_dust] @ maps[~is_dust] + design.monopole[:, None]
-    return response[:, is_dust] @ maps[is_dust], other
+    is_dust = np.append(sky.is_dust, False)
+    return matrix[is_dust].T @ sources[is_dust], matrix[~is_dust].T @ sources[~is_dust]
 
 
-def _amplitude_and_variance(
-    problem: Problem, posterior: Posterior, design: Design, part: slice
-) -> tuple[Array, Array]:
-    if not posterior.variations:
-        spread = np.ascontiguousarray(posterior.spread[:, problem.sky.main_places])
-        return amplitudes(problem.pixels, design, part, spread=spread)
-    amplitude, variance = amplitudes(problem.pixels, design, part)
-    for _, drawn in posterior.variations:
-        variance += (amplitudes(problem.pixels, drawn, part)[0] - amplitude) ** 2 / len(
-            posterior.variations
-        )
-    return amplitude, variance
+def template_maps(problem: Problem, vector: Array, part: slice) -> dict[str, Array]:
+    """Each of the user's templates, times the entry of a vector that is in the place of its scale."""
+    values = problem.sky.parameters.named(vector)
+    return {
+        name: problem.group.maps[template.row, part] * (template.factor * values[f"{name}_{SCALE}"])
+        for name, template in problem.sky.templates.items()
+        if name != QUADRUPOLE
+    }
 
 
 def _best_piece(
-    problem: Problem, posterior: Posterior, design: Design, part: slice, children: int
+    problem: Problem, matrix: Array, errors: Errors, part: slice, children: int
 ) -> MapPiece:
-    amplitude, variance = _amplitude_and_variance(problem, posterior, design, part)
+    amplitude, variance = amplitudes(problem.pixels, problem.exact.design(matrix), part)
     data, weight = band_rows(problem.pixels, part)
-    dust, other = emission(problem, design, amplitude, part)
+    sources = sources_of(problem.sky, problem.pixels, amplitude, part)
+    variance *= errors.misfit.noise_factor
+    variance += np.maximum(np.einsum("kip,ip->kp", errors.map_covariance @ sources, sources), 0)
+    dust, other = emission(problem.sky, matrix, sources)
     cleaned = data - other
     residual = cleaned - dust
     chi2 = np.einsum("bp,bp,bp->p", weight, residual, residual)
@@ -94,12 +94,17 @@ def _best_piece(
     return MapPiece(amplitude, np.sqrt(variance), chi2, np.array(sums), coarse)
 
 
-def best_maps(problem: Problem, posterior: Posterior, part: slice, coarse_nside: int) -> MapPiece:
-    """Best-fit amplitudes, their rms with that of the gains and monopoles, χ², and residuals."""
-    design, children = posterior.design, (problem.group.nside // coarse_nside) ** 2
+def best_maps(
+    problem: Problem, vector: Array, errors: Errors, part: slice, coarse_nside: int
+) -> MapPiece:
+    """Best-fit amplitudes, their rms with every error included, χ², and residuals."""
+    matrix, children = (
+        problem.sky.matrix(vector)[:, : problem.sky.main_count],
+        (problem.group.nside // coarse_nside) ** 2,
+    )
     spans = _pieces(part, children)
     pieces = problem.team.map(
-        lambda span: _best_piece(problem, posterior, design, span, children), spans
+        lambda span: _best_piece(problem, matrix, errors, span, children), spans
     )
     amplitude, rms, chi2 = (_joined(problem, part, [p[i] for p in pieces]) for i in range(3))
     coarse = np.concatenate([piece.coarse for piece in pieces], axis=-1)[
@@ -117,12 +122,9 @@ def efficiency(band_sums: Array) -> Array:
         return np.asarray(1 - (n * rr - r * r) / (n * ss - s * s))
 
 
-def drawn_maps(problem: Problem, posterior: Posterior, part: slice, seed: int, draw: int) -> Array:
-    """Amplitudes drawn given one of the draws of the gains and monopoles."""
-    chains, length, _ = posterior.draws.shape
-    design = posterior.calibrator.design(posterior.draws[draw % chains, draw // chains % length])
-    if posterior.variations:
-        design = posterior.variations[draw % len(posterior.variations)][1]
+def drawn_maps(problem: Problem, vector: Array, part: slice, seed: int, draw: int) -> Array:
+    """Amplitudes drawn given one vector of parameters, over (component, pixel)."""
+    design = problem.exact.design(problem.sky.matrix(vector))
 
     def piece(span: slice) -> Array:
         random = stream(seed, "amplitudes", draw, span.start)
@@ -131,9 +133,12 @@ def drawn_maps(problem: Problem, posterior: Posterior, part: slice, seed: int, d
     return _joined(problem, part, problem.team.map(piece, _pieces(part)))
 
 
-def coarse_maps(problem: Problem, design: Design, nside: int) -> Iterator[Array]:
+def coarse_maps(problem: Problem, vector: Array, nside: int) -> Iterator[Array]:
     """Best-fit amplitudes averaged down to `nside`, in order of pixel."""
-    children = (problem.group.nside // nside) ** 2
+    design, children = (
+        problem.exact.design(problem.sky.matrix(vector)),
+        (problem.group.nside // nside) ** 2,
+    )
     for part in sphere.chunks(problem.group.pixel_count, max(sphere.CHUNK, children)):
         pieces = problem.team.map(
             lambda span: amplitudes(problem.pixels, design, span)[0], _pieces(part)

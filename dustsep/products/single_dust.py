@@ -1,6 +1,7 @@
-"""§8 of the hot/cold paper: one modified blackbody, (amplitude, T, β), fitted in each pixel.
+"""Fit one modified blackbody (amplitude, T, β) in each pixel, as in §8 of the hot/cold paper.
 
 The log of each band's response is a Chebyshev series in 1/T and β, so the kernel needs no bandpass.
+The series' variables u and v are 1/T and β, each mapped onto [-1, 1].
 """
 
 from typing import NamedTuple
@@ -25,9 +26,13 @@ _PIECE = 1 << 12
 
 
 class SingleDust(NamedTuple):
-    """Over pixels. NaN where fewer than three frequencies are present, or the best fit is at a limit."""
+    """This holds the best modified blackbody, its 1σ errors and its χ², each of shape (pixel,).
 
-    amplitude: Array  # µK_RJ at the reference
+    `T` is in K, and `amplitude` is in µK_RJ at 545 GHz. All are NaN where fewer than three
+    frequencies are present, or where the best fit is at a limit of `T_RANGE` or `BETA_RANGE`.
+    """
+
+    amplitude: Array  # µK_RJ at REFERENCE_GHZ
     T: Array
     beta: Array
     amplitude_rms: Array
@@ -58,7 +63,12 @@ def _sums(
     work: Scratch,
     out: Scratch,
 ) -> None:
-    """At (u, v): the amplitude, χ², the Gauss-Newton system without the amplitude, and its part."""
+    """Evaluate the fit at (u, v) with the amplitude at its best, and put 12 values in `out`.
+
+    They are u, v, the amplitude and χ²; the Gauss-Newton matrix (uu, uv, vv) and right side (u, v)
+    with the amplitude eliminated; and the amplitude's own part, which is its inverse variance at
+    fixed (u, v) and the weighted mean slopes of the log response in u and v.
+    """
     us = scratch(_T_TERMS)
     u_slopes = scratch(_T_TERMS)
     vs = scratch(_BETA_TERMS)
@@ -140,7 +150,11 @@ def _across(ends: tuple[float, float], x: Array) -> Array:
 def fit_single_dust(
     instrument: Instrument, data: Array, variance: Array, team: Team = SERIAL
 ) -> SingleDust:
-    """`data` and `variance` are (band, pixel), in each band's unit at unit gain, NaN where missing."""
+    """Fit the amplitude, T and β of one modified blackbody in each pixel, by least squares.
+
+    `data` and `variance` have shape (band, pixel), and are NaN where missing. They are in each
+    band's unit and its square, at unit gain.
+    """
     inverse_range = (1 / T_RANGE[0], 1 / T_RANGE[1])
     u_nodes = chebyshev.chebpts1(_T_TERMS)
     v_nodes = chebyshev.chebpts1(_BETA_TERMS)

@@ -1,4 +1,4 @@
-"""Trace and corner plots of draws over (chain, draw)."""
+"""Draw trace and corner plots of Markov chains."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ _BINS = 24
 
 
 def _range_labels(values: Array) -> tuple[list[float], list[str]]:
-    """Two ticks, with as many digits as tell them apart."""
+    """Return ticks at the 10th and 90th percentiles, and labels with enough digits to differ."""
     low, high = np.percentile(values, [10, 90])
     digits = int(
         np.clip(np.log10(max(abs(low), abs(high), 1e-300) / max(high - low, 1e-300)) + 2.3, 2, 9)
@@ -22,6 +22,10 @@ def _range_labels(values: Array) -> tuple[list[float], list[str]]:
 
 
 def trace_figure(draws: Mapping[str, Array]) -> Figure:
+    """Plot each parameter against the draw's number, with one line for each chain.
+
+    `draws` maps each parameter's label to an array of shape (chain, draw). Long chains are thinned.
+    """
     height = 0.62 * len(draws) + 0.55
     figure = Figure((5.4, height))
     for row, (name, values) in enumerate(reversed(list(draws.items()))):
@@ -35,7 +39,11 @@ def trace_figure(draws: Mapping[str, Array]) -> Figure:
 
 
 def corner_figure(draws: Mapping[str, Array]) -> Figure:
-    """All panels are tiles of one image: an axes for each would take seconds."""
+    """Plot the posterior's histogram for each parameter and for each pair of parameters.
+
+    `draws` maps each parameter's label to an array of shape (chain, draw). All panels are tiles of
+    one image, because separate axes for each would take seconds to draw.
+    """
     names, count, tile = list(draws), len(draws), _BINS + 2
     flat = [values.ravel() for values in draws.values()]
     limits = [

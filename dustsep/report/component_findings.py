@@ -19,6 +19,11 @@ def scans_in(tree: DataTree) -> dict[str, Dataset]:
     return {name: stored[name].to_dataset() for name in names if "done" in stored[name]}
 
 
+def grid_best(tree: DataTree) -> DataTree:
+    """The node of the best scanned point. In results from before 0.3.0, that is `/best`."""
+    return tree.children.get("grid_best", tree.children.get("best", tree))
+
+
 def _range_text(status: str, low: float, high: float) -> str:
     span = f"{low:.5g} to {high:.5g}"
     return {
@@ -29,43 +34,65 @@ def _range_text(status: str, low: float, high: float) -> str:
     }[status]
 
 
+def _quoted(value: float, error: float, limit: float) -> str:
+    if np.isnan(limit):
+        return with_error(value, error)
+    return f"{'<' if limit > value else '>'} {limit:.4g} (best at its bound, {value:.4g})"
+
+
 def _add_parameters(best: Dataset, findings: Findings) -> None:
-    rows, moved = [], []
+    """A fitted value has its one error. One that was only scanned has the grid's range."""
+    rows, parts, moved, ranged = [], [], [], set()
     for name in best["parameter"].values:
         own, value = best.sel(parameter=name), float(best[name])
-        if (status := str(own["range_status"].values)) != "fixed":
+        error, limit, *others = (
+            float(own.get(f"parameter_{key}", np.nan))
+            for key in ("error", "limit", "rms", "jackknife")
+        )
+        if (status := str(own["range_status"].values)) == "fixed":
+            continue
+        span = ""
+        if np.isnan(error):
             span = _range_text(status, float(own["range_low"]), float(own["range_high"]))
-            errors = [
-                float(own.get(key, np.nan)) for key in ("parameter_rms", "parameter_jackknife")
-            ]
-            texts = ["" if np.isnan(error) else f"{error:.2g}" for error in errors]
-            rows.append([name, f"{value:.6g} {unit_label(best[name].units)}".strip(), span, *texts])
+            ranged.add(status)
+        rows.append([name, _quoted(value, error, limit), unit_label(best[name].units), span])
+        parts.append(
+            [name, *("" if np.isnan(each) else f"{each:.2g}" for each in (error, *others))]
+        )
         if np.isfinite(own["cleanest"]) and own["cleanest"] != value:
             moved.append(f"{name} = {float(own['cleanest']):g}")
     if rows:
         headings = [
             "parameter",
-            "best",
+            "value",
+            "unit",
             f"range within Δχ² = {float(best['range_chi2']):.3g}",
-            "noise rms",
-            "jackknife rms",
         ]
         findings.tables.append(TextTable("Best point", headings, rows).without_empty_columns())
-    statuses = set(best["range_status"].values)
-    if "resolved" in statuses:
+    if any(any(row[1:]) for row in parts):
+        headings = ["parameter", "error to quote", "noise alone", "jackknife"]
+        findings.details.append(
+            TextTable("Errors and their parts", headings, parts).without_empty_columns()
+        )
+    if "resolved" in ranged:
         findings.statements.append("A range holds the parameters outside its own scan fixed.")
     if moved:
         findings.statements.append(
             f"In that range, the dust maps correlate least with the templates at {', '.join(moved)}."
         )
-    if statuses & {"edge", "elsewhere"}:
+    if ranged & {"edge", "elsewhere"}:
         findings.cautions.append(
             "The scans do not surround the best point, so a better one may lie outside them. "
-            "Move the model's values there, or use grid=refine."
+            "Search for it with grid.polish=true."
         )
     findings.cautions += [
         f"{name} lies on an edge of its prior." for name in best.attrs["at_bounds"]
     ]
+    if "parameter_error" not in best:
+        findings.cautions.append(
+            "This result is from before dustsep 0.3.0. Its best point may not be the minimum, and its "
+            "errors leave out faults of the model. Run it again into a new output before you quote it."
+        )
 
 
 def _add_fit_quality(best: Dataset, findings: Findings) -> None:
@@ -77,17 +104,23 @@ def _add_fit_quality(best: Dataset, findings: Findings) -> None:
     )
     if abs(chi2 / dof - 1) > max(_POOR_FIT_SIGMAS * scatter, _POOR_FIT_EXCESS):
         if chi2 > dof:
+            advice = (
+                "The errors are widened for that."
+                if "parameter_error" in best
+                else "Do not quote the noise rms."
+            )
             findings.lead.append(
                 f"The model does not fit to the noise (reduced χ² = {chi2 / dof:.3g}), "
-                "so its faults outweigh the noise. "
-                "Quote the ranges, which are widened for that, or the jackknife; not the noise rms."
+                f"so its faults outweigh the noise. {advice}"
             )
         else:
             findings.cautions.append(
                 "χ² is too low: the stated noise is larger than the maps' scatter."
             )
     if not best["physical"]:
-        findings.cautions.append("No point is physical. The one with the lowest χ² is shown.")
+        findings.cautions.append(
+            "No point is physical among those that fit well. The one with the lowest χ² is shown."
+        )
     if not best["converged"]:
         findings.cautions.append("The gains and monopoles did not converge at the best point.")
     if unjudged := list(best["dust_map"].values[np.isnan(best["negative_fraction"].values)]):
@@ -129,32 +162,33 @@ def _add_scan_faults(tree: DataTree, findings: Findings) -> None:
 
 
 def _add_bands(best: Dataset, findings: Findings) -> None:
-    columns = ("band", "gain", "gain_rms", "monopole", "monopole_rms", "band_unit", "efficiency")
-    rows = [
-        [
-            name,
-            with_error(gain, gain_rms),
-            with_error(monopole, monopole_rms),
-            unit_label(unit),
-            f"{share:.4%}",
+    def with_errors(name: str) -> list[str]:
+        errors = best.get(f"{name}_error", best[f"{name}_rms"])
+        return [with_error(*pair) for pair in zip(best[name].values, errors.values, strict=True)]
+
+    names, gains = best["band"].values, with_errors("gain")
+    if fitted := [[names[band], gains[band]] for band in np.flatnonzero(best["gain_rms"].values)]:
+        findings.tables.append(TextTable("Fitted gains", ["band", "gain"], fitted))
+    shifts = [""] * len(names)
+    if "band_shift" in best and best["band_shift"].any():
+        shifts = [
+            with_error(*pair)
+            for pair in 100 * np.transpose([best["band_shift"], best["band_shift_error"]])
         ]
-        for name, gain, gain_rms, monopole, monopole_rms, unit, share in zip(
-            *(best[column].values for column in columns), strict=True
-        )
-    ]
-    jackknife = best.get("gain_jackknife", 0 * best["gain"]).values
-    gains = zip(rows, best["gain_rms"].values, jackknife, strict=True)
-    if fitted := [[*row[:2], f"{spread:.2g}" * bool(spread)] for row, rms, spread in gains if rms]:
-        findings.tables.append(
-            TextTable(
-                "Fitted gains", ["band", "gain", "jackknife rms"], fitted
-            ).without_empty_columns()
-        )
-    headings = ["band", "gain", "monopole", "unit", "dust variance explained"]
-    findings.details.append(TextTable("Bands", headings, rows))
+    columns = {
+        "band": names,
+        "gain": gains,
+        "frequency shift (%)": shifts,
+        "monopole": with_errors("monopole"),
+        "unit": map(unit_label, best["band_unit"].values),
+        "dust variance explained": (f"{share:.4%}" for share in best["efficiency"].values),
+    }
+    rows = [list(row) for row in zip(*columns.values(), strict=True)]
+    findings.details.append(TextTable("Bands", list(columns), rows).without_empty_columns())
 
 
 def add_component_findings(tree: DataTree, findings: Findings) -> None:
+    """Add what a component fit found, or how far its scans have come."""
     if "best" in tree.children and "unsolved_pixels" in tree["best"]:
         best = tree["best"].to_dataset().load()
         _add_parameters(best, findings)

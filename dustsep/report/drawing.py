@@ -1,10 +1,11 @@
-"""What all figures share: their style, and their form in the page."""
+"""Define what all figures share: their style, and the form in which the page holds them."""
 
 import base64
 import io
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
@@ -24,26 +25,31 @@ STYLE: Any = {
 
 @dataclass(frozen=True)
 class Picture:
-    name: str  # of its file
+    """A picture is a figure rendered as PNG bytes, with its caption and its file's stem."""
+
+    name: str
     caption: str
     png: bytes
 
     @property
     def uri(self) -> str:
+        """Return the image as a data URI, which embeds it in the page."""
         return "data:image/png;base64," + base64.b64encode(self.png).decode()
 
 
 def picture(name: str, caption: str, figure: Figure) -> Picture:
+    """Render a Matplotlib figure as a `Picture` with this name and caption."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=DPI, pil_kwargs={"compress_level": 3})
     return Picture(name, caption, buffer.getvalue())
 
 
 def plain_numbers(value: float, _: Any = None) -> str:
-    """A tick label that needs no maths parser, which is slow."""
+    """Format a tick's value as plain text, which avoids Matplotlib's slow maths parser."""
+    is_large = abs(value) >= 1e5
     text = (
-        f"{value:.0e}".replace("e+0", "e").replace("e-0", "e-")
-        if abs(value) >= 1e5
+        np.format_float_scientific(value, 5, trim="-", exp_digits=1).replace("+", "")
+        if is_large
         else f"{value:g}"
     )
     return text.replace("-", "−")

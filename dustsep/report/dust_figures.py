@@ -1,4 +1,4 @@
-"""The dust itself: the hot/cold paper's Figures 4, 5, 9, 10, 11, 14 to 19 and 20."""
+"""Draw the dust, as in the hot/cold paper's Figures 4, 5, 9, 10, 11, 14 to 19 and 20."""
 
 from collections.abc import Iterator
 
@@ -29,7 +29,10 @@ def _sed(dust: Dataset, frequencies: np.ndarray) -> Figure:
         axes.axvline(ghz, color="0.75", linewidth=0.6, zorder=0)
     top = float(dust["sed"].max())
     axes.set(
-        xlabel="frequency (GHz)", ylabel="rms (µK_RJ)", title="Spectra", ylim=(top / 1e4, 2 * top)
+        xlabel="frequency (GHz)",
+        ylabel="rms (µK_RJ)",
+        title="Dust spectra",
+        ylim=(top / 1e4, 2 * top),
     )
     log_axis(
         axes,
@@ -89,7 +92,7 @@ def _scatter(dust: Dataset, name: str, tracer: str, unit: str) -> Figure:
 
 
 def _tracer_pictures(dust: Dataset) -> list[Picture]:
-    """Each free dust map with the tracer that it follows best."""
+    """For each free dust map, draw the tracer that it follows best and their scatter plot."""
     pictures, tracers = [], list(dust["tracer"].values)
     for name in dust["dust_map"].values if tracers else ():
         matches = dust["correlation_matrix"].sel(map=name, other_map=tracers).values
@@ -127,7 +130,10 @@ def _single_pictures(tree: DataTree) -> list[Picture]:
 
 
 def _panel_places(kept: DataArray) -> Array:
-    """Where maps were kept, at a few values of each axis, evenly."""
+    """Return the grid indices of the kept maps to show, of shape (panel, scan axis).
+
+    They lie at a few evenly spread values of each axis.
+    """
     sample = kept.isel(pixel=slice(0, None, max(1, kept.sizes["pixel"] // 12))).values
     places = np.argwhere(np.isfinite(sample).any(axis=-1))
     for axis in range(places.shape[1]) if len(places) else ():
@@ -165,10 +171,17 @@ def _kept_pictures(tree: DataTree, dust_maps: list[str]) -> Iterator[Picture]:
 
 
 def dust_sections(tree: DataTree) -> dict[str, list[Picture]]:
+    """Return the pictures of the dust by section title, or nothing if the result has no `/dust`.
+
+    They show the components' spectra, shares and correlations with tracers, the fit of one modified
+    blackbody, and the maps that were kept across the scans.
+    """
     if "dust" not in tree.children:
         return {}
     dust = tree["dust"].to_dataset().load()
-    caption = "Each component's rms on the faintest 70% to 94% of the sky. Lines mark the bands."
+    caption = (
+        "Each dust component's rms on the faintest 70% to 94% of the sky. Lines mark the bands."
+    )
     pictures = [
         picture("sed", caption, _sed(dust, np.unique(tree["best/frequency"]))),
         picture(

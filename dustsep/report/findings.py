@@ -1,4 +1,4 @@
-"""What a run found: the closing table, which also leads the report."""
+"""Gather what a run found, which closes the terminal's output and also leads the report."""
 
 from rich.console import Console
 from rich.table import Table
@@ -12,6 +12,7 @@ from dustsep.report.text import Findings
 
 
 def findings_of(tree: DataTree) -> Findings:
+    """Return the findings of every analysis in a result, with a caution if it is incomplete."""
     findings = Findings()
     if tree.attrs["status"] != "complete":
         findings.cautions.append(
@@ -27,6 +28,7 @@ def findings_of(tree: DataTree) -> Findings:
 
 
 def print_findings(findings: Findings, console: Console) -> None:
+    """Print the findings' lead, tables, statements and cautions. Only the page shows `details`."""
     for lead in findings.lead:
         console.print(f"\n{lead}", style="bold yellow", soft_wrap=True)
     for text in findings.tables:

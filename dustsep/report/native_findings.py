@@ -1,4 +1,4 @@
-"""The native-beam solve in the findings."""
+"""Summarise the solve with each band at its native resolution."""
 
 from xarray import DataTree
 
@@ -6,6 +6,10 @@ from dustsep.report.text import Findings, TextTable, with_error
 
 
 def add_native_findings(tree: DataTree, findings: Findings) -> None:
+    """Add the band limits, beams, gains and χ² of `/native` to the findings, if the result has it.
+
+    A solve that has not converged adds a caution.
+    """
     if "native" not in tree.children:
         return
     own = tree["native"].to_dataset()

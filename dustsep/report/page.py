@@ -1,4 +1,4 @@
-"""`report.html`: one page that needs no other file and no network."""
+"""Write `report.html`, one page that needs no other file and no network."""
 
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,11 @@ def write_page(
     versions: dict[str, str],
     config: Any,
 ) -> Path:
-    """Write the page, and its figures again as files of their own."""
+    """Write `report.html` in `folder`, and return its path.
+
+    `sections` maps each title to its pictures, which the page embeds. They are also written to
+    `figures/` as PNG files of their own.
+    """
     (folder / "figures").mkdir(exist_ok=True)
     for picture in (picture for pictures in sections.values() for picture in pictures):
         (folder / "figures" / f"{picture.name}.png").write_bytes(picture.png)
@@ -59,6 +63,7 @@ def write_page(
 
 
 def write_report(tree: DataTree, findings: Findings, folder: Path) -> Path:
+    """Draw every figure of a result, write the report in `folder`, and return the page's path."""
     with matplotlib.rc_context(STYLE):
         sections = _sections(tree)
     return write_page(folder, findings, sections, tree.attrs["versions"], tree.attrs["config"])

@@ -1,4 +1,4 @@
-"""χ² over each scan: the hot/cold paper's Figures 2 and 3."""
+"""Draw χ² over each scan of the parameters, as in the hot/cold paper's Figures 2 and 3."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from xarray import Dataset, DataTree
 
-from dustsep.report.component_findings import scans_in
+from dustsep.report.component_findings import grid_best, scans_in
 from dustsep.report.drawing import Picture, picture, plain_numbers
 from dustsep.report.text import pair_label, parameter_label
 from dustsep.settings import Array
@@ -29,7 +29,10 @@ def _edges(centres: Array) -> Array:
 
 
 def _through_minimum(scan: Dataset) -> tuple[Dataset, list[str]]:
-    """The scan over its two longest axes, with any others where χ² is lowest."""
+    """Return the slice of a scan along its longest one or two axes, and those axes' names.
+
+    Any other axis is held at its value where χ² is lowest.
+    """
     axes = [str(axis) for axis in scan["chi2"].dims]
     shown = sorted(axes, key=lambda axis: -scan.sizes[axis])[:2]
     shown = [axis for axis in axes if axis in shown and scan.sizes[axis] > 1] or axes[:1]
@@ -39,10 +42,11 @@ def _through_minimum(scan: Dataset) -> tuple[Dataset, list[str]]:
 
 
 def _pairs(scan: Dataset, axis: str) -> list[str]:
-    """The correlations that say most about the scanned component, best first."""
-    component, pairs = axis.rpartition("_")[0], list(scan["pair"].values)
-    with_template = [pair for pair in pairs if pair.endswith(f"_x_{component}")]
-    favourites = {"cold": ["hot_x_cii"], "hot": ["cold_x_hi"]}.get(component, with_template)
+    """Return the correlations that say most about the scanned component, by name, best first."""
+    pairs = list(scan["pair"].values)
+    favourites = [pair for pair in pairs if axis.startswith(pair.partition("_x_")[2] + "_")]
+    for component, pair in (("cold", "hot_x_cii"), ("hot", "cold_x_hi")):
+        favourites = [pair] if axis.startswith(f"{component}_") else favourites
     return [pair for pair in favourites if pair in pairs] or pairs[:1]
 
 
@@ -52,7 +56,7 @@ def _excess_ticks(highest: float) -> list[float]:
 
 
 def _hatch(axes: Any, x_edges: Array, y_edges: Array, unphysical: Array) -> None:
-    """One rectangle for each run of unphysical cells in a column."""
+    """Hatch the unphysical cells, with one rectangle for each run of them in a column."""
     cells = []
     for column, left in enumerate(x_edges[:-1]):
         changes = np.flatnonzero(np.diff(unphysical[column], prepend=False, append=False))
@@ -104,13 +108,19 @@ def _line(scan: Dataset, name: str, excess: Array, figure: Figure) -> tuple[Any,
 
 
 def scan_pictures(tree: DataTree) -> list[Picture]:
+    """Return a picture of Δχ² for each scan that has any finite χ².
+
+    Δχ² is measured from the best point, or from the lowest χ² of all scans if there is none yet. It
+    is a curve for one scanned parameter and an image for more. Unphysical points are hatched.
+    """
     scans = {name: scan for name, scan in scans_in(tree).items() if np.isfinite(scan["chi2"]).any()}
     best = tree["best"] if "best" in tree.children else None
+    on_grid = grid_best(tree)
     lowest = min((float(scan["chi2"].min()) for scan in scans.values()), default=0.0)
     pictures = []
     for name, whole in scans.items():
         scan, names = _through_minimum(whole)
-        excess = scan["chi2"].values - (lowest if best is None else float(best["chi2"]))
+        excess = scan["chi2"].values - (lowest if best is None else float(on_grid["chi2"]))
         figure = Figure(_SIZE)
         is_plane = len(names) == 2
         axes, about = (
@@ -136,6 +146,9 @@ def scan_pictures(tree: DataTree) -> list[Picture]:
             for axis in whole["chi2"].dims
             if axis not in names
         ]
-        caption = f"χ² above the best point (star). Hatched: unphysical.{about}{''.join(held)}"
+        caption = (
+            f"χ² above the best scanned point. The star is the best point, which may lie off this plane. "
+            f"Hatched: unphysical.{about}{''.join(held)}"
+        )
         pictures.append(picture(f"scan_{name}", caption, figure))
     return pictures

@@ -5,6 +5,8 @@ from xarray import Dataset, DataTree
 
 from dustsep.report.text import Findings, TextTable
 
+_NAMED_BANDS = 7
+_NOTED_WIDENING = 1.2
 _SHIFTS = {
     "gain_545": "545 GHz gains {:+.2%}",
     "bandpass_centre": "bandpass centres {:+.2%}",
@@ -16,7 +18,8 @@ _SHIFTS = {
 def _add_sampler(tree: DataTree, best: Dataset, findings: Findings) -> None:
     if "sampler_converged" not in best:
         return
-    kind = tree.attrs["config"]["sampler"]["kind"]
+    sampler = tree.attrs["config"]["sampler"]
+    kind = sampler.get("posterior", sampler["kind"])
     figures = (
         f"R̂ = {float(best['r_hat']):.3f}, {float(best['effective_draws']):,.0f} effective draws"
     )
@@ -26,15 +29,48 @@ def _add_sampler(tree: DataTree, best: Dataset, findings: Findings) -> None:
         remedy = (
             "Errors shown are those of sampler=gibbs."
             if kind == "gibbs_plain"
-            else "Raise sampler.draws, free fewer parameters, or keep more of the bright sky."
+            else "Raise sampler.draws, or give loose parameters priors."
         )
-        findings.cautions.append(
-            f"The {kind} sampler has not converged: {figures}, "
-            f"{int(best['divergences'])} divergences. {remedy}"
-        )
+        findings.cautions.append(f"The {kind} sampler has not converged: {figures}. {remedy}")
     if "sample_stats" in tree.children:
         findings.statements.append(
             f"{float(tree['sample_stats/physical'].mean()):.1%} of the draws are physical."
+        )
+
+
+def _add_search(tree: DataTree, best: Dataset, findings: Findings) -> None:
+    attributes, say = best.attrs, findings.statements.append
+    if best["parameter_error"].notnull().any() and "scans" in tree.children:
+        gain = float(tree["grid_best/chi2"]) - float(best["chi2"])
+        say(f"The search lowered χ² by {gain:,.1f} from the best scanned point.")
+    shifted = [name for name in best["band"].values if f"{name}_shift" in attributes["freed"]]
+    freed = [name for name in attributes["freed"] if name in best]
+    if shifted:
+        rms = float(np.sqrt((best["band_shift"].sel(band=shifted) ** 2).mean()))
+        which = (
+            ", ".join(shifted)
+            if len(shifted) < _NAMED_BANDS
+            else f"all {len(shifted)} bands that have a bandpass"
+        )
+        freed.append(f"the frequency shifts of {which} ({rms:.2%} rms)")
+    if freed:
+        say(f"Freed because the data ask for it: {'; '.join(freed)}.")
+    if attributes["misfit"]:
+        say(
+            f"The residuals look like this: {'; '.join(attributes['misfit'])}. The errors allow for it."
+        )
+    if (widening := float(best["error_widening"])) > _NOTED_WIDENING:
+        say(
+            f"The sky scatters more than its noise, so the errors are widened about {widening:.2g} times."
+        )
+    if not attributes["is_minimum"]:
+        say(
+            "χ² falls a little further, but the dust turns negative there. "
+            "The best point is the lowest physical one."
+        )
+    if not attributes["search_converged"]:
+        findings.cautions.append(
+            "The search did not converge, so a lower χ² may exist. Give loose parameters priors."
         )
 
 
@@ -49,11 +85,21 @@ def _add_rivals(tree: DataTree, best: Dataset, findings: Findings) -> None:
         ]
         for each in (rivals.isel(rival=index) for index in range(rivals.sizes["rival"]))
     ]
-    findings.tables.append(TextTable("Rival maxima", ["Δχ²", *names, "physical"], rows))
-    if (rivals["physical"] & (rivals["chi2"] < best["chi2"] + best["range_chi2"])).any():
-        findings.cautions.append(
-            "A physical rival fits as well as the best point. The ranges do not include it."
+    findings.details.append(TextTable("Other minima of χ²", ["Δχ²", *names, "physical"], rows))
+    if count := int(
+        (rivals["physical"] & (rivals["chi2"] < best["chi2"] + best["range_chi2"])).sum()
+    ):
+        rival = (
+            "Another physical minimum fits" if count == 1 else f"{count} other physical minima fit"
         )
+        if "parameter_error" in best:
+            findings.statements.append(
+                f"{rival} about as well as the best point. The errors cover that; see /rivals."
+            )
+        else:
+            findings.cautions.append(
+                f"{rival} as well as the best point. The ranges do not cover that."
+            )
 
 
 def _add_systematics(table: Dataset, findings: Findings) -> None:
@@ -78,8 +124,8 @@ def _add_systematics(table: Dataset, findings: Findings) -> None:
     )
 
 
-def _add_moments(scans: list[Dataset], findings: Findings) -> None:
-    """How far the moments' Δχ² is from the exact one, where both are known."""
+def _add_compressed(scans: list[Dataset], findings: Findings) -> None:
+    """How far the compressed sky's Δχ² is from the exact one, where both are known."""
     pairs = [
         np.array([scan[key].values[scan["exact"].values] for key in ("chi2", "chi2_moments")])
         for scan in scans
@@ -87,11 +133,12 @@ def _add_moments(scans: list[Dataset], findings: Findings) -> None:
     ]
     if not pairs or not (known := np.unique(np.hstack(pairs), axis=1)).size:
         return
-    exact, quick = known[:, np.isfinite(known).all(axis=0)]
-    exact, quick = exact - exact[0], quick - quick[0]
-    gaps = np.abs(quick - exact)
+    exact, compressed = known[:, np.isfinite(known).all(axis=0)]
+    exact, compressed = exact - exact[0], compressed - compressed[0]
+    gaps = np.abs(compressed - exact)
     findings.statements.append(
-        f"The best {len(exact)} points were fitted again exactly. There, the moments' Δχ² is off by at most "
+        f"The best {len(exact)} points were fitted again exactly. "
+        f"There, the compressed sky's Δχ² is off by at most "
         f"{gaps.max():.3g}, in a span of {exact.max():,.4g}."
     )
 
@@ -99,8 +146,11 @@ def _add_moments(scans: list[Dataset], findings: Findings) -> None:
 def add_search_findings(
     tree: DataTree, best: Dataset, scans: list[Dataset], findings: Findings
 ) -> None:
+    """Add how the best point was found, its rivals, and what its errors allow for."""
+    if "parameter_error" in best:
+        _add_search(tree, best, findings)
     _add_sampler(tree, best, findings)
-    _add_moments(scans, findings)
+    _add_compressed(scans, findings)
     if "rivals" in tree.children:
         _add_rivals(tree, best, findings)
     if "systematics" in tree.children:

@@ -1,4 +1,4 @@
-"""Maps in the Mollweide projection."""
+"""Draw NESTED HEALPix maps in the Mollweide projection, or close up if they cover a small patch."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -26,7 +26,10 @@ _MASK_USES = {"region": "χ²", "gain": "gains", "monopole": "monopoles"}
 
 @lru_cache(maxsize=4)
 def _projection(nside: int) -> Array:
-    """The pixel under each point of the image, east to the left; -1 outside the ellipse."""
+    """Return the pixel under each point of a Mollweide image, or -1 outside the ellipse.
+
+    East is to the left.
+    """
     x, y = np.meshgrid(np.linspace(-1, 1, _WIDTH), np.linspace(-1, 1, _WIDTH // 2))
     inside = x * x + y * y < 1
     angle = np.arcsin(y[inside])
@@ -38,7 +41,10 @@ def _projection(nside: int) -> Array:
 
 
 def _close_up(values: Array) -> Array | None:
-    """The same for a flat view of the pixels present, if they are one small patch."""
+    """Return the pixel under each point of a gnomonic image of the pixels that are present.
+
+    The result is None unless those pixels form one small patch.
+    """
     present, nside = np.isfinite(values), sphere.nside_of(values)
     if not 0 < present.mean() < _PATCH_SHARE:
         return None
@@ -57,7 +63,10 @@ def _close_up(values: Array) -> Array | None:
 
 
 def displayed(stored: DataArray) -> Array:
-    """A stored map at no more pixels than a figure can show, read in pieces."""
+    """Read a stored map in pieces, and average it down to nside 128 if it is finer.
+
+    A figure cannot show more pixels than that.
+    """
     children = max(1, stored.size // sphere.pixel_count(_MAX_NSIDE))
     parts = sphere.chunks(stored.size)
     return np.concatenate(
@@ -66,7 +75,11 @@ def displayed(stored: DataArray) -> Array:
 
 
 def colour_scale(values: Array) -> tuple[Normalize, str]:
-    """Linear for a narrow or two-sided spread; otherwise logarithmic away from zero."""
+    """Choose the normalisation and the name of the colour map that suit a map's values.
+
+    The scale is linear if the values spread narrowly or on both sides of zero. Otherwise it is an
+    asinh scale, which is logarithmic away from zero.
+    """
     finite = values[np.isfinite(values)]
     if not finite.size or finite.min() == finite.max():
         level = float(finite[0]) if finite.size else 0.0
@@ -81,7 +94,10 @@ def colour_scale(values: Array) -> tuple[Normalize, str]:
 
 
 def _painted(values: Array, pixels: Array, scale: ScalarMappable) -> Array:
-    """RGBA bytes to lay on a figure as they are, which is far faster than an axes. Holes are grey."""
+    """Return a map's image as RGBA bytes, with its holes in grey.
+
+    Laying these on a figure as they are is far faster than drawing them in axes.
+    """
     image = values[pixels]
     colours = np.array(scale.to_rgba(np.ma.masked_invalid(image), bytes=True))
     colours[np.isnan(image)] = _HOLE_COLOUR
@@ -90,7 +106,7 @@ def _painted(values: Array, pixels: Array, scale: ScalarMappable) -> Array:
 
 
 def _ticks(norm: Any) -> list[float]:
-    """Round values that are spread evenly along the colour bar."""
+    """Return round values that are spread evenly along the colour bar."""
     if isinstance(norm, AsinhNorm):
         ticks = {
             float(f"{value:.1g}") for value in np.asarray(norm.inverse(np.linspace(0.06, 0.94, 5)))
@@ -110,6 +126,11 @@ def map_figure(
     scale: tuple[Normalize, Any] | None = None,
     ticks: dict[float, str] | None = None,
 ) -> Figure:
+    """Draw one NESTED map with a title and a colour bar. NaN pixels are grey.
+
+    `scale` is a normalisation and a colour map, by default from `colour_scale`. `ticks` maps values
+    on the colour bar to their labels.
+    """
     figure = Figure(((_WIDTH + 10) / DPI, 3.0), DPI)
     mappable, pixels = ScalarMappable(*(scale or colour_scale(values))), _close_up(values)
     pixels = _projection(sphere.nside_of(values)) if pixels is None else pixels
@@ -132,7 +153,10 @@ def _add_bar(
 def panel_figure(
     panels: Sequence[tuple[str, Array]], columns: int, label: str, scale: tuple[Normalize, Any]
 ) -> Figure:
-    """Small maps on one colour scale."""
+    """Draw small maps in a grid, with one colour scale and one colour bar named by `label`.
+
+    Each of `panels` is a title and a NESTED map, and all the maps must have the same nside.
+    """
     pixels, mappable = _projection(sphere.nside_of(panels[0][1]))[::2, ::2], ScalarMappable(*scale)
     height, width, rows = pixels.shape[0] + 20, pixels.shape[1] + 6, -(-len(panels) // columns)
     inches = rows * height / DPI + 0.6
@@ -151,7 +175,7 @@ def panel_figure(
 
 
 def component_pictures(tree: DataTree) -> list[Picture]:
-    """Each component, the errors of the dust maps, and χ²."""
+    """Return pictures of each component's map, the rms of each dust map, and χ² in each pixel."""
     maps = tree["maps"].to_dataset()
     components = tree.attrs["config"]["model"]["components"]
     dust = list(tree["best"].to_dataset()["dust_map"].values)
@@ -159,7 +183,10 @@ def component_pictures(tree: DataTree) -> list[Picture]:
         name: f"{name}: {'its template, scaled' if components[name]['template'] else 'best fit'}."
         for name in dust + [name for name in components if name not in dust]
     }
-    captions |= {f"{name}_rms": f"The rms of {name}, gain errors included." for name in dust}
+    captions |= {
+        f"{name}_rms": f"The rms of {name}, with the errors of all that was fitted."
+        for name in dust
+    }
     captions["chi2"] = "χ² in each pixel, summed over the bands."
     return [
         picture(f"map_{name}", caption, map_figure(name, displayed(maps[name]), maps[name].units))
@@ -168,7 +195,7 @@ def component_pictures(tree: DataTree) -> list[Picture]:
 
 
 def mask_picture(tree: DataTree) -> Picture:
-    """The hot/cold paper's Figure 1."""
+    """Return a picture of how many masks keep each pixel, as in the hot/cold paper's Figure 1."""
     masks = tree["masks"].to_dataset()
     count = np.sum([displayed(masks[name]) > 0.5 for name in masks], axis=0)
     scale = Normalize(-0.5, 3.5), colormaps["cividis"].resampled(4)
@@ -186,6 +213,7 @@ def mask_picture(tree: DataTree) -> Picture:
 
 
 def native_pictures(tree: DataTree) -> list[Picture]:
+    """Return a picture of each component's map in `/native`, or none if the result lacks it."""
     if "native" not in tree.children:
         return []
     own = tree["native"].to_dataset()

@@ -39,7 +39,9 @@ def _measures(tree: DataTree) -> dict[str, Measure]:
         found["reduced χ²"] = Measure(float(best["chi2"] / best["dof"]))
         for index, name in enumerate(best["parameter"].values):
             unit = unit_label(best[name].units)
-            measure = Measure(float(best[name]), float(best["parameter_rms"][index]))
+            measure = Measure(
+                float(best[name]), float(best.get("parameter_error", best["parameter_rms"])[index])
+            )
             found[f"{name} [{unit}]" if unit else name] = measure
     for pair, node in pairs_in(tree).items():
         found[f"{pair} ln Z"] = Measure(*stored_evidence(node))
@@ -77,7 +79,7 @@ def _picture(numbers: list[int], measures: list[dict[str, Measure]], names: list
         values, errors = zip(*(each.get(name, Measure(math.nan)) for each in measures), strict=True)
         axes.errorbar(numbers, values, errors, fmt="o", color=COLOURS[1])
         axes.locator_params(axis="x", integer=True)
-    return picture("sweep", "Each run's result, with its rms where the run measured one.", figure)
+    return picture("sweep", "Each run's result, with its error where the run measured one.", figure)
 
 
 def write_sweep(folder: Path) -> Findings:

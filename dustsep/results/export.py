@@ -1,4 +1,4 @@
-"""`task=export`: a result as HEALPix FITS maps, CSV tables and HDF5 chains."""
+"""Write a result as HEALPix FITS maps, CSV tables and HDF5 chains, for `task=export`."""
 
 import csv
 import re
@@ -10,21 +10,25 @@ import h5py
 import numpy as np
 from xarray import DataArray, Dataset
 
+from dustsep.results.layout import BAND_UNIT
 from dustsep.results.store import open_result
 from dustsep.settings import Array
 
 MapWriter = Callable[[Path, Mapping[str, tuple[Array, str]], Mapping[str, str | float]], None]
 
-_BAND_UNIT = "band_unit"
 _LARGEST = 1e30  # a significance can be too large for float32
 
 
 def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Put an apostrophe before text that starts like a formula, which a spreadsheet would run."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip()[:1] in (*"=+-@",) else cell
 
 
 def write_csv(path: Path, headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> Path:
+    """Write a UTF-8 CSV file with one row of headings, and return its path.
+
+    Text that a spreadsheet would take for a formula gets an apostrophe in front.
+    """
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(map(_as_text, headings))
@@ -39,16 +43,14 @@ def _file_name(*parts: Any) -> str:
 def _maps(
     node: Dataset, stored: DataArray, folder: Path, write: MapWriter, cards: dict[str, Any]
 ) -> Iterator[Path]:
-    """One file for each map, so that only one is in memory."""
+    """Write each map of a variable to its own FITS file, so that only one is in memory at once."""
     for index in np.ndindex(stored.shape[:-1]):
         place = dict(zip(stored.dims, index, strict=False))
         values = stored.isel(place).values.clip(-_LARGEST, _LARGEST).astype(np.float32)
         if np.isnan(values).all():  # a point that was not kept
             continue
         labels = [f"{dim}-{node[dim].values[i]}" for dim, i in place.items()]
-        unit = (
-            node[_BAND_UNIT].values[place["band"]] if stored.units == _BAND_UNIT else stored.units
-        )
+        unit = node[BAND_UNIT].values[place["band"]] if stored.units == BAND_UNIT else stored.units
         path = folder / f"{_file_name(stored.name, *labels)}.fits"
         write(
             path,
@@ -80,7 +82,12 @@ def _chains(node: Dataset, folder: Path, status: str) -> Path:
 
 
 def export(run_folder: Path, write_maps: MapWriter) -> list[Path]:
-    """Write `export/`, with a folder for each node of the result."""
+    """Write the result in `run_folder` to its `export/` folder, and return the files' paths.
+
+    Each node of the result gets a folder. A node of chains becomes `chains.h5`. In any other node,
+    each map becomes a FITS file, by `write_maps(path, columns, header_cards)`, and the variables
+    that share their dimensions become one CSV table.
+    """
     tree, written = open_result(run_folder), list[Path]()
     status = tree.attrs["status"]
     cards = {"CREATOR": f"dustsep {tree.attrs['versions'].get('dustsep', '')}", "STATUS": status}

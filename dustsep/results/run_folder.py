@@ -8,7 +8,7 @@ from datetime import datetime
 from importlib import metadata
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dustsep.errors import UserError
 from dustsep.results.store import FORMAT_VERSION, Store, stored_attributes
@@ -19,16 +19,8 @@ CHECKPOINTS = ".checkpoints"  # in the run folder, until the run is complete
 _FREE_KEYS = ("task", "output", "threads", "report", "cache_dir")
 # Files may move, as their checksums are compared; and a solve may be given longer.
 _MAY_CHANGE = ("dataset.root", "mask.file", "sampler.max_iterations")
-# The value that a key has in a result that was stored before the key existed.
-_WHEN_ABSENT = {
-    "model.fraction_trend": False,
-    "dataset.faults.parameter_scatter": 0,
-    "dataset.faults.template_scale": 0,
-    "dataset.faults.bandpass_shift": 0,
-    "dataset.faults.cib": 0,
-    "dataset.faults.noise_knee": 0,
-    "dataset.faults.template_error": 0,
-}
+# These are stored in the order of their keys.
+_ORDERED = ("dataset.bands.", "dataset.maps.", "model.components.", "grid.scans.")
 _PACKAGES = ("dustsep", "numpy", "scipy", "numba", "astropy", "ducc0", "zarr", "xarray")
 _DIFFERENCES_SHOWN = 6
 
@@ -54,7 +46,8 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """A config's values by their dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        is_branch = isinstance(value, Mapping)
+        # An empty prior asks for a fit, so it counts as a value.
+        is_branch = isinstance(value, Mapping) and bool(value or not prefix.endswith(".fit."))
         flat |= flatten(value, f"{prefix}{key}.") if is_branch else {prefix + key: value}
     return flat
 
@@ -66,34 +59,55 @@ def _refuse(folder: Path, differences: list[str]) -> None:
         raise UserError(f"{folder} holds a different run: {listed}. Choose another `output`.")
 
 
-def check_same_config(folder: Path, config: Mapping[str, Any]) -> None:
-    """Refuse a folder whose result came from other science settings."""
+class Recorded(NamedTuple):
+    """A run's settings as plain values: all of them, and those that differ from their defaults."""
+
+    whole: Mapping[str, Any]
+    chosen: Mapping[str, Any]
+
+
+def check_same_config(folder: Path, config: Recorded) -> None:
+    """Refuse a folder whose result came from other science settings.
+
+    A result that was stored before a key existed is taken to have that key's default.
+    """
     if (stored := stored_attributes(folder)) is None:
         return
-    old, new = (
+    old, new, chosen = (
         flatten(
             {key: value for key, value in _without_nulls(tree).items() if key not in _FREE_KEYS}
         )
-        for tree in (stored["config"], config)
+        for tree in (stored["config"], *config)
     )
-    new = {key: value for key, value in new.items() if key in old or value != _WHEN_ABSENT.get(key)}
+    new = {key: value for key, value in new.items() if key in old or key in chosen}
     differences = [
         f"{key} was {old.get(key, 'not set')} and is now {new.get(key, 'not set')}"
         for key in new | old
         if old.get(key) != new.get(key) and key not in _MAY_CHANGE
     ]
-    # Bands, components and axes are stored in the order of their keys.
-    if not differences and [key for key in old if key in new] != [key for key in new if key in old]:
+    orders = [
+        [[key for key in own if key.startswith(part)] for part in _ORDERED] for own in (old, new)
+    ]
+    if not differences and orders[0] != orders[1]:
         differences = ["its bands, components or axes were listed in another order"]
     _refuse(folder, differences)
 
 
-def _versions() -> dict[str, str]:
+def root_attributes(
+    config: Mapping[str, Any], checksums: Mapping[str, str], notes: list[str]
+) -> dict[str, Any]:
+    """What a result records of how it was made."""
     versions = {}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    return versions
+    return {
+        "format_version": FORMAT_VERSION,
+        "config": config,
+        "versions": versions,
+        "input_checksums": checksums,
+        "notes": notes,
+    }
 
 
 @contextmanager
@@ -111,7 +125,7 @@ def locked(path: Path, *, wait: bool = False) -> Iterator[None]:
 
 @contextmanager
 def writing(
-    folder: Path, config: Mapping[str, Any], checksums: Mapping[str, str], notes: list[str]
+    folder: Path, config: Recorded, checksums: Mapping[str, str], notes: list[str]
 ) -> Iterator[Store | None]:
     """The store to fill, new or resumed; or None if the same run is already complete there."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -132,17 +146,10 @@ def writing(
             return
         store = Store(folder)
         store.clear_debris()
-        versions = _versions()
-        if not stored or stored["versions"].get("dustsep") != versions.get("dustsep"):
+        attributes = root_attributes(config.whole, checksums, notes)
+        if not stored or stored["versions"].get("dustsep") != attributes["versions"].get("dustsep"):
             shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
-        store.set_attributes(
-            format_version=FORMAT_VERSION,
-            status="running",
-            config=config,
-            versions=versions,
-            input_checksums=checksums,
-            notes=notes,
-        )
+        store.set_attributes(**attributes, status="running")
         try:
             yield store
         except Exception:

@@ -48,8 +48,8 @@ class ScanTable:
         self._flush_time = time.monotonic() + _FLUSH_SECONDS
 
     def holds(self, name: str, axes: Node) -> bool:
-        """Whether the store has begun this very scan."""
-        paths = {key: f"scans/{name}/{key}" for key in (*axes, "done")}
+        """Whether the store has begun this very scan, with every field that it has today."""
+        paths = {key: f"scans/{name}/{key}" for key in (*axes, *self.fields)}
         if (
             not all(map(self.store.has, paths.values()))
             or self.store.attributes(f"scans/{name}").get("about") != self.about
@@ -80,16 +80,19 @@ class ScanTable:
         self._scans.append((layout, arrays))
 
     def record(self, point: Array, values: Mapping[str, Array]) -> None:
+        """Take the values of some points, and mark them as done."""
         for name, value in values.items():
             self.columns[name][point] = value
         self.columns["done"][point] = self._unsaved[point] = True
         self.flush_if_due()
 
     def flush_if_due(self) -> None:
+        """Save the new points if the last save was some seconds ago."""
         if time.monotonic() > self._flush_time:
             self.flush()
 
     def flush(self) -> None:
+        """Save the new points."""
         # On a thread, which no signal cuts short: a write left in flight could overtake the next.
         self._writer.submit(self._write).result()
 

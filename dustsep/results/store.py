@@ -32,6 +32,7 @@ class Variable(NamedTuple):
 
     @property
     def attributes(self) -> dict[str, Any]:
+        """The attributes that are stored with the array."""
         return {"units": self.units} | ({"long_name": self.description} if self.description else {})
 
 
@@ -63,14 +64,26 @@ class Group:
 
 
 def pair_name(first: str, second: str) -> str:
+    """The name in the result of a pair of maps."""
     return f"{first}_x_{second}"
 
 
 def map_attributes(nside: int) -> dict[str, Any]:
+    """The attributes of a node that holds HEALPix maps."""
     return {"nside": nside, "ordering": "NESTED", "frame": "galactic"}
 
 
+def blank_value(like: Any) -> tuple[Any, np.dtype[Any]]:
+    """What an unwritten array reads as, and its type. Floats are NaN, as a χ² of 0 would look best."""
+    dtype = np.asarray(like).dtype
+    if dtype.kind in "TU":  # fixed-width strings have no Zarr v3 form
+        return "", np.dtypes.StringDType()
+    return (np.nan if dtype.kind == "f" else dtype.type(0)), dtype
+
+
 class Store:
+    """The writer of one run's result. Paths name nodes and arrays from its root."""
+
     def __init__(self, folder: Path) -> None:
         self.path, self._discarded = folder / STORE_NAME, folder / ".discarded"
         self.root = zarr.open_group(self.path, mode="a", zarr_format=3, use_consolidated=False)
@@ -84,16 +97,20 @@ class Store:
             if not os.listdir(folder):
                 os.rmdir(folder)
 
-    def set_attributes(self, **attributes: Any) -> None:
-        self.root.update_attributes(attributes)
+    def set_attributes(self, path: str = "", /, **attributes: Any) -> None:
+        """Add attributes to a node, which is the root by default."""
+        (self.root[path] if path else self.root).update_attributes(attributes)
 
     def attributes(self, path: str) -> dict[str, Any]:
+        """A node's attributes."""
         return dict(self.root[path].attrs)
 
     def has(self, path: str) -> bool:
+        """Whether there is a node or an array at this path."""
         return path in self.root
 
     def array(self, path: str) -> Any:
+        """A stored array, which can be sliced to read or write it."""
         return self.root[path]
 
     def create(
@@ -103,28 +120,29 @@ class Store:
         shape: tuple[int, ...],
         chunks: tuple[int, ...] | None = None,
     ) -> Any:
-        """An array to fill in pieces. Floats read as NaN until then: a χ² of 0 would look best."""
-        dtype = np.asarray(like.values).dtype
-        if dtype.kind == "U":  # fixed-width strings have no Zarr v3 form
-            dtype = np.dtypes.StringDType()
+        """An array to fill in pieces."""
+        blank, dtype = blank_value(like.values)
         # As a store of its own: through the root, Zarr would first check every parent on the disk.
         return zarr.create_array(
             self.path / path,
             shape=shape,
             chunks=chunks or tuple(max(1, min(size, MAP_CHUNK)) for size in shape),
             dtype=dtype,
-            fill_value={"f": np.nan, "T": ""}.get(dtype.kind, dtype.type(0)),
+            fill_value=blank,
             compressors=None if dtype.kind == "f" else "auto",  # noise does not compress
             dimension_names=like.dims,
             attributes=like.attributes,
             overwrite=(self.path / path).exists(),
         )
 
-    def write(self, path: str, node: Node, attributes: Mapping[str, Any] | None = None) -> None:
-        """Replace a node and all below it."""
+    def _replace_node(self, path: str, attributes: Mapping[str, Any]) -> None:
         if (self.path / path).exists():  # in one step: half of a node could pass for a whole one
             shutil.rmtree((self.path / path).rename(self._discarded))
-        self.root.create_group(path, overwrite=True, attributes=dict(attributes or {}))
+        self.root.create_group(path, overwrite=True, attributes=dict(attributes))
+
+    def write(self, path: str, node: Node, attributes: Mapping[str, Any] | None = None) -> None:
+        """Replace a node and all below it."""
+        self._replace_node(path, attributes or {})
         for name, variable in node.items():
             values: Array = np.asarray(variable.values)
             array = self.create(f"{path}/{name}", variable, values.shape)
@@ -136,10 +154,11 @@ class Store:
         self.write(path, group.variables, group.attributes)
         for name, child in group.children.items():
             self.write_group(f"{path}/{name}", child)
-        self.root[path].update_attributes({"done": True})
+        self.set_attributes(path, done=True)
 
     def is_done(self, path: str) -> bool:
-        return self.has(path) and "done" in self.root[path].attrs
+        """Whether a node was written whole by `write_group`."""
+        return self.has(path) and "done" in self.attributes(path)
 
     def consolidate(self, **attributes: Any) -> None:
         """Index the nodes, and only then set `attributes`. A stale index hides new nodes."""

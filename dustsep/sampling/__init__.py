@@ -1,1 +1,1 @@
-"""Random streams, samplers and convergence checks that know no model."""
+"""Provide random streams, samplers and convergence checks that work with any model."""

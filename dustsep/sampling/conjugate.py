@@ -1,4 +1,4 @@
-"""Preconditioned conjugate gradients."""
+"""Solve a symmetric, positive-definite linear system by preconditioned conjugate gradients."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -11,13 +11,24 @@ Linear = Callable[[Array], Array]
 
 
 class Iterate(NamedTuple):
+    """An iterate is one estimate x of the solution of A x = b, with its residual r = b - A x.
+
+    `error` is rᵀ P r, where P is the preconditioner. For normal equations, that is about the χ²
+    that is left to gain.
+    """
+
     solution: Array
     residual: Array
-    error: float  # rᵀ P r: about the χ² that is left to gain
+    error: float
 
 
 def conjugate_gradients(apply: Linear, precondition: Linear, right: Array) -> Iterator[Iterate]:
-    """Iterates from 0, for as long as the caller takes them. Each overwrites the last."""
+    """Yield ever better solutions of A x = b from x = 0, for as long as the caller takes them.
+
+    `apply` multiplies a vector by A, `precondition` multiplies it by an approximation to A⁻¹, and
+    `right` is b. Each iterate overwrites the arrays of the last. The iterates end by themselves
+    only when `error` is no longer positive.
+    """
     solution, residual = np.zeros_like(right), right.copy()
     direction = precondition(residual)
     error = float(residual @ direction)

@@ -1,4 +1,4 @@
-"""The integral of a density, by importance sampling from Student's t distributions."""
+"""Estimate the evidence, a density's integral, by importance sampling from Student's t mixtures."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,16 +17,24 @@ _MAX_DRAWS = 24_000
 
 
 class Evidence(NamedTuple):
+    """This holds the natural log of the evidence, ln Z, and the standard error of ln Z."""
+
     log_value: float
     error: float
 
 
 def log_sum_exp(values: Array, axis: int = 0) -> Array:
+    """Return ln Σ exp(values) along an axis, without overflow."""
     return np.logaddexp.reduce(values, axis=axis)
 
 
 class Proposal:
-    """A mixture, summed over the `symmetries`: orders of the coordinates that leave the density alone."""
+    """A proposal is a mixture of heavy-tailed distributions, one about each Gaussian in `parts`.
+
+    `shares` are the parts' weights, and are normalised here. Each row of `symmetries` is a
+    permutation of the coordinates that leaves the target density unchanged, such as a relabelling
+    of populations. The mixture is averaged over these permutations.
+    """
 
     def __init__(self, parts: Sequence[Gaussian], shares: Array, symmetries: Array) -> None:
         self.parts = list(parts)
@@ -34,7 +42,11 @@ class Proposal:
         self.symmetries = symmetries
 
     def draw(self, count: int, random: np.random.Generator) -> Array:
-        """Draws near one copy of each part; by symmetry, the other copies would add nothing."""
+        """Draw points of shape (count, coordinate) from the mixture.
+
+        They lie near only one permuted copy of each part. By symmetry, the other copies would add
+        nothing to the estimate of the evidence.
+        """
         shares, freedoms, scales = np.transpose(_TAILS)
         tail = random.choice(len(_TAILS), count, p=shares)
         stretch = scales[tail] * np.sqrt(freedoms[tail] / random.chisquare(freedoms[tail]))
@@ -45,6 +57,7 @@ class Proposal:
         return points
 
     def log_density(self, points: Array) -> Array:
+        """Return the proposal's normalised log density at points of shape (point, coordinate)."""
         size, total = points.shape[1], np.full(len(points), -np.inf)
         for part, part_share in zip(self.parts, self.shares, strict=True):
             peak = math.log(part_share / len(self.symmetries)) - part.log_volume
@@ -58,7 +71,10 @@ class Proposal:
         return total
 
     def widened(self, points: Array, log_weights: Array) -> "Proposal":
-        """With more parts where the weights show that it fell short."""
+        """Return a proposal with new parts at the eight points of highest importance weight.
+
+        Those are the points where this proposal fell furthest short of the target density.
+        """
         parts, main = [], self.parts[int(np.argmax(self.shares))]
         for index in np.argsort(-log_weights)[:8]:
             parts.append(Gaussian(points[index], 0.7 * main.root))
@@ -74,10 +90,14 @@ def importance_evidence(
     posterior: tuple[Array, Array] | None = None,
     target_error: float = 0.02,
 ) -> Evidence:
-    """Draw until the log evidence is known to `target_error`, or the budget is spent.
+    """Estimate ln Z, drawing until its error is below `target_error` or the budget is spent.
 
-    The weights' own scatter misses mass that the proposal never reaches. Draws from the
-    `posterior`, with their log densities, reach it; the error is the larger of the two estimates.
+    `log_densities` gives the unnormalised log posterior at points of shape (point, coordinate), and
+    Z is the mean over the draws of the posterior divided by the proposal.
+
+    The scatter of those weights misses any mass that the proposal never reaches. `posterior` may
+    hold posterior draws and their log densities, which do reach it. The error is then the larger of
+    the two estimates, and a poor proposal is first widened.
     """
     checks = posterior[1] - proposal.log_density(posterior[0]) if posterior else None
     if posterior and checks is not None and np.ptp(checks) > 0 and _is_poor(checks):

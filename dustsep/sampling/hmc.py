@@ -1,9 +1,9 @@
-"""Hamiltonian Monte Carlo for any model, over a function that gives a log density and its gradient.
+"""Sample any model by Hamiltonian Monte Carlo (HMC), given its log density and gradient.
 
-The Hamiltonian is split about a Gaussian that approximates the posterior ("split HMC").
-Motion under the Gaussian is an exact rotation, and only the rest
-is integrated by kicks. A quarter turn gives an independent draw, so a posterior that is nearly
-Gaussian costs one gradient a draw; the step shrinks as far as any other needs.
+The Hamiltonian is split about a Gaussian that approximates the posterior ("split HMC"). Motion
+under the Gaussian is an exact rotation in phase space, and only the rest of the force is integrated
+by kicks. A quarter turn gives an independent draw, so a posterior that is nearly Gaussian costs one
+gradient for each draw. For any other posterior, the step shrinks as far as it needs to.
 """
 
 import math
@@ -28,6 +28,12 @@ Exact = Callable[[Array], float]
 
 
 class Hmc(Settings):
+    """These settings give the number and length of the HMC chains.
+
+    `draws` and `warmup` count the draws of each chain. During warm-up, the step is tuned so that a
+    share `target_acceptance` of the trajectories is accepted.
+    """
+
     kind: Literal["hmc"] = "hmc"
     chains: Annotated[int, Field(ge=2, le=1000)] = 4
     draws: Annotated[int, Field(ge=20, le=1_000_000)] = 1000
@@ -37,14 +43,20 @@ class Hmc(Settings):
 
 @dataclass(frozen=True, eq=False)
 class Chain:
+    """A chain holds its draws, the log density of each, and a count of divergent trajectories."""
+
     positions: Array  # (draw, coordinate)
     log_densities: Array
     divergences: int
-    gradients: int  # evaluated, warm-up included
+    gradients: int  # the number evaluated, warm-up included
 
 
 class Walker:
-    """The state is kept in whitened coordinates z, with the force left over from the Gaussian."""
+    """A walker is the moving state of one HMC chain, which starts about 2σ from `shape`'s centre.
+
+    It keeps its position in the coordinates z that whiten the Gaussian `shape`, together with the
+    part of the force that the Gaussian leaves over. `run_chain` describes `exact`.
+    """
 
     def __init__(
         self,
@@ -77,14 +89,16 @@ class Walker:
         return self.exact(self.shape.centre + self.shape.root @ z) if self.exact else value
 
     def reshape(self, shape: Gaussian) -> None:
+        """Split the Hamiltonian about a new Gaussian, keeping the walker's position."""
         position = self.shape.centre + self.shape.root @ self.z
         self.shape = shape
         self._move(shape.whiten(position))
 
     def _transition(self, momentum: Array, turn: float, threshold: float) -> float:
-        """One trajectory and its Metropolis test. Returns the integration's error in energy.
+        """Follow one trajectory, apply the Metropolis test, and return the error in energy.
 
-        That leaves out how `exact` differs from the density, which no shorter step would mend.
+        That error is the integration's alone. It leaves out how `exact` differs from the density,
+        which no shorter step would mend.
         """
         steps = math.ceil(turn / self.step)
         step, steps = turn / steps, min(steps, _MAX_STEPS)
@@ -104,7 +118,11 @@ class Walker:
         return error if error < math.inf else math.inf
 
     def walk(self, count: int, target: float | None = None) -> Chain:
-        """`count` draws. With a `target` acceptance the step adapts, and they are only warm-up."""
+        """Make `count` draws from the current position, and return them as a chain.
+
+        With a `target` acceptance rate the step adapts, and the draws are then only fit for
+        warm-up.
+        """
         momenta = self.random.standard_normal((count, len(self.z)))
         turns = self.random.uniform(*_TURN_RANGE, count).tolist()
         thresholds = self.random.standard_exponential(count).tolist()
@@ -133,9 +151,13 @@ def run_chain(
     random: np.random.Generator,
     exact: Exact | None = None,
 ) -> Chain:
-    """Warm up from a dispersed start, and draw. `shape` is usually the curvature at a maximum.
+    """Warm up one chain from a dispersed start, and return its draws.
 
-    With `exact`, `density` need only be close: it steers the trajectory, and `exact` judges its end.
+    `shape` is a Gaussian that approximates the posterior, usually from the curvature at a maximum.
+    If it proves poor, warm-up replaces it by the mean and covariance of its own draws.
+
+    `exact` may give the true log density, without a gradient. `density` then need only be close: it
+    steers each trajectory, and `exact` decides whether its end is accepted.
     """
     walker = Walker(density, shape, random, exact)
     target = settings.target_acceptance

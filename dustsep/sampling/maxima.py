@@ -1,4 +1,4 @@
-"""Climbing to a maximum by Newton's method, with curvature from differences of the gradient."""
+"""Climb to a maximum by Newton's method, with the curvature from differences of the gradient."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,23 +15,30 @@ _MAX_HALVINGS = 25
 
 @dataclass(frozen=True, eq=False)
 class Maximum:
+    """A local maximum has a log density, and a Gaussian `shape` from the curvature there."""
+
     log_density: float
     shape: Gaussian
 
     @property
     def position(self) -> Array:
+        """Return the coordinates of the maximum."""
         return self.shape.centre
 
     @property
     def log_mass(self) -> float:
-        """Laplace's estimate of the integral about it."""
+        """Return Laplace's approximation to the log of the density's integral about this peak."""
         return self.log_density + self.shape.log_volume
 
 
 def distinct(
     maxima: Iterable[Maximum], are_apart: Callable[[Maximum, Maximum], bool]
 ) -> list[Maximum]:
-    """The highest first, less each one that is not apart from a higher."""
+    """Return the maxima from highest to lowest, without duplicates.
+
+    A maximum is kept if its log density is finite and `are_apart(higher, it)` holds for each higher
+    maximum that was kept.
+    """
     kept: list[Maximum] = []
     for each in sorted(maxima, key=lambda each: -each.log_density):
         if np.isfinite(each.log_density) and all(are_apart(other, each) for other in kept):
@@ -40,7 +47,12 @@ def distinct(
 
 
 def distinct_in_any_order(maxima: Iterable[Maximum], orders: Array, sigmas: float) -> list[Maximum]:
-    """As `distinct`, where these orders of the coordinates leave the density alone."""
+    """Return the distinct maxima, highest first, of a density that has permutation symmetries.
+
+    Each row of `orders` is a permutation of the coordinates that leaves the density unchanged. A
+    maximum is distinct if, under every permutation, it lies more than `sigmas` from each higher
+    one, measured in the higher one's Gaussian.
+    """
 
     def are_apart(kept: Maximum, other: Maximum) -> bool:
         return bool(
@@ -51,8 +63,9 @@ def distinct_in_any_order(maxima: Iterable[Maximum], orders: Array, sigmas: floa
 
 
 def _root(density: Density, position: Array, gradient: Array, guess: Array, reach: float) -> Array:
-    """A root of the inverse curvature, with saddles turned over and no width beyond `reach`.
+    """Return a square root of the inverse curvature of the log density.
 
+    Curvature of the wrong sign, as at a saddle, is turned over, and no width exceeds `reach`.
     Differences are taken along the columns of `guess`, an earlier root. Along the coordinates,
     rounding would swamp the shallow directions of a narrow valley.
     """
@@ -75,7 +88,10 @@ def _first_guess(widths: Array | float, size: int) -> Array:
 def shape_at(
     density: Density, position: Array, widths: Array | float, reach: float = 3.0
 ) -> Gaussian:
-    """The Gaussian that has the density's curvature here."""
+    """Return the Gaussian centred on `position` that has the log density's curvature there.
+
+    `widths` is a first guess at its size, as in `climb`. No width exceeds ten times `reach`.
+    """
     gradient = density(position)[1]
     root = _first_guess(widths, len(position))
     for _ in range(3):
@@ -105,11 +121,14 @@ def climb(
     max_steps: int = 100,
     glide: int = 0,
 ) -> Maximum:
-    """Rise until a step promises less than `tolerance` in log density.
+    """Climb from `start` until a Newton step promises less than `tolerance` in log density.
 
     `widths` is a first guess at how far each coordinate may move before the density changes shape,
-    or a root of the covariance. No step moves a coordinate by more than `reach`. Where many coordinates
-    make the curvature dear, up to `glide` steps of L-BFGS follow each of Newton's.
+    or else a square root of the covariance. No Newton step moves a coordinate by more than `reach`.
+    Where many coordinates make the curvature costly, up to `glide` steps of L-BFGS follow each of
+    Newton's.
+
+    The climb also ends after `max_steps`, or when no step gains, and returns the point reached.
     """
     position = start
     value, gradient = density(start)

@@ -1,4 +1,4 @@
-"""Nested sampling, by dynesty."""
+"""Draw from a posterior and estimate its evidence by nested sampling, with dynesty."""
 
 import math
 from collections.abc import Callable
@@ -14,6 +14,13 @@ _GUIDE_WIDTH = 3.0  # in σ
 
 
 class Dynesty(Settings):
+    """These settings control nested sampling.
+
+    `live_points`, `method` and `remaining_evidence` are dynesty's `nlive`, `sample` and `dlogz`.
+    `draws` is the number of equally weighted draws to return. With `guided`, sampling starts from a
+    `Guide` in place of the prior.
+    """
+
     kind: Literal["dynesty"] = "dynesty"
     live_points: Annotated[int, Field(ge=25, le=100_000)] = 300
     # dynesty's own choice, uniform sampling, stalls on a posterior this narrow.
@@ -24,11 +31,11 @@ class Dynesty(Settings):
 
 
 class Guide:
-    """Cauchy distributions about known maxima, to start from in place of the prior.
+    """A guide is a mixture of Cauchy distributions about known maxima, used in place of the prior.
 
     From a wide prior, the live points settle on a broad, low maximum and lose a narrow, high one.
-    Sampling posterior / guide under the guide has the same integral; this is known as posterior
-    repartitioning.
+    Taking the guide as the prior and posterior / guide as the likelihood gives the same evidence.
+    This is known as posterior repartitioning.
     """
 
     def __init__(self, maxima: Proposal) -> None:
@@ -44,10 +51,12 @@ class Guide:
         )
 
     def from_cube(self, cube: Array) -> Array:
+        """Map a point of the unit cube, of shape (dimensions,), to a position under the guide."""
         part = self.maxima.parts[np.searchsorted(self._edges, cube[-1])]
         return part.centre + part.root @ (_GUIDE_WIDTH * np.tan(np.pi * (cube[: self._size] - 0.5)))
 
     def log_density(self, position: Array) -> float:
+        """Return the log of the guide's normalised density, averaged over the symmetries."""
         white = (position[self.maxima.symmetries] - self._centres) @ self._inverses
         terms = self._peaks[:, None] - np.log1p(white**2).sum(axis=2)
         return float(log_sum_exp(terms.ravel())) - self._size * math.log(math.pi)
@@ -60,7 +69,10 @@ def nested_sample(
     settings: Dynesty,
     random: np.random.Generator,
 ) -> tuple[Array, Evidence]:
-    """Equally weighted draws and the evidence. `from_cube` maps the unit cube onto the prior."""
+    """Return equally weighted posterior draws, of shape (draw, coordinate), and the evidence.
+
+    `from_cube` maps a point of the unit cube, which has `dimensions` axes, onto the prior.
+    """
     import dynesty
 
     sampler = dynesty.NestedSampler(

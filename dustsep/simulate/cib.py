@@ -14,7 +14,7 @@ from dustsep.settings import Array
 from dustsep.simulate.fields import blank_map, gaussian_field, pixel_smoothing
 
 _REFERENCE_GHZ = 857.0
-_PIVOT_MULTIPOLE, _PIVOT_POWER = 187, 4e5  # Jy²/sr at the reference, about what Planck measured
+_PIVOT_MULTIPOLE, _PIVOT_POWER = 187, 2.9e5  # Jy²/sr at the reference, about what Planck measured
 _FLAT_BELOW_MULTIPOLE = 20
 # A sketch of each redshift's share of the power at the reference.
 _SHARES = {0.5: 0.17, 1.0: 0.32, 2.0: 0.36, 3.0: 0.12, 4.0: 0.03}

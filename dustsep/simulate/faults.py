@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dustsep.model.laws import Dust, Law, parameters_of, with_parameters
+from dustsep.model.laws import Dust, Law
+from dustsep.model.parameters import spectral_parameters, with_parameters
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.simulate.fields import gaussian_field, striped_field
@@ -19,8 +20,8 @@ def moved_components(components: Mapping[str, Law], faults: Faults, seed: int) -
     """The components, with their dust parameters moved from the stated values."""
     dust = {name: law for name, law in components.items() if isinstance(law, Dust)}
     values = {
-        name: value * (1 + faults.parameter_scatter * stream(seed, "parameter", name).normal())
-        for name, value in parameters_of(dust).items()
+        name: each.value * (1 + faults.parameter_scatter * stream(seed, "parameter", name).normal())
+        for name, each in spectral_parameters(dust).items()
     }
     if faults.template_scale:
         sign = stream(seed, "template scale").choice([-1, 1])

@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from dustsep.errors import UserError
-from dustsep.model.laws import Component, Dust
+from dustsep.model.laws import Dust
+from dustsep.model.registry import Component
 from dustsep.physics.units import parse_unit
 from dustsep.settings import Count, Name, NonNegative, Nside, Positive, Settings
 from dustsep.sky.settings import MAX_BANDS, BandCalibration

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from dustsep.model.instrument import Instrument
-from dustsep.model.laws import Cmb, Dust, Law, parameters_of
+from dustsep.model.laws import Cmb, Dust, Law
+from dustsep.model.parameters import spectral_parameters
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.simulate import galaxy
@@ -72,7 +73,7 @@ class GalaxyObservation(Observation):
 
     def true_parameters(self) -> dict[str, float]:
         """The sky's parameters with the faults applied, named like `cold_T` and `near_scale`."""
-        return parameters_of(self._components)
+        return {name: each.value for name, each in spectral_parameters(self._components).items()}
 
     def true_shift(self, name: str) -> float:
         rms = self.settings.faults.bandpass_shift

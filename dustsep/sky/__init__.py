@@ -1,1 +1,1 @@
-"""HEALPix files, masks, resampling and the prepared dataset."""
+"""Read HEALPix files, mask and resample them, and keep them as a prepared dataset."""

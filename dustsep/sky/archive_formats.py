@@ -1,4 +1,4 @@
-"""Public products that are not plain maps: FIRAS spectra and the Edenhofer dust cube."""
+"""Read public products that are not plain maps: FIRAS spectra and the Edenhofer dust cube."""
 
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,11 @@ def _firas_channel(channels: Array, ghz: float, tolerance: float, margin: int = 
 
 
 def firas_map(hdus: Any, table: Any, ghz: float, *, is_line: bool) -> Array:
-    """One channel in MJy/sr less the CMB's monopole; for a line, less the continuum beside it."""
+    """Return the FIRAS channel at `ghz` in MJy/sr, with one value for each row of the table.
+
+    The CMB's monopole is subtracted. With `is_line`, the continuum is subtracted instead, as the
+    mean of the channels three to five places away on each side. Pixels with no weight are NaN.
+    """
     spectra = _named(table, "SPECTRUM")
     channels = _firas_channels(hdus, table, spectra.shape[1])
     index = _firas_channel(channels, ghz, 0.5 if is_line else 0.05, 5 * is_line)
@@ -62,7 +66,11 @@ def firas_map(hdus: Any, table: Any, ghz: float, *, is_line: bool) -> Array:
 
 
 def firas_variance(spectra: Path, c_vector: Path, ghz: float) -> Array:
-    """C² / WEIGHT, in (MJy/sr)² and in the file's order of pixels."""
+    """Return the noise variance of the FIRAS channel at `ghz`, in (MJy/sr)².
+
+    It is C² / WEIGHT, where C is the channel's entry in the file `c_vector` and WEIGHT is a column
+    of the file `spectra`. The pixels are in that file's order, and those with no weight are NaN.
+    """
     with open_fits(spectra) as hdus:
         table = choose_table(hdus, None)
         weight = _named(table, "WEIGHT")
@@ -78,14 +86,17 @@ def firas_variance(spectra: Path, c_vector: Path, ghz: float) -> Array:
 
 
 def edenhofer_cube(hdus: Any) -> Any:
-    """The HDU of densities over (shell, pixel)."""
+    """Return the FITS image of the Edenhofer cube's mean densities, of shape (shell, pixel)."""
     if "MEAN" not in hdus or hdus["MEAN"].header.get("NAXIS") != 2:
         raise UserError("has no image MEAN of shells and pixels, so it is not the Edenhofer cube.")
     return hdus["MEAN"]
 
 
 def edenhofer_map(hdus: Any) -> Array:
-    """Extinction out to the last shell: density times width, summed, and the inner sphere's total."""
+    """Return the Edenhofer cube's extinction out to its last shell, in the file's pixel order.
+
+    It is the sum over the shells of density times width, plus the integral over the inner sphere.
+    """
     inner = [hdu for hdu in hdus if hdu.name.startswith("MEAN OF INTEGRATED INNER")]
     widths = np.diff(
         np.ravel(read_column(choose_table(hdus, "RADIAL PIXEL BOUNDARIES"), 0)).astype(float)

@@ -1,4 +1,4 @@
-"""A caller's arrays, with NaN for every way of marking a missing value."""
+"""Convert a caller's arrays to floats, with NaN for every way of marking a missing value."""
 
 from typing import Any
 
@@ -12,6 +12,10 @@ _LOWEST = -1.6e30  # anything below is that mark, however it was rounded
 
 
 def numbers(values: Any, name: str) -> Array:
+    """Return `values` as float64, with NaN where they are masked, infinite or HEALPix's UNSEEN.
+
+    If they are not numbers, this raises a `UserError` that calls them `name`.
+    """
     try:
         array: Array = np.ma.filled(np.ma.asarray(values, float), np.nan)
     except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""Bandpasses from Planck RIMO files and from text tables."""
+"""Read bandpasses from Planck's instrument model (RIMO) files and from text tables."""
 
 import re
 from pathlib import Path
@@ -42,7 +42,7 @@ def _units_named(text: str) -> list[str]:
 
 
 def _read_text(path: Path, column: str | int | None) -> tuple[Array, Array, str]:
-    """The first column, the transmission, and the text above them."""
+    """Return a text table's first column, its transmission column, and the text above them."""
     table = read_text_table(path, 2)
     if column is None and len(table.names) > 2:
         raise UserError(
@@ -66,7 +66,11 @@ def _read_fits(
 def _interpret(
     axis: Array, transmission: Array, heading: str, source: BandpassFile, nominal_ghz: float
 ) -> Bandpass:
-    """Take the stated unit; where none is stated, the one unit that suits the nominal frequency."""
+    """Return the bandpass, with its frequency or wavelength axis converted to GHz.
+
+    The axis is read in its stated unit. Where none is stated, it is read in the one unit that puts
+    the band near its nominal frequency.
+    """
     if source.unit is not None and len(_units_named(source.unit)) != 1:
         raise UserError(f"unknown `unit` {source.unit!r}. Use one of {', '.join(_AXES)}.")
     # In a title such as "IRAS 100 um", the unit is the band's name and not the column's.
@@ -97,7 +101,12 @@ def _interpret(
 
 
 def read_bandpass(source: BandpassFile, nominal_ghz: float, root: str | None = None) -> Bandpass:
-    """A band's transmission. Several HDUs, such as a horn's two detectors, are averaged."""
+    """Read a band's transmission against frequency in GHz, from a FITS or text table.
+
+    The first column is a frequency, wavenumber or wavelength, and must centre the band within a
+    factor of 1.35 of `nominal_ghz`. Several HDUs, such as a horn's two detectors, are averaged. A
+    relative file name starts from `root`.
+    """
     path = resolve_path(source.file, root)
     if is_fits(path):
         hdus = source.hdu if isinstance(source.hdu, tuple) else (source.hdu,)

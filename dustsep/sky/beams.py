@@ -1,4 +1,4 @@
-"""Beams, and the window that takes a map from one to another."""
+"""Describe beams, and find the harmonic window that takes a map from one beam to another."""
 
 import math
 from dataclasses import dataclass
@@ -18,21 +18,30 @@ _MAX_SHARPENING = 2.0
 
 @dataclass(frozen=True, eq=False)
 class Beam:
-    """A Gaussian, or B_ℓ from ℓ = 0 with the FWHM of the Gaussian that halves where it does."""
+    """A beam is a Gaussian of `fwhm_arcmin`, or else a `table` of B_ℓ from ℓ = 0.
+
+    For a table, `fwhm_arcmin` is that of the Gaussian that falls to one half at the same ℓ.
+    """
 
     fwhm_arcmin: float
     table: Array | None = None
 
     def window(self, lmax: int) -> Array:
+        """Return B_ℓ for ℓ = 0 to `lmax`. A table is padded with zeros beyond its end."""
         if self.table is None:
             return harmonics.gaussian_beam(self.fwhm_arcmin, lmax)
         return np.pad(self.table[: lmax + 1], (0, max(0, lmax + 1 - len(self.table))))
 
     def is_wider_than(self, fwhm_arcmin: float) -> bool:
+        """Return whether this beam's FWHM exceeds `fwhm_arcmin` by more than 0.1%."""
         return self.fwhm_arcmin > fwhm_arcmin * (1 + _SAME_WIDTH)
 
     def widening_to(self, fwhm_arcmin: float, nside: int) -> Array | None:
-        """The window that makes this a Gaussian of that width; None if it is one, or is wider."""
+        """Return the window over ℓ that turns this beam into a Gaussian of `fwhm_arcmin`.
+
+        The window is the ratio of the two beams, capped at 2, and ends by ℓ = 3 nside - 1. The
+        result is None if this beam is already that Gaussian, or is wider.
+        """
         lmax = 3 * nside - 1
         if self.table is None:
             if not Beam(fwhm_arcmin).is_wider_than(self.fwhm_arcmin):
@@ -49,7 +58,10 @@ class Beam:
 
 
 def read_beam(source: TableFile, root: str | None) -> Beam:
-    """A column of B_ℓ from ℓ = 0, which may follow a column of ℓ."""
+    """Read a beam from a FITS or text table, and normalise it to 1 at ℓ = 0.
+
+    The table has a column of B_ℓ from ℓ = 0, which may follow a column of ℓ.
+    """
     path = resolve_path(source.file, root)
     if is_fits(path):
         with open_fits(path) as hdus:

@@ -1,4 +1,4 @@
-"""Opening a FITS file, and choosing a table and a column in it."""
+"""Open a FITS file, and choose a table and a column in it."""
 
 import warnings
 import zlib
@@ -14,11 +14,15 @@ from dustsep.errors import UserError, concerning
 
 
 def is_fits(path: Path) -> bool:
+    """Return whether a file's name marks it as FITS, which includes names such as `a.fits.gz`."""
     return bool({".fits", ".fit", ".fts"} & {suffix.lower() for suffix in path.suffixes})
 
 
 def header_value(hdus: Any, table: Any, *names: str) -> str | None:
-    """The first of these keywords that has a value, in the table's header or the primary one."""
+    """Return, as text, the value of the first of these keywords that has one, or else None.
+
+    The table's header is searched before the primary header.
+    """
     for header in (table.header, hdus[0].header):
         for name in names:
             if (value := header.get(name)) is not None and str(value).strip():
@@ -28,7 +32,11 @@ def header_value(hdus: Any, table: Any, *names: str) -> str | None:
 
 @contextmanager
 def open_fits(path: Path) -> Iterator[Any]:
-    """The file's HDUs. Any failure to read them, here or inside the block, names the file."""
+    """Open a FITS file, and yield its list of HDUs.
+
+    Any failure to read them, here or inside the `with` block, raises a `UserError` that names the
+    file.
+    """
     with concerning(path), warnings.catch_warnings():
         warnings.simplefilter("ignore", AstropyWarning)
         try:
@@ -40,7 +48,10 @@ def open_fits(path: Path) -> Iterator[Any]:
 
 
 def choose_table(hdus: Any, hdu: str | int | None) -> Any:
-    """The named table, or the only one."""
+    """Return the table with the name or number `hdu`.
+
+    If `hdu` is None, the file must have only one table, or only one with an NSIDE keyword.
+    """
     if hdu is not None:
         try:
             table = hdus[hdu]
@@ -60,7 +71,7 @@ def choose_table(hdus: Any, hdu: str | int | None) -> Any:
 
 
 def choose_column(names: Sequence[str], column: str | int) -> int:
-    """The place of a column given by name, in any case, or by its number from 0."""
+    """Return the index of a column that is given by its name, in any case, or its number from 0."""
     if isinstance(column, int):
         if 0 <= column < len(names):
             return column
@@ -70,7 +81,7 @@ def choose_column(names: Sequence[str], column: str | int) -> int:
 
 
 def read_column(table: Any, index: int) -> Any:
-    """One column, mapped from the disk where the file allows."""
+    """Return one column of a FITS table, memory-mapped where the file allows."""
     try:
         return table.data.field(index)
     except (TypeError, ValueError):  # how astropy reports a buffer that ends early

@@ -1,4 +1,8 @@
-"""Spherical harmonic transforms of NESTED maps, and the smoothing and rotation made of them."""
+"""Take spherical harmonic transforms of HEALPix maps, and smooth and rotate maps with them.
+
+Maps are NESTED unless a function says RING, and a "hole" is a missing pixel. Coefficients a_ℓm are
+complex and in healpy's order. A "window" is an array of factors for each ℓ from 0.
+"""
 
 import math
 from functools import lru_cache
@@ -16,25 +20,26 @@ _POLAR_ORDERS = 48
 
 
 def gaussian_beam(fwhm_arcmin: float, lmax: int) -> Array:
+    """Return B_ℓ = exp(-ℓ(ℓ + 1) σ² / 2) for ℓ = 0 to `lmax`, where σ = FWHM / √(8 ln 2)."""
     ell = np.arange(lmax + 1)
     sigma = math.radians(fwhm_arcmin / 60) * sphere.SIGMA_PER_FWHM
     return np.exp(-0.5 * ell * (ell + 1) * sigma**2)
 
 
 def trimmed(window: Array) -> Array:
-    """The window without its negligible tail."""
+    """Return the window without its tail, ending one ℓ after its last value above `NEGLIGIBLE`."""
     return window[: np.flatnonzero(window > NEGLIGIBLE)[-1] + 2]
 
 
 @lru_cache(maxsize=16)
 def rings(nside: int) -> dict[str, Array]:
-    """The geometry that ducc0's transforms take."""
+    """Return the geometry of the HEALPix rings, as keyword arguments for ducc0's transforms."""
     return dict(sphere.grid(nside, "RING").sht_info())
 
 
 @lru_cache(maxsize=4)
 def multipoles(lmax: int) -> Array:
-    """The ℓ of each coefficient, in healpy's order."""
+    """Return the ℓ of each coefficient a_ℓm up to `lmax`, in healpy's order."""
     return np.concatenate([np.arange(m, lmax + 1, dtype=np.int16) for m in range(lmax + 1)])
 
 
@@ -54,14 +59,17 @@ def _to_ring(alm: Array, lmax: int, nside: int, threads: int, mmax: int | None =
 
 
 def to_rings(alms: Array, lmax: int, nside: int, threads: int = 1) -> Array:
-    """Several RING maps at once."""
+    """Synthesise RING maps of shape (map, pixel) from coefficients of shape (map, ℓm)."""
     return ducc0.sht.synthesis(
         alm=alms[:, None], lmax=lmax, spin=0, nthreads=threads, **rings(nside)
     )[:, 0]
 
 
 def from_rings(maps: Array, lmax: int, threads: int = 1) -> Array:
-    """The adjoint of `to_rings`."""
+    """Apply the adjoint of `to_rings` to RING maps (map, pixel), and return shape (map, ℓm).
+
+    This is not the inverse: it is a plain sum over the pixels, with no factor of their area.
+    """
     geometry = rings(sphere.nside_of(maps))
     return ducc0.sht.adjoint_synthesis(
         map=maps[:, None], lmax=lmax, spin=0, nthreads=threads, **geometry
@@ -69,7 +77,7 @@ def from_rings(maps: Array, lmax: int, threads: int = 1) -> Array:
 
 
 def analyse_exactly(values: Array, lmax: int, threads: int = 1) -> Array:
-    """Harmonic coefficients of a map with no holes, by least squares."""
+    """Return the coefficients a_ℓm of a map with no holes, by iterated least squares."""
     return ducc0.sht.pseudo_analysis(
         map=sphere.to_ring(values)[None],
         lmax=lmax,
@@ -83,7 +91,11 @@ def analyse_exactly(values: Array, lmax: int, threads: int = 1) -> Array:
 
 @lru_cache(maxsize=16)
 def pixel_window(nside: int, lmax: int) -> Array:
-    """What averaging over pixels leaves of each ℓ, from the distances within a sample of them."""
+    """Return the HEALPix pixel window for ℓ = 0 to `lmax`.
+
+    It is the factor by which averaging over pixels scales each a_ℓm. It is computed from the
+    distances between points within a sample of the pixels, so it needs no data file.
+    """
     from scipy.special import j0
 
     side, count = 16, sphere.pixel_count(nside)
@@ -100,19 +112,24 @@ def pixel_window(nside: int, lmax: int) -> Array:
 
 
 def synthesise(alm: Array, lmax: int, nside: int, threads: int = 1) -> Array:
+    """Return the NESTED map at `nside` that has the coefficients `alm`."""
     return sphere.to_nested(_to_ring(alm, lmax, nside, threads))
 
 
 def analyse(values: Array, lmax: int, threads: int = 1) -> Array:
-    """Harmonic coefficients of a map with no holes, by one equal-area quadrature."""
+    """Return the coefficients a_ℓm of a map with no holes, by one equal-area quadrature.
+
+    This is faster than `analyse_exactly`, and less accurate.
+    """
     return _from_ring(sphere.to_ring(values), lmax, threads)
 
 
 def convolve(values: Array, window: Array, threads: int = 1) -> Array:
-    """Apply a window that starts at 1 to a map with no holes, in two transforms.
+    """Return a map with its a_ℓm multiplied by a window that starts at 1.
 
-    Beyond its end, the window keeps its last value. That part is applied to the pixels themselves,
-    so a bright pixel does not ring, and a window near 1 changes a map little however rough it is.
+    The map must have no holes, and goes through two transforms. Beyond its end, the window keeps
+    its last value. That constant part is applied to the pixels themselves, so a bright pixel does
+    not ring, and a window near 1 changes a map little however rough the map is.
     """
     nside = sphere.nside_of(values)
     lmax = len(window) - 1
@@ -134,7 +151,10 @@ def convolve(values: Array, window: Array, threads: int = 1) -> Array:
 
 
 def to_galactic(values: Array, frame: str, window: Array, threads: int = 1) -> Array:
-    """Rotate a map with no holes, and apply a window that is 0 beyond its end."""
+    """Rotate a map with no holes from `frame` to Galactic coordinates, and apply a window.
+
+    The window counts as 0 beyond its end.
+    """
     from scipy.spatial.transform import Rotation
 
     nside, lmax = sphere.nside_of(values), len(window) - 1
@@ -147,7 +167,11 @@ def to_galactic(values: Array, frame: str, window: Array, threads: int = 1) -> A
 
 
 class Smoother:
-    """Gaussian smoothing of maps that share their holes, as a mean over the pixels present."""
+    """A smoother applies one Gaussian beam to maps that all have the same holes.
+
+    Each smoothed pixel is a weighted mean over the pixels where `present` is true. `coverage` is
+    the share of the beam that falls on those pixels, and is NaN where that is 0.1 or less.
+    """
 
     def __init__(self, present: Array, fwhm_arcmin: float, threads: int = 1) -> None:
         self.present, self.threads = present, threads
@@ -158,22 +182,31 @@ class Smoother:
         self.coverage = np.where(coverage > 0.1, coverage, np.nan)
 
     def __call__(self, values: Array) -> Array:
+        """Return the smoothed map, which is NaN wherever `coverage` is."""
         filled = np.where(self.present, values, np.float64(0))
         return convolve(filled, self.window, self.threads) / self.coverage
 
 
 def smooth(values: Array, fwhm_arcmin: float, threads: int = 1) -> Array:
-    """A Gaussian mean over the pixels present, which may reach a little way into holes."""
+    """Smooth a map with a Gaussian beam, as a weighted mean over the pixels that are not NaN.
+
+    The result may reach a little way into holes. A beam narrower than a tenth of a pixel leaves the
+    map as it is.
+    """
     if fwhm_arcmin < sphere.pixel_arcmin(sphere.nside_of(values)) / 10:
         return values
     return Smoother(np.isfinite(values), fwhm_arcmin, threads)(values)
 
 
 def noise_share(window: Array, tail: float, nside: int, children: int) -> float:
-    """The variance of a mean of `children` pixels of white noise after a window, over that before.
+    """Return the factor by which a window scales the variance of averaged white noise.
 
-    Its inverse is the number of such means that make one independent value. The pixels are taken
-    as a square lattice, on which the mean's own window is a product of Fejér kernels.
+    The noise is white on pixels at `nside`, and is averaged over `children` of them after the
+    window, whose value beyond its end is `tail`. The factor's inverse is the number of such
+    averages that make one independent value.
+
+    The pixels are taken as a square lattice, on which the average's own window is a product of
+    Fejér kernels.
     """
     side, steps = math.isqrt(children), 1024
     # Where the window is narrow, the wavenumbers that it passes are sampled closely.

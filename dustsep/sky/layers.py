@@ -1,4 +1,4 @@
-"""One band or map on its way into the prepared dataset, and the resolutions that it can have."""
+"""Describe the bands and maps on their way into the prepared dataset, and their resolutions."""
 
 import math
 from collections.abc import Mapping
@@ -19,15 +19,19 @@ _REGRESSED_PIXELS = 1 << 20
 
 @dataclass(frozen=True)
 class MapInfo:
-    """What is known of a template or tracer, whose stored values have their factor applied."""
+    """This describes a template or tracer map, whose stored values have their `factor` applied."""
 
-    unit: str | None = None  # the file's
+    unit: str | None = None  # the unit of the file, before any factor
     has_factor: bool = False
     blur_arcmin: float = 0.0  # FWHM that a band's map lacks to be as smooth as this one
     regressed_factor: float = 1.0
 
     def template_factor(self, amplitude_unit: str) -> float:
-        """The factor that brings the stored map to its component's amplitude unit."""
+        """Return the factor that converts the stored map to its component's amplitude unit.
+
+        Only a CMB template is converted. For any other the factor is 1, and a unit that plainly
+        does not match raises `UserError` unless the map was given its own `factor`.
+        """
         if amplitude_unit == "uK_CMB":
             if self.unit is None:
                 raise UserError("its file states no unit. Give `unit`, such as K_CMB.")
@@ -50,7 +54,11 @@ class MapInfo:
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """One band or map at its working nside, NaN where missing."""
+    """A layer is one band or auxiliary map at its working nside.
+
+    `values` and `variance` are NESTED, of shape (pixel,), and NaN where missing. A band's values
+    are in its own unit.
+    """
 
     about: Band | MapInfo
     values: Array
@@ -59,7 +67,7 @@ class Layer:
     oversampling: float = 1.0  # pixels that make one independent value of its noise
 
     def less(self, other: "Layer") -> "Layer":
-        """This band less a map in any brightness unit, whose noise adds."""
+        """Return this band less a map, which may be in any brightness unit. Their variances add."""
         assert isinstance(self.about, Band)
         assert isinstance(other.about, MapInfo)
         assert self.variance is not None
@@ -72,7 +80,11 @@ class Layer:
 
 @dataclass(frozen=True)
 class Resolutions:
-    """(nside, FWHM) of the full-resolution bands, and of those that keep an `nside` of their own."""
+    """This holds the common (nside, FWHM in arcmin) of each of a dataset's two groups of bands.
+
+    `main` is that of the full-resolution bands. `low` is that of the bands that keep an `nside` of
+    their own, or None if there are none. A FWHM is None where no beam is known.
+    """
 
     main: tuple[int, float | None]
     low: tuple[int, float | None] | None
@@ -85,6 +97,12 @@ class Resolutions:
         nside: int,
         fwhm_arcmin: float | None = None,
     ) -> "Resolutions":
+        """Choose both resolutions, from the bands' settings and their beams' `widths` in arcmin.
+
+        The main beam is `fwhm_arcmin`, or else the widest of the full-resolution bands. The low
+        resolution takes the smallest nside and the widest beam, the main ones included.
+        """
+
         def widest(names: list[str]) -> float | None:
             return max(
                 (width for name in names if (width := widths[name]) is not None), default=None
@@ -102,11 +120,12 @@ class Resolutions:
         return cls(main, (low_nside, max(widest(low) or 0, main[1] or 0) or None))
 
     def of_band(self, band: BandCalibration) -> tuple[int, float | None]:
+        """Return the (nside, FWHM in arcmin) to which this band is brought."""
         return self.low if band.nside and self.low else self.main
 
     @property
     def sky_oversampling(self) -> float:
-        """Full-resolution pixels that make one independent value of the sky."""
+        """Return how many full-resolution pixels make one independent value of the sky."""
         nside, fwhm = self.main
         fine = min(8 * nside, 8192)
         window = harmonics.trimmed(harmonics.gaussian_beam(fwhm or 0, 3 * fine))
@@ -117,7 +136,11 @@ class Resolutions:
         )
 
     def lower(self, values: Array, blur_arcmin: float = 0.0) -> Array:
-        """A full-resolution map at the low resolution."""
+        """Smooth and average a full-resolution map down to the low resolution.
+
+        `blur_arcmin` is the FWHM of any smoothing that the map already has beyond the main beam. A
+        smoothed pixel counts as missing if a fifth or more of its beam falls on holes.
+        """
         assert self.low
         nside, fwhm = self.low
         values = sphere.degrade(values, min(self.main[0], _LOW_OVERSAMPLING * nside))
@@ -129,7 +152,11 @@ class Resolutions:
         )
 
     def lowered(self, layer: Layer) -> Layer:
-        """Its noise is given as white noise of the same large-scale power, which errs on the safe side."""
+        """Return a full-resolution layer at the low resolution.
+
+        Its variance is that of white noise with the same large-scale power, which errs on the safe
+        side.
+        """
         assert self.low
         about, variance, children = layer.about, layer.variance, (self.main[0] // self.low[0]) ** 2
         if variance is not None:
@@ -142,7 +169,12 @@ class Resolutions:
 
 
 def regressed_factor(name: str, settings: FactorFromData, layers: Mapping[str, Layer]) -> float:
-    """µK_RJ of a band for each unit of a map, from a linear fit beside other maps and a constant."""
+    """Return the factor that scales the map `name` to a band's emission, in µK_RJ per map unit.
+
+    It is the map's coefficient in a linear least-squares fit to the band `settings.regress`. The
+    fit also has a constant and the maps `settings.beside`, and uses the pixels with |b| above
+    `settings.min_latitude_deg`.
+    """
     band = layers[f"bands.{settings.regress}"]
     assert isinstance(band.about, Band)
     used = np.flatnonzero(

@@ -1,4 +1,4 @@
-"""A dataset's files as bands and maps at the working resolution, with their noise."""
+"""Load a dataset's files as bands and maps at the working resolution, with their noise."""
 
 import math
 from collections.abc import Callable
@@ -29,19 +29,19 @@ _HI_RANGE = (0.05, 500.0)  # of the median, in 1e20 cm⁻²
 
 @dataclass(frozen=True)
 class _Input:
-    """A band or map whose headers have been checked."""
+    """This holds an opened band or map, whose headers have been checked."""
 
     about: Band | MapInfo
     file: FileMap
     read: Reader
     noise: NoiseModel
     beam: Beam | None
-    nside: int  # that it is brought to
-    fwhm_arcmin: float | None  # likewise
+    nside: int  # the nside that it is brought to
+    fwhm_arcmin: float | None  # the beam that it is smoothed to
 
 
 class Files:
-    """Any band or map of a dataset, by its key: `bands.<name>` or `maps.<name>`."""
+    """This reads any band or map of a dataset by its key, `bands.<name>` or `maps.<name>`."""
 
     def __init__(self, dataset: FileDataset, threads: int = 1) -> None:
         self.dataset, self.threads = dataset, threads
@@ -59,6 +59,7 @@ class Files:
 
     @cached_property
     def resolutions(self) -> Resolutions:
+        """Return the common nside and beam of the full-resolution and the low-resolution bands."""
         widths = {}
         for name, band in self.dataset.bands.items():
             with concerning(f"dataset.bands.{name}.beam"):
@@ -137,9 +138,9 @@ class Files:
                     f"{file.path} states no unit. Give `unit`, such as K_CMB or MJy/sr."
                 )
             # Only a unit's multiples matter here, which any frequency converts alike.
-            stand_in = Band(name, 100.0, parse_unit(str(file.unit))) if is_brightness else None
+            any_band = Band(name, 100.0, parse_unit(str(file.unit))) if is_brightness else None
             noise = (
-                open_noise(settings.noise, file, self.dataset.root, stand_in)
+                open_noise(settings.noise, file, self.dataset.root, any_band)
                 if settings.noise
                 else _NO_NOISE
             )
@@ -164,7 +165,7 @@ class Files:
         return (self._open_band if section == "bands" else self._open_map)(name)
 
     def _judge(self, key: str, opened: _Input) -> list[str]:
-        """Notes on doubtful values. It reads a sample of the pixels."""
+        """Refuse implausible values in a sample of pixels, and return notes on doubtful ones."""
         name = key.partition(".")[2]
         about = opened.about
         nside = opened.file.nside
@@ -189,7 +190,10 @@ class Files:
         return []
 
     def about(self, key: str) -> Band | MapInfo:
-        """What it is, after every check that needs no more than a sample of its pixels."""
+        """Return the description of a band or map, without loading all of it.
+
+        This makes every check that needs no more than a sample of its pixels.
+        """
         opened = self._open(key)
         with concerning(f"dataset.{key}"):
             self._judge(key, opened)
@@ -241,14 +245,23 @@ class Files:
         return Layer(opened.about, values, known_variance, tuple(notes), oversampling)
 
     def native(self, key: str, finest: int | None, lmax: int) -> tuple[Layer, Array]:
-        """Unsmoothed and with nothing subtracted; and its beam times its pixel window."""
+        """Return a band or map at its own beam, and its window for ℓ = 0 to `lmax`.
+
+        The layer is not smoothed, and no other map is subtracted from it. Its nside is the file's,
+        lowered to `finest` if that is given, but never below the working nside. The window is its
+        beam times its pixel window.
+        """
         opened = self._open(key)
         nside = max(opened.nside, min(opened.file.nside, finest or opened.file.nside))
         window = (opened.beam or Beam(0.0)).window(lmax) * harmonics.pixel_window(nside, lmax)
         return self._resampled(key, replace(opened, nside=nside, fwhm_arcmin=None)), window
 
     def layer(self, key: str, read_map: Callable[[str], Layer]) -> Layer:
-        """`read_map` gives a map that is already prepared, for a band to subtract."""
+        """Return a band or map at its working nside and beam, with its noise variance.
+
+        A band has the maps in its `subtract` setting taken out. `read_map(name)` must return such a
+        map, already prepared.
+        """
         layer = self._resampled(key, self._open(key))
         if isinstance(layer.about, Band):
             settings = self.dataset.bands[layer.about.name]

@@ -202,6 +202,8 @@ def open_map(
             "ordering": _choice("ordering", ordering, _ORDERINGS),
             "frame": _choice("frame", frame, _FRAMES),
         }
+    if source.missing is not None:
+        parts["bad_values"] = (*parts.get("bad_values", ()), source.missing)
     unit = (source.unit or parts["unit"] or "").strip()
     parts["unit"] = None if unit.lower() in _NO_UNIT else unit
     return FileMap(path, **parts)

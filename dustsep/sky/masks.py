@@ -1,4 +1,4 @@
-"""The three sets of pixels that a fit uses."""
+"""Build the masks that choose a fit's pixels for χ², for the gains and for the monopoles."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,14 +16,19 @@ _BRIGHTNESS_NSIDE = 256
 
 
 class Masks(NamedTuple):
-    region: Array  # χ² and statistics
+    """These are a fit's masks: boolean NESTED maps that are true where a pixel is used.
+
+    `region` is for χ² and the statistics. `gain` and `monopole` are for fitting those parameters.
+    """
+
+    region: Array
     gain: Array
     monopole: Array
     low_monopole: Array | None = None  # at the low resolution; by default it follows `monopole`
 
 
 def _read_share(source: Source, root: str | None, nside: int) -> Array:
-    """The part of each pixel that a file keeps."""
+    """Return the fraction of each Galactic pixel at `nside` that a mask file keeps."""
     from dustsep.sky.map_files import open_map  # astropy is slow to import
 
     file = open_map(source, root)
@@ -42,12 +47,15 @@ def _read_share(source: Source, root: str | None, nside: int) -> Array:
 
 
 def read_mask(source: Source, nside: int) -> Array:
-    """A pixel is kept only if the file keeps all of it, so nothing that was masked is fitted."""
+    """Read a mask file as a boolean NESTED map at `nside`, in Galactic coordinates.
+
+    A pixel is kept only if the file keeps all of it, so nothing that was masked is fitted.
+    """
     return _read_share(source, None, nside) == 1
 
 
 def unmasked_share(sources: Sequence[Source], root: str | None, nside: int) -> Array:
-    """The part of each pixel that the strictest of some source masks keeps."""
+    """Return the fraction of each pixel at `nside` that the strictest of the source masks keeps."""
     share = np.ones(sphere.pixel_count(nside), bool)
     for source in sources:
         share = np.minimum(share, _read_share(source, root, nside))
@@ -55,7 +63,10 @@ def unmasked_share(sources: Sequence[Source], root: str | None, nside: int) -> A
 
 
 def check_mask_files(settings: Mask, nside: int) -> None:
-    """Read the mask's files before the dataset is prepared, which takes far longer."""
+    """Raise `UserError` if one of the mask's files cannot be read or keeps no pixel at `nside`.
+
+    Call this before the dataset is prepared, which takes far longer.
+    """
     for key, source in settings.sources_by_key().items():
         with concerning(key):
             _require_some(
@@ -70,7 +81,10 @@ def _require_some(kept: Array, nside: int) -> None:
 
 
 def _brightness(group: ResolutionGroup, ghz: float | None, threads: int) -> Array:
-    """One frequency's sky at about 1°, on pixels no finer than that needs."""
+    """Return the sky in MJy/sr at about 1° resolution, on pixels no finer than that needs.
+
+    It is the mean of the bands at the frequency nearest to `ghz`, by default the highest.
+    """
     nside = min(group.nside, _BRIGHTNESS_NSIDE)
     frequencies = [band.frequency_ghz for band in group.bands]
     top = min(frequencies, key=lambda each: abs(each - ghz)) if ghz else max(frequencies)
@@ -101,7 +115,11 @@ def _in_box(cut: Cut, nside: int) -> Array:
 
 
 def cut_pixels(cut: Cut, group: ResolutionGroup, threads: int = 1) -> Array:
-    """Cut on brightness, never on χ², which would favour the starting model."""
+    """Return a boolean map of the pixels that pass every test of a cut.
+
+    The tests are a mask file or a limit on brightness, a Galactic latitude, and a box in right
+    ascension and declination. None uses χ², which would favour the starting model.
+    """
     kept = np.ones(group.pixel_count, bool)
     if cut.file is not None:
         kept &= read_mask(cut, group.nside)
@@ -119,6 +137,12 @@ def cut_pixels(cut: Cut, group: ResolutionGroup, threads: int = 1) -> Array:
 def build_masks(
     settings: Mask, group: ResolutionGroup, threads: int = 1, low: ResolutionGroup | None = None
 ) -> Masks:
+    """Build a fit's masks from their settings, at the nside of the full-resolution `group`.
+
+    The gain and monopole masks are the region unless they have cuts of their own. All three leave
+    out the pixels that are more than half covered by a source mask. `low` is the low-resolution
+    group, for which `low_monopole` is built if the settings ask for it.
+    """
     # The maps were averaged without the sources, so half a pixel is enough.
     unmasked = unmasked_share(settings.sources, None, group.nside) >= 0.5
 

@@ -1,4 +1,4 @@
-"""A map's noise, from any of the forms in which it is published."""
+"""Read a map's noise variance from any of the forms in which it is published."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,11 +22,22 @@ _PROCESSED = 3  # realisations that are sent through the map's own steps
 
 @dataclass(frozen=True)
 class NoiseModel:
+    """A noise model reads a map's variance, and sometimes realisations of its noise.
+
+    Both are on the file's own pixels. The realisations come from differences between maps, and show
+    whether the noise is white.
+    """
+
     variance: Reader  # of each of the file's pixels, NaN where it is unusable
     realisations: Sequence[Reader] = ()
 
     def excess(self, steps: Resampling, predicted: Array) -> float:
-        """How far real noise outgrows white noise through these steps, as a factor in variance."""
+        """Return the ratio of the real noise's variance after `steps` to that of white noise.
+
+        `predicted` is the variance map that white noise would have after the steps. The ratio is
+        measured on the realisations. It is taken as 1 if there are none, if the steps change
+        nothing, or if it lies within 3σ of 1.
+        """
         if not self.realisations or not (steps.children > 1 or steps.is_transformed):
             return 1.0
         maps = [steps(read, self.variance)[0] for read in self.realisations]
@@ -36,7 +47,7 @@ class NoiseModel:
 
 
 def _unit_factor(noise: Noise, stated: str | None, band: Band | None) -> float:
-    """Map units per unit of the noise's rms."""
+    """Return the factor that converts the noise's rms from its stated unit to the map's unit."""
     if stated is None or band is None:
         return 1.0
     unit, power = parse_unit_power(stated)
@@ -61,7 +72,10 @@ def _open_beside(noise: Noise, name: str, of: FileMap, root: str | None) -> File
 
 
 def _from_realisations(readers: list[Reader], nside: int, to_one: float) -> NoiseModel:
-    """The scatter among maps that differ by noise alone. `to_one` scales it to the map's own noise."""
+    """Estimate the noise from the scatter among maps that differ by noise alone.
+
+    `to_one` converts the rms of one of those maps to that of the map that is fitted.
+    """
     count, parts = len(readers), sphere.sample_parts(nside)
     # Maps may also differ by a constant, which is no noise.
     levels = [
@@ -95,7 +109,11 @@ def _from_realisations(readers: list[Reader], nside: int, to_one: float) -> Nois
 
 
 def open_noise(noise: Noise, of: FileMap, root: str | None, band: Band | None) -> NoiseModel:
-    """In the unit of the map as it is read, which includes its factor."""
+    """Return the noise model that the settings `noise` describe for the map `of`.
+
+    The variance is in the square of the map's unit as it is read, which includes its factor. `band`
+    converts the noise's unit to the map's; if it is None, the two are taken to be the same.
+    """
 
     def scaled(file: FileMap) -> Reader:
         factor = scale * _unit_factor(noise, file.unit, band)

@@ -1,4 +1,4 @@
-"""Whether a map's values could be in the unit that it claims."""
+"""Check whether a map's values could be in the unit that it claims."""
 
 import numpy as np
 
@@ -18,12 +18,17 @@ _ADVICE = "Give the right `unit`; or, if it is right, `trust_unit: true`."
 
 
 def sampled(read: Reader, nside: int) -> Array:
+    """Return a map's finite values in small patches all over the sky, as a flat array."""
     values = np.concatenate([read(part) for part in sphere.sample_parts(nside)])
     return values[np.isfinite(values)]
 
 
 def typical_spread(band: Band) -> float:
-    """Half the 16% to 84% range of the CMB, dust and synchrotron on the whole sky, in the band's unit."""
+    """Return the spread of values that the whole sky should have in a band, in the band's unit.
+
+    The spread is half the range from the 16th to the 84th percentile. Typical values for the CMB,
+    dust and synchrotron are added in quadrature.
+    """
     ghz = np.array([band.frequency_ghz])
     kelvin = [
         CMB_SPREAD_KELVIN * cmb_to_rj(ghz),
@@ -34,7 +39,10 @@ def typical_spread(band: Band) -> float:
 
 
 def judge_spread(values: Array, expected: float, unit: str) -> list[str]:
-    """Refuse values far from the expected spread, and return a note on those that are doubtful."""
+    """Compare the spread of `values` with the `expected` one, and return notes on any doubt.
+
+    A spread that is off by a factor of 30 gives a note, and one off by 150 raises `UserError`.
+    """
     spread = float(np.ptp(np.percentile(values, [16, 84]))) / 2 if len(values) > 20 else 0.0
     if spread == 0 or 1 / _DOUBTFUL < spread / expected < _DOUBTFUL:
         return []
@@ -45,6 +53,12 @@ def judge_spread(values: Array, expected: float, unit: str) -> list[str]:
 
 
 def judge_band(band: Band, read: Reader, variance: Reader, nside: int) -> list[str]:
+    """Check a sample of a band's values and noise against a typical sky, and return any notes.
+
+    An implausible spread raises `UserError`, and so does noise far above the map's own scatter. A
+    doubtful spread, or noise far below any survey's, gives a note. Bands above 6000 GHz are not
+    checked.
+    """
     values, variances = sampled(read, nside), sampled(variance, nside)
     if band.frequency_ghz > _HIGHEST_GHZ or not len(variances):
         return []

@@ -15,7 +15,7 @@ import numpy as np
 
 from dustsep.physics.bands import Band, Bandpass
 from dustsep.physics.units import parse_unit
-from dustsep.settings import Array
+from dustsep.settings import Array, Prior
 from dustsep.sky import sphere
 from dustsep.sky.layers import Layer, MapInfo, Resolutions
 from dustsep.sky.settings import BandCalibration
@@ -160,10 +160,13 @@ def _mapped(path: Path, dataset: Any) -> Array:
 
 
 def calibrated(band: Band, settings: BandCalibration) -> Band:
-    """The band with what the config says of its gain, monopole and lines."""
+    """The band with what the config says of its gain, shift, monopole and lines."""
+    gain, shift = settings.gain, settings.shift
     return replace(
         band,
-        gain=None if settings.gain == "fit" else settings.gain,
+        gain=None if isinstance(gain, str | Prior) else gain,
+        gain_prior=gain if isinstance(gain, Prior) else None,
+        shift={"auto": None, "fit": Prior()}[shift] if isinstance(shift, str) else shift,
         monopole=None if settings.monopole == "fit" else settings.monopole,
         line_responses=settings.co_response,
     )

@@ -1,4 +1,4 @@
-"""From a file's pixels to the working ones: masking sources, smoothing, rotating and averaging."""
+"""Bring a file's pixels to the working ones: mask sources, smooth, rotate and average."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ _ROTATION_REACH = 1.5  # in pixels
 
 
 def reader_of(values: Array) -> Reader:
+    """Return a `Reader` that gives any range of this array's pixels as float64."""
     return lambda part: values[part].astype(float)
 
 
@@ -27,7 +28,10 @@ def _whole(read: Reader, nside: int) -> Array:
 
 
 def filled(values: Array) -> Array:
-    """Each hole filled with the mean of the smallest coarse pixel around it that has values."""
+    """Return a NESTED map with its holes filled.
+
+    Each NaN takes the mean of the smallest coarser HEALPix pixel around it that has any values.
+    """
     holes = np.flatnonzero(np.isnan(values))
     if not len(holes):
         return values
@@ -44,9 +48,10 @@ def filled(values: Array) -> Array:
 
 
 def _average(values: Array, variance: Array, wanted: Array) -> tuple[Array, Array]:
-    """Means of rows and their variances. Half of a row must be present.
+    """Return the mean of each row and the variance of that mean.
 
-    `wanted` counts the values in each row that no source mask took.
+    The arrays have shape (coarse pixel, child). A row gives NaN unless at least half of it is
+    present. `wanted` counts the values in each row that no source mask took.
     """
     children = values.shape[1]
     mean = values.mean(axis=1)
@@ -69,22 +74,29 @@ def _average(values: Array, variance: Array, wanted: Array) -> tuple[Array, Arra
 
 @dataclass(frozen=True, eq=False)
 class Resampling:
-    """The steps for one file, which its noise goes through as well."""
+    """A resampling holds the steps that bring one file's map, and its noise, to the working pixels.
+
+    The map starts at the nside `native` in the coordinates `frame`. It is smoothed by the harmonic
+    `window`, if there is one, rotated to Galactic coordinates, and averaged down to `nside`. Before
+    a transform, the edges of its holes are tapered over `apodise_arcmin`.
+    """
 
     native: int
     nside: int  # no more than `native`
     frame: str = "galactic"
     window: Array | None = None
-    unmasked: Array | None = None  # by source masks: Galactic, at the native nside
+    unmasked: Array | None = None  # true where source masks keep a Galactic, native pixel
     apodise_arcmin: float = 0.0
     threads: int = 1
 
     @property
     def children(self) -> int:
+        """Return the number of the file's pixels in each working pixel."""
         return (self.native // self.nside) ** 2
 
     @property
     def is_transformed(self) -> bool:
+        """Return whether the map needs a spherical harmonic transform, to smooth or rotate it."""
         return self.window is not None or self.frame != "galactic"
 
     @cached_property
@@ -93,7 +105,7 @@ class Resampling:
 
     @cached_property
     def noise_share(self) -> float:
-        """The variance of a working pixel, over what averaging alone would leave."""
+        """Return a working pixel's noise variance, divided by what averaging alone would leave."""
         if not self.is_transformed:
             return 1.0
         tail = self._window[-1] if self.frame == "galactic" else 0.0
@@ -105,10 +117,14 @@ class Resampling:
         )
 
     def _fill(self, values: Array) -> tuple[Array, Array]:
-        """The map with no step at any edge, and the pixels that its own holes spoil."""
+        """Fill the map's holes and masked sources, so that it has no step at any edge.
+
+        This returns the filled map, and a mask of the pixels that the map's own holes spoil.
+        """
         holes = spoiled = np.isnan(values)
         if self.unmasked is not None:
-            # Every band is filled alike there, so what spreads from a masked source has the sky's colour.
+            # Every band is filled alike there, so what spreads from a masked source has the
+            # sky's colour.
             masked = ~sphere.nearest_in(self.frame, self.unmasked)
             values[masked], holes = np.nan, holes & ~masked
         if not holes.any():
@@ -138,7 +154,10 @@ class Resampling:
         return reader_of(values), variance
 
     def _spread(self, variance: Array) -> Array:
-        """Smoothing also averages the noise's pattern, over a kernel that is narrower by √2."""
+        """Smooth the variance map, as smoothing a map also averages the pattern of its noise.
+
+        The variance's kernel is narrower than the map's by √2.
+        """
         halved = np.argmax(self._window < 0.5)
         width = (
             np.degrees(np.sqrt(2 * np.log(2)) / max(halved, 1) / sphere.SIGMA_PER_FWHM)
@@ -155,7 +174,7 @@ class Resampling:
         return smoothed + 0 * variance
 
     def __call__(self, read: Reader, variance: Reader) -> tuple[Array, Array]:
-        """The working map and its variance, NaN where missing."""
+        """Return the working map and its variance, as NESTED float32 with NaN where missing."""
         if self.is_transformed:
             read, variance = self._transform(read, variance)
         children = self.children

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from dustsep.errors import UserError, concerning
-from dustsep.physics.bands import Convention
-from dustsep.settings import Name, NonNegative, Nside, Positive, Settings
+from dustsep.physics.bands import MAX_SHIFT, Convention
+from dustsep.settings import Name, NonNegative, Nside, Positive, Prior, Settings
 
 MAX_BANDS = 256
 
@@ -37,6 +37,7 @@ class Source(File):
     unit: str | None = None
     ordering: str | None = None
     frame: str | None = None
+    missing: float | None = None  # a value that marks missing pixels
     format: Literal["healpix", "firas", "firas_line", "edenhofer"] = "healpix"
     ghz: Positive | None = None  # the line's, with `firas_line`
 
@@ -121,14 +122,36 @@ def _fit_or_number(value: Any) -> Any:
     return value
 
 
+def _auto_fit_or_number(value: Any) -> Any:
+    is_small = type(value) in (int, float) and abs(value) <= MAX_SHIFT
+    if not (is_small or value in ("auto", "fit")):
+        raise ValueError(f"must be `auto`, `fit`, a prior, or a fraction within ±{MAX_SHIFT}")
+    return value
+
+
+def _kind_of(value: Any) -> str:
+    return "<prior>" if isinstance(value, dict | Prior) else "<plain>"
+
+
 Fit = Literal["fit"]
+_Prior = Annotated[Prior, Tag("<prior>")]
+Gain = Annotated[
+    Annotated[Fit | Positive, BeforeValidator(_fit_or_number), Tag("<plain>")] | _Prior,
+    Discriminator(_kind_of),
+]
+Shift = Annotated[
+    Annotated[Literal["auto", "fit"] | float, BeforeValidator(_auto_fit_or_number), Tag("<plain>")]
+    | _Prior,
+    Discriminator(_kind_of),
+]
 
 
 class BandCalibration(Settings):
     """What the fit is told about a band, whether it is observed or simulated."""
 
     frequency_ghz: Positive
-    gain: Annotated[Fit | Positive, BeforeValidator(_fit_or_number)] = 1.0
+    gain: Gain = 1.0
+    shift: Shift = "auto"
     monopole: Annotated[Fit | float, BeforeValidator(_fit_or_number)] = "fit"
     co_response: dict[Name, float] = {}
     fwhm_arcmin: NonNegative | None = None

@@ -1,4 +1,8 @@
-"""Geometry of NESTED HEALPix maps. NaN marks a missing pixel."""
+"""Work with the geometry of HEALPix maps.
+
+Maps are NESTED unless a function says RING, and NaN marks a missing pixel. A `part` is a slice of
+NESTED pixel numbers. A `frame` is "galactic", "equatorial" or "ecliptic".
+"""
 
 import math
 from collections.abc import Iterator
@@ -33,34 +37,38 @@ FROM_GALACTIC = {  # matrices that act on unit vectors
 
 
 def pixel_count(nside: int) -> int:
+    """Return the number of pixels on the whole sky, 12 nside²."""
     return 12 * nside * nside
 
 
 def nside_of(values: Array) -> int:
+    """Return the nside of whole-sky maps whose last axis runs over the pixels."""
     return math.isqrt(values.shape[-1] // 12)
 
 
 def pixel_arcmin(nside: int) -> float:
-    """The side of a square with a pixel's area."""
+    """Return the side of a square with a pixel's area, in arcmin."""
     return math.degrees(math.sqrt(4 * math.pi / pixel_count(nside))) * 60
 
 
 def chunks(count: int, size: int = CHUNK) -> Iterator[slice]:
+    """Yield consecutive slices of at most `size` items that together cover `range(count)`."""
     for start in range(0, count, size):
         yield slice(start, min(start + size, count))
 
 
 def grid(nside: int, ordering: str = "NEST") -> Any:
-    """ducc0's description of a HEALPix grid."""
+    """Return ducc0's description of a HEALPix grid, whose `ordering` is "NEST" or "RING"."""
     return ducc0.healpix.Healpix_Base(nside, ordering)
 
 
 def directions(nside: int, part: slice = slice(None)) -> Array:
-    """Unit vectors to the centres of a range of pixels."""
+    """Return the unit vectors to the centres of a range of pixels, of shape (pixel, 3)."""
     return np.asarray(grid(nside).pix2vec(np.arange(*part.indices(pixel_count(nside)))))
 
 
 def latitude_deg(nside: int) -> Array:
+    """Return the latitude of every pixel's centre, in degrees."""
     latitude = np.empty(pixel_count(nside), np.float32)
     for part in chunks(len(latitude)):
         latitude[part] = np.degrees(np.arcsin(directions(nside, part)[:, 2]))
@@ -68,22 +76,26 @@ def latitude_deg(nside: int) -> Array:
 
 
 def equatorial_deg(nside: int, part: slice) -> tuple[Array, Array]:
-    """Right ascension and declination of a range of pixels."""
+    """Return the right ascension and declination of a range of Galactic pixels, in degrees."""
     x, y, z = FROM_GALACTIC["equatorial"] @ directions(nside, part).T
     return np.degrees(np.arctan2(y, x)) % 360, np.degrees(np.arcsin(z))
 
 
 def is_beyond(latitude: Array, degrees: float) -> Array:
-    """|b| > degrees. A ring that lies on the limit, as one does at 30°, is left out."""
+    """Return where |latitude| > `degrees`, with both in degrees.
+
+    A ring of pixels that lies on the limit, as one does at 30°, is left out.
+    """
     return (latitude > degrees + 1e-4) | (latitude < -degrees - 1e-4)
 
 
 def beyond_latitude(nside: int, degrees: float) -> Array:
+    """Return a boolean map that is true where a pixel's centre has |b| > `degrees`."""
     return is_beyond(latitude_deg(nside), degrees)
 
 
 def ring_numbers(nside: int, part: slice) -> Array:
-    """The RING numbers of a range of NESTED pixels."""
+    """Return the RING numbers of a range of NESTED pixels."""
     return np.asarray(grid(nside).nest2ring(np.arange(part.start, part.stop)))
 
 
@@ -99,6 +111,7 @@ def _ring_chunks(nside: int) -> Iterator[tuple[slice, Array]]:
 
 
 def to_ring(nested: Array) -> Array:
+    """Return a copy of one NESTED map in RING order."""
     ring = np.empty_like(nested)
     for part, numbers in _ring_chunks(nside_of(nested)):
         ring[numbers] = nested[part]
@@ -106,6 +119,7 @@ def to_ring(nested: Array) -> Array:
 
 
 def to_nested(ring: Array) -> Array:
+    """Return a copy of one RING map in NESTED order."""
     nested = np.empty_like(ring)
     for part, numbers in _ring_chunks(nside_of(ring)):
         nested[part] = ring[numbers]
@@ -113,7 +127,11 @@ def to_nested(ring: Array) -> Array:
 
 
 def average_children(values: Array, children: int) -> Array:
-    """The mean of each run of `children` pixels along the last axis, less the missing ones."""
+    """Return the mean of each run of `children` pixels along the last axis.
+
+    In NESTED order, a run of 4ⁿ pixels is one coarser pixel. Missing pixels are left out of the
+    mean, and a run with none present gives NaN.
+    """
     if children == 1:
         return values
     groups = values.reshape(*values.shape[:-1], -1, children)
@@ -123,16 +141,17 @@ def average_children(values: Array, children: int) -> Array:
 
 
 def degrade(values: Array, nside: int) -> Array:
+    """Average maps of shape (..., pixel) down to `nside`, leaving out the missing pixels."""
     return average_children(values, values.shape[-1] // pixel_count(nside))
 
 
 def at_nside(values: Array, nside: int) -> Array:
-    """Averaged down, or repeated up."""
+    """Return one map at `nside`, by averaging finer pixels or by repeating coarser ones."""
     return degrade(np.repeat(values, max(1, pixel_count(nside) // len(values))), nside)
 
 
 def sample_parts(nside: int) -> list[slice]:
-    """Small patches all over the sky."""
+    """Return ranges of pixels that form small patches all over the sky, for sampling a map."""
     count, size = pixel_count(nside), min(256, nside**2)
     return [
         slice(start, start + size) for start in range(0, count, size * ((count // size // 192) | 1))
@@ -147,30 +166,40 @@ def _nearest(values: Array, matrix: Array) -> Array:
 
 
 def nearest_from(frame: str, values: Array) -> Array:
-    """A map in this frame as a Galactic one, by nearest pixels."""
+    """Rotate a map from `frame` to Galactic coordinates, by taking the nearest pixels."""
     return values if frame == "galactic" else _nearest(values, FROM_GALACTIC[frame])
 
 
 def nearest_in(frame: str, values: Array) -> Array:
-    """A Galactic map in this frame, by nearest pixels."""
+    """Rotate a map from Galactic coordinates to `frame`, by taking the nearest pixels."""
     return values if frame == "galactic" else _nearest(values, FROM_GALACTIC[frame].T)
 
 
 def neighbour_places(kept: Array) -> Array:
-    """For each kept pixel, the places among the kept of the four that share an edge; -1 if not kept."""
+    """Return the four neighbours that share an edge with each pixel that the mask `kept` keeps.
+
+    The result has shape (kept pixel, 4). Each entry is an index among the kept pixels, or -1 if
+    that neighbour is not kept.
+    """
     around = grid(nside_of(kept)).neighbors(np.flatnonzero(kept))[:, ::2]
     return np.where(kept[around], np.cumsum(kept, dtype=np.int32)[around] - 1, -1)
 
 
 def neighbour_pairs(kept: Array) -> Array:
-    """Each pair of those neighbours, once."""
+    """Return each pair of kept pixels that share an edge, once.
+
+    The result has shape (2, pair), and holds indices among the kept pixels.
+    """
     around = neighbour_places(kept)
     rows, columns = np.nonzero(around > np.arange(len(around))[:, None])
     return np.array([rows, around[rows, columns]])
 
 
 def interpolate(values: Array, nside: int) -> Array:
-    """A coarse map on finer pixels, bilinearly. A missing pixel's children stay missing."""
+    """Interpolate a coarse map bilinearly onto the finer pixels of `nside`.
+
+    The pixels inside a missing coarse pixel stay missing.
+    """
     import healpy
 
     coarse = nside_of(values)

@@ -1,4 +1,4 @@
-"""Tables of numbers in text files, as editors and spreadsheets save them."""
+"""Read tables of numbers from text files, as editors and spreadsheets save them."""
 
 import re
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ _DECIMAL_COMMAS = re.compile(
 
 @dataclass(frozen=True, eq=False)
 class TextTable:
+    """This holds the numbers of a text file, its columns' names and the text above them."""
+
     values: Array  # (row, column)
     names: list[str]  # from a line of headings; or else numbers from 0
     heading: str  # all the text above the numbers
@@ -31,7 +33,12 @@ def _fields(line: str) -> list[str]:
 
 
 def read_text_table(path: Path, min_columns: int) -> TextTable:
-    """Titles may come before the rows. After the first row, any other text is refused."""
+    """Read a table with at least `min_columns` columns of numbers from a UTF-8 text file.
+
+    Spaces, tabs, commas, semicolons or bars may separate the columns, and `#` or `!` starts a
+    comment. Titles may come before the rows. After the first row, any other text raises
+    `UserError`.
+    """
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except UnicodeDecodeError:

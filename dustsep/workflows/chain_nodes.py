@@ -1,4 +1,4 @@
-"""What the result holds for any set of chains."""
+"""Build the variables that the result holds for any set of Markov chains."""
 
 import numpy as np
 
@@ -8,6 +8,11 @@ from dustsep.settings import Array
 
 
 def chain_checks(checks: Diagnostics) -> dict[str, Variable]:
+    """Return the variables that say whether the chains have converged.
+
+    They are the verdict, the largest R̂ and the smallest effective sample size of any parameter,
+    and the number of divergent trajectories.
+    """
     return {
         "converged": Variable((), checks.converged),
         "r_hat": Variable((), checks.r_hat.max(), "1", "the worst of any parameter"),
@@ -19,6 +24,7 @@ def chain_checks(checks: Diagnostics) -> dict[str, Variable]:
 
 
 def chain_counters(draws: Array) -> dict[str, Variable]:
+    """Return the coordinates `chain` and `draw`, from 0, for draws of shape (chain, draw, ...)."""
     return {
         name: Variable((name,), np.arange(size))
         for name, size in zip(("chain", "draw"), draws.shape, strict=False)

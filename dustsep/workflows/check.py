@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 from rich.table import Table
 
-from dustsep.inference.gibbs_plain import GibbsPlain
-from dustsep.inference.joint import Joint
+from dustsep.results.memory import MemoryStore
 from dustsep.sampling.hmc import Hmc
+from dustsep.settings import Prior
 from dustsep.sky.prepared import PreparedDataset
 from dustsep.workflows.components.scanning import Scanner
 from dustsep.workflows.components.setup import describe_plan, set_up
@@ -19,9 +19,9 @@ from dustsep.workflows.populations.mixture import describe_fits, set_up_mixture
 from dustsep.workflows.populations.multiband import MultibandAnalysis
 from dustsep.workflows.populations.pairs import PairAnalysis
 
-_BEST_POINT_COST = 25  # the best point's draws and maps, in grid points
+_BEST_POINT_COST = 50  # the search, and the best point's draws and maps, in grid points
 _REFINE_POINTS = 2000
-_QUICK_SECONDS = 3e-4
+_COMPRESSED_SECONDS = 3e-4
 
 
 def _band_table(config: RunConfig, dataset: PreparedDataset) -> Table:
@@ -56,7 +56,7 @@ def _band_table(config: RunConfig, dataset: PreparedDataset) -> Table:
             f"{own} → {group.fwhm_arcmin:.4g}′" if group.fwhm_arcmin else "not stated",
             str(group.nside),
             f"{weight**-0.5:.3g}",
-            str(settings.gain),
+            "prior" if isinstance(settings.gain, Prior) else str(settings.gain),
             str(settings.monopole),
         )
     return table
@@ -83,19 +83,23 @@ def _check_components(
     config: RunConfig, context: Context
 ) -> tuple[PreparedDataset, list[str], float]:
     setup = set_up(config, context)
-    search, problem = Scanner(config, setup, context), setup.problem
+    search, problem = Scanner(config, setup, MemoryStore(), context), setup.problem
     sampler, refine = config.component_sampler, config.grid.refine
     points = (len(setup.plan.points) + (_REFINE_POINTS if refine else 0)) / context.world.size
     point = _seconds(lambda: problem.fit(setup.plan.parameters(0)))
-    seconds = points * (_QUICK_SECONDS if search.quick else point) + _BEST_POINT_COST * point
-    if isinstance(sampler, Joint | GibbsPlain):
+    seconds = (
+        points * (_COMPRESSED_SECONDS if search.compressed else point) + _BEST_POINT_COST * point
+    )
+    if sampler.posterior != "gibbs":
         seconds += (
             -(-sampler.chains // context.world.size) * (sampler.draws + sampler.warmup) * point
         )
     if search.mixture:
-        analysis = search.mixture.analysis({}, problem.fit({}))
+        analysis = search.mixture.analysis(problem.fit({}))
         seconds += points * _mixture_seconds(analysis, len(analysis.model.pairs))
-    region = f"{problem.survey.region_pixels:,} pixels in the region at nside {problem.group.nside}"
+    region = (
+        f"{problem.coverage.region_pixels:,} pixels in the region at nside {problem.group.nside}"
+    )
     return setup.dataset, [*describe_plan(setup.plan), region], seconds
 
 
@@ -121,6 +125,7 @@ def _check_multiband(
 
 
 def check(config: RunConfig, context: Context) -> None:
+    """Print the bands, the work and its cost, after every check that a fit would make."""
     analyse = {"mixture": _check_mixture, "multiband": _check_multiband}.get(
         config.model.kind, _check_components
     )

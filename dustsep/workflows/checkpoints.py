@@ -23,6 +23,7 @@ _ARRAY_PARTS = {
 
 
 def save(path: Path, value: Any) -> None:
+    """Write a checkpoint, which appears whole or not at all."""
     path.parent.mkdir(exist_ok=True)
     (unfinished := path.with_name("next")).write_bytes(pickle.dumps(value))
     unfinished.replace(path)
@@ -42,6 +43,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load(path: Path) -> Any:
+    """Read a checkpoint."""
     try:
         with path.open("rb") as file:
             return _Unpickler(file).load()
@@ -84,9 +86,11 @@ def share_resumably(
     label: str,
     jobs: Sequence[Job],
     work: Callable[[Job], Result],
-    folder: Path,
+    folder: Path | None,
     context: Context,
     team: Team = SERIAL,
 ) -> dict[Job, Result]:
-    """As `fill`, for results that fit in memory together."""
+    """As `fill`, for results that fit in memory together. With no folder, one rank does them all."""
+    if folder is None:
+        return dict(zip(jobs, team.map(work, jobs), strict=True))
     return {job: load(path) for job, path in fill(label, jobs, work, folder, context, team).items()}

@@ -6,38 +6,23 @@ from typing import Annotated, Any, Literal, Self
 import platformdirs
 from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
-from dustsep.inference.gibbs import ComponentSampler, Gibbs
-from dustsep.inference.gibbs_plain import GibbsPlain
 from dustsep.inference.grid import Grid
-from dustsep.inference.joint import Joint
-from dustsep.inference.problem import Physicality
-from dustsep.inference.quick_statistics import MomentSampler
-from dustsep.likelihood.harmonic.settings import Native
-from dustsep.model.laws import QUADRUPOLE, Component, Dust
+from dustsep.inference.settings import Cg, ComponentSampler, GibbsPlain, Joint, Moments, Physicality
+from dustsep.model.laws import QUADRUPOLE, Dust
+from dustsep.model.registry import Component, UserLaw
 from dustsep.populations.settings import Mixture, Populations, SpectrumRanges
-from dustsep.products.systematics import Products
+from dustsep.products.settings import Products
+from dustsep.results.layout import RESERVED_NAMES
+from dustsep.results.run_folder import Recorded
 from dustsep.sampling.hmc import Hmc
 from dustsep.sampling.nested import Dynesty
 from dustsep.settings import Count, Name, Settings
 from dustsep.simulate.settings import GalaxySimulation, LineSimulation, PopulationSimulation
 from dustsep.sky.settings import FileDataset, Mask, resolve_path
 
-# These name variables and dimensions of the result, beside the components.
-_RESERVED = {"chi2", "pixel", "draw", "band", "hot_share", QUADRUPOLE}
-_RESERVED |= {
-    "gain",
-    "monopole",
-    "component",
-    "lmax",
-    "fwhm",
-    "draws",
-    "converged",
-    "iterations",
-    "residual",
-}
-
 
 def cache_folder(name: str | None) -> Path:
+    """The folder that `cache_dir` names, or else the user's own cache."""
     return Path(name or platformdirs.user_cache_dir("dustsep")).expanduser().absolute()
 
 
@@ -53,27 +38,35 @@ def _by_kind(default: str) -> Discriminator:
 
 def _check_names(components: dict[str, Any]) -> dict[str, Any]:
     for name in components:
-        if name in _RESERVED or name.endswith("_rms"):
+        if name in {*RESERVED_NAMES, QUADRUPOLE} or name.endswith("_rms"):
             raise ValueError(f"the result uses the name {name}; call the component something else")
     return components
 
 
 class Components(Settings):
+    """The part of a model that describes sky components."""
+
     components: Annotated[dict[Name, Component], Field(min_length=1), AfterValidator(_check_names)]
     physical: Physicality = Physicality()
     products: Products = Products()
 
 
 class ComponentModel(Components):
+    """A fit of sky components alone."""
+
     kind: Literal["components"] = "components"
 
 
 class MixtureModel(Mixture):
+    """A mixture of lines in pairs of maps."""
+
     kind: Literal["mixture"] = "mixture"
     subtract_cmb: bool = True
 
 
 class MultibandModel(Settings):
+    """One mixture over all bands at once."""
+
     kind: Literal["multiband"] = "multiband"
     bands: tuple[Name, ...] | None = None
     reference: Name | None = None
@@ -84,6 +77,8 @@ class MultibandModel(Settings):
 
 
 class HotColdMixture(Components, Mixture):
+    """The mixture, on bands that a component fit has cleaned."""
+
     kind: Literal["hotcold_mixture"] = "hotcold_mixture"
     hot_component: Name = "hot"
 
@@ -94,10 +89,6 @@ class HotColdMixture(Components, Mixture):
                 f"hot_component is {self.hot_component}, which is not a dust component"
             )
         return self
-
-
-class Cg(ComponentSampler, Native):
-    kind: Literal["cg"] = "cg"
 
 
 Dataset = Annotated[
@@ -115,9 +106,9 @@ Model = Annotated[
     _by_kind("components"),
 ]
 Sampler = Annotated[
-    Annotated[Gibbs, Tag("<gibbs>")]
+    Annotated[ComponentSampler, Tag("<gibbs>")]
     | Annotated[GibbsPlain, Tag("<gibbs_plain>")]
-    | Annotated[MomentSampler, Tag("<moments>")]
+    | Annotated[Moments, Tag("<moments>")]
     | Annotated[Joint, Tag("<joint>")]
     | Annotated[Cg, Tag("<cg>")]
     | Annotated[Hmc, Tag("<hmc>")]
@@ -126,51 +117,15 @@ Sampler = Annotated[
 ]
 
 
-class RunConfig(Settings):
-    task: Literal["fit", "check", "prepare", "simulate", "fetch", "report", "export", "predict"]
-    output: str | None
+class Analysis(Settings):
+    """What is fitted and how, whatever the maps are and wherever the result goes."""
+
     seed: int
-    threads: Annotated[Count, Field(le=4096)] | None
-    report: bool
-    cache_dir: str | None
-    dataset: Dataset
     mask: Mask
     model: Model
     sampler: Sampler
     population_sampler: Sampler | None = None
     grid: Grid
-
-    @model_validator(mode="before")
-    @classmethod
-    def _simulates_beams_for_cg(cls, values: Any) -> Any:
-        match values:
-            case {"sampler": {"kind": "cg"}, "dataset": {"truth": _} as dataset}:
-                return values | {"dataset": {"real_beams": True} | dataset}
-        return values
-
-    @model_validator(mode="after")
-    def _suits_native_beams(self) -> Self:
-        if not (isinstance(self.sampler, Cg) and isinstance(self.model, Components)):
-            return self
-        free = [name for name, law in self.model.components.items() if law.template is None]
-        if not free or self.sampler.components.keys() - {*free}:
-            raise ValueError(
-                f"sampler=cg solves for the free components, which are: {', '.join(free) or 'none'}"
-            )
-        if self.mask.is_split and self.sampler.calibrate:
-            raise ValueError(
-                "sampler=cg fits gains on one mask. Try mask=sky99, or sampler.calibrate=false"
-            )
-        if not isinstance(self.dataset, FileDataset):
-            if not self.dataset.real_beams:
-                raise ValueError("sampler=cg needs dataset.real_beams=true")
-        elif bare := [
-            name for name, b in self.dataset.bands.items() if b.fwhm_arcmin is None and not b.beam
-        ]:
-            raise ValueError(
-                f"sampler=cg needs each band's `fwhm_arcmin` or `beam`, and {bare[0]} has neither"
-            )
-        return self
 
     @model_validator(mode="after")
     def _suits_the_model(self) -> Self:
@@ -197,37 +152,113 @@ class RunConfig(Settings):
             raise ValueError(
                 "a mixture scans no grid and has one mask. For both, use model=hotcold_mixture"
             )
-        if isinstance(self.sampler, Joint | MomentSampler) and self.mask.is_split:
-            raise ValueError(
-                f"sampler={self.sampler.kind} needs one mask, as several define no posterior. Try mask=sky99"
-            )
+        if isinstance(self.sampler, ComponentSampler) and self.mask.is_split:
+            for key, choice in (("scan", "compressed"), ("posterior", "joint")):
+                if getattr(self.sampler, key) == choice:
+                    raise ValueError(
+                        f"sampler.{key}={choice} needs one mask, as several define no posterior. "
+                        "Try mask=sky99"
+                    )
         return self
 
     @property
     def component_sampler(self) -> ComponentSampler:
+        """The sampler of a model that has components."""
         assert isinstance(self.sampler, ComponentSampler)
         return self.sampler
 
     @property
     def component_model(self) -> Components:
+        """The model, where it has components."""
         assert isinstance(self.model, Components)
         return self.model
 
     @property
     def mixture_sampler(self) -> Hmc | Dynesty:
+        """The sampler of a model that has a mixture."""
         sampler = self.population_sampler or self.sampler
         assert isinstance(sampler, Hmc | Dynesty)
         return sampler
 
+
+class RunConfig(Analysis):
+    """An analysis, with its dataset, its task and its folders."""
+
+    task: Literal["fit", "check", "prepare", "simulate", "fetch", "report", "export", "predict"]
+    output: str | None
+    threads: Annotated[Count, Field(le=4096)] | None
+    report: bool
+    cache_dir: str | None
+    dataset: Dataset
+
+    @model_validator(mode="before")
+    @classmethod
+    def _simulates_beams_for_cg(cls, values: Any) -> Any:
+        match values:
+            case {"sampler": {**sampler}, "dataset": {"truth": _} as dataset}:
+                if sampler.get("native", sampler.get("kind") == "cg"):
+                    return values | {"dataset": {"real_beams": True} | dataset}
+        return values
+
+    @model_validator(mode="after")
+    def _suits_native_beams(self) -> Self:
+        if not (isinstance(self.model, Components) and self.component_sampler.native):
+            return self
+        free = [name for name, law in self.model.components.items() if law.template is None]
+        if not free or self.component_sampler.components.keys() - {*free}:
+            raise ValueError(
+                f"sampler=cg solves for the free components, which are: {', '.join(free) or 'none'}"
+            )
+        if self.mask.is_split and self.component_sampler.calibrate:
+            raise ValueError(
+                "sampler=cg fits gains on one mask. Try mask=sky99, or sampler.calibrate=false"
+            )
+        if not isinstance(self.dataset, FileDataset):
+            if not self.dataset.real_beams:
+                raise ValueError("sampler=cg needs dataset.real_beams=true")
+        elif bare := [
+            name for name, b in self.dataset.bands.items() if b.fwhm_arcmin is None and not b.beam
+        ]:
+            raise ValueError(
+                f"sampler=cg needs each band's `fwhm_arcmin` or `beam`, and {bare[0]} has neither"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _uses_shifts(self) -> Self:
+        for name, band in () if isinstance(self.model, Components) else self.dataset.bands.items():
+            if band.shift not in ("auto", 0):
+                raise ValueError(f"dataset.bands.{name}.shift needs a model with components")
+        return self
+
+    @property
+    def recorded(self) -> Recorded:
+        """The settings as the result stores and compares them."""
+        return Recorded(
+            self.model_dump(mode="json"), self.model_dump(mode="json", exclude_defaults=True)
+        )
+
+    def law_checksums(self) -> dict[str, str]:
+        """A digest of each law that is a user's function, by the key that names it."""
+        laws = self.model.components if isinstance(self.model, Components) else {}
+        return {
+            f"model.components.{name}.sed": law.checksum()
+            for name, law in laws.items()
+            if isinstance(law, UserLaw)
+        }
+
     def mask_files(self) -> dict[str, Path]:
+        """Every mask file, by the key that names it."""
         cut = self.model.high_pass if isinstance(self.model, Mixture) else None
         extra = {"model.high_pass.file": resolve_path(cut.file)} if cut and cut.file else {}
         return self.mask.files() | extra
 
     @property
     def folder(self) -> Path | None:
+        """The run folder, if the user has named one."""
         return None if self.output is None else Path(self.output).expanduser()
 
     @property
     def cache_folder(self) -> Path:
+        """The folder of prepared datasets and downloads."""
         return cache_folder(self.cache_dir)

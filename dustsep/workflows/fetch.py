@@ -1,4 +1,4 @@
-"""`task=fetch`: downloading a dataset's public files. No other task touches the network."""
+"""Download a dataset's public files, for `task=fetch`. No other task touches the network."""
 
 import hashlib
 import shutil
@@ -19,12 +19,16 @@ _CHUNK = 1 << 20
 
 
 class _Meter:
-    """The progress bar that pooch expects. It ends a file by resetting and filling the bar."""
+    """This passes pooch's progress on to `advance`, through the interface that pooch expects.
+
+    pooch ends each file by resetting the bar and then filling it, which must not count twice.
+    """
 
     def __init__(self, advance: Callable[[int], None]) -> None:
         self.advance, self.total, self.counted, self.is_ending = advance, 0, 0, False
 
     def update(self, amount: int) -> None:
+        """Count newly downloaded bytes, never going beyond the file's size."""
         amount = (
             self.total - self.counted if self.is_ending else min(amount, self.total - self.counted)
         )
@@ -32,9 +36,11 @@ class _Meter:
         self.advance(amount)
 
     def reset(self) -> None:
+        """Note that the file has ended, so that the next update counts only what is left."""
         self.is_ending = True
 
     def close(self) -> None:
+        """Get ready for the next file."""
         self.counted, self.is_ending = 0, False
 
 
@@ -64,7 +70,11 @@ def _matches(path: Path, checksum: str) -> bool:
 
 
 def _download(path: Path, part: File, advance: Callable[[int], None]) -> None:
-    """pooch writes to a temporary name, and renames once the file is whole and matches its checksum."""
+    """Download one file, and refuse a web page that the server sends in its place.
+
+    pooch writes to a temporary name, and renames the file once it is whole and matches its
+    checksum.
+    """
     download = pooch.HTTPDownloader(
         progressbar=_Meter(advance), chunk_size=_CHUNK, timeout=_TIMEOUT_SECONDS
     )
@@ -79,7 +89,7 @@ def _download(path: Path, part: File, advance: Callable[[int], None]) -> None:
 
 
 def _download_all(wanted: dict[Path, File], context: Context) -> list[str]:
-    """What went wrong, if anything."""
+    """Download the wanted files, and return a message for each one that failed."""
     sizes = [_size(str(part.url)) for part in wanted.values()]
     total, unknown = sum(size or 0 for size in sizes), sizes.count(None)
     folder = next(iter(wanted)).parent
@@ -102,6 +112,11 @@ def _download_all(wanted: dict[Path, File], context: Context) -> list[str]:
 
 
 def fetch(config: RunConfig, context: Context) -> None:
+    """Download the dataset's missing public files, and list those that the user has to bring.
+
+    Public files that are already there are checked against their checksums. Any failures are raised
+    together as one `UserError`, after every file has been tried.
+    """
     if not isinstance(config.dataset, FileDataset):
         raise UserError("this dataset is simulated, and needs no file. Try dataset=planck_pr3.")
     named = list(_named_files(config.dataset))

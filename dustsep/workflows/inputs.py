@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from dustsep.sky.loading import Files
 
 _SHAPING_PACKAGES = ("physics", "model", "sky", "simulate", "sampling")
-_FIT_ONLY: Any = {"bands": {"__all__": {"gain", "monopole", "co_response"}}, "root": True}
+_FIT_ONLY: Any = {"bands": {"__all__": {"gain", "shift", "monopole", "co_response"}}, "root": True}
 
 
 def _present_maps(dataset: FileDataset, notes: list[str]) -> dict[str, AuxiliaryMap]:
@@ -43,7 +43,7 @@ def _present_maps(dataset: FileDataset, notes: list[str]) -> dict[str, Auxiliary
 
 
 def resolved(config: RunConfig) -> tuple[FileDataset | Simulation, list[str]]:
-    """The dataset with its stand-ins, without its missing optional files; and notes that say so."""
+    """The dataset with its substitutes, without its missing optional files; and notes that say so."""
     dataset = config.dataset
     if not dataset.use_low_resolution:
         dataset = dataset.model_copy(

@@ -1,4 +1,4 @@
-"""Every check that can be made before the long work of preparing a dataset."""
+"""Make every check that is possible before the long work of preparing a dataset."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,13 +19,14 @@ ModelCheck = Callable[[Sequence[Band], Mapping[str, MapInfo]], None]
 
 
 class _Problems:
-    """`task=check` gathers them all. Any other task stops at the first."""
+    """This gathers every problem for `task=check`, and raises the first for any other task."""
 
     def __init__(self, *, gathers: bool) -> None:
         self.gathers, self.found = gathers, dict[str, None]()
 
     @contextmanager
     def noting(self) -> Iterator[None]:
+        """Record a `UserError` from the block if problems are gathered, or else let it rise."""
         try:
             yield
         except UserError as error:
@@ -34,6 +35,7 @@ class _Problems:
             self.found[str(error)] = None
 
     def raise_any(self) -> None:
+        """Raise one `UserError` that lists the recorded problems, if there are any."""
         if len(self.found) > 1:
             raise UserError(
                 f"{len(self.found)} problems:\n" + "\n".join(f"- {text}" for text in self.found)
@@ -45,7 +47,7 @@ class _Problems:
 def _missing_files(
     config: RunConfig, dataset: FileDataset | Simulation, problems: _Problems
 ) -> list[str]:
-    """The keys whose files are missing."""
+    """Note each missing input file as a problem, and return the config keys that name them."""
     files: dict[str, Path] = config.mask_files()
     with problems.noting():
         files = files_of(dataset) | files
@@ -92,9 +94,12 @@ def _read_headers(
 
 
 def preview(config: RunConfig, check_model: ModelCheck | None = None) -> None:
-    """Check the run folder, the files, their headers, and the model against the bands and maps."""
+    """Check the run folder and the input files with their headers, and raise any `UserError`.
+
+    If those pass, `check_model` is called with the bands and maps, to check the model against them.
+    """
     if config.folder and config.task == "fit":
-        check_same_config(config.folder, config.model_dump(mode="json"))
+        check_same_config(config.folder, config.recorded)
     problems = _Problems(gathers=config.task == "check")
     dataset = resolved(config)[0]
     missing = _missing_files(config, dataset, problems)

@@ -8,7 +8,8 @@ from pydantic import Field
 
 from dustsep.errors import UserError, concerning
 from dustsep.model.instrument import Instrument
-from dustsep.model.laws import Dust, Law, with_parameters
+from dustsep.model.laws import Dust, Law
+from dustsep.model.parameters import with_parameters
 from dustsep.physics.bands import Band
 from dustsep.physics.units import parse_unit
 from dustsep.results.store import open_result
@@ -36,7 +37,7 @@ def predict(folder: Path, settings: Prediction) -> list[Path]:
         raise UserError(f"{folder} holds no finished component fit to predict from.")
     best, maps = tree["best"].to_dataset(), tree["maps"].to_dataset()
     laws: dict[str, Law] = {
-        name: Dust(**law)
+        name: Dust(**{**law, "fit": {}})
         for name, law in tree.attrs["config"]["model"]["components"].items()
         if law["sed"] == "mbb"
     }

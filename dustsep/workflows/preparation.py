@@ -1,4 +1,4 @@
-"""Preparing a dataset once into the cache, with its bands shared among the ranks."""
+"""Prepare a dataset once and keep it in the cache, sharing its bands among the ranks."""
 
 import shutil
 from contextlib import ExitStack
@@ -33,7 +33,10 @@ def _quadrupole(nside: int) -> Layer:
 
 
 class _Builder:
-    """Each rank leaves a layer's pixels in the scratch folder, so it holds a few maps at a time."""
+    """This builds a prepared dataset, one layer (a band or an auxiliary map) at a time.
+
+    Each rank leaves a layer's pixels in the scratch folder, so it holds only a few maps at once.
+    """
 
     def __init__(self, dataset: FileDataset | Simulation, scratch: Path, context: Context) -> None:
         self.dataset, self.scratch, self.context = dataset, scratch, context
@@ -72,7 +75,7 @@ class _Builder:
         }
 
     def make_layers(self) -> None:
-        """Maps first, as bands may subtract them."""
+        """Prepare every layer on the ranks. The maps come first, as bands may subtract them."""
         for section in ("maps", "bands"):
             keys = [key for key in self.keys if key.startswith(section)]
             self.spilled |= share_resumably(
@@ -96,6 +99,7 @@ class _Builder:
                         layer.variance[:] *= factor**2
 
     def assemble(self, path: Path) -> None:
+        """Gather the layers into one HDF5 file, and move it to `path` once it is whole."""
         groups: dict[str, dict[str, Layer]] = {}
         for key in sorted(self.keys, key=lambda key: MAIN not in self.spilled[key]):
             for group in self.spilled[key]:
@@ -119,7 +123,10 @@ class _Builder:
 
 
 def _build(dataset: FileDataset | Simulation, path: Path, context: Context) -> None:
-    """Jobs that want the same dataset take turns, and each goes on from where the last stopped."""
+    """Build the prepared dataset at `path`, unless another job has done so meanwhile.
+
+    Jobs that want the same dataset take turns, and each goes on from where the last one stopped.
+    """
     scratch, world = path.with_suffix(".partial"), context.world
 
     def is_still_wanted() -> bool:
@@ -143,7 +150,10 @@ def _build(dataset: FileDataset | Simulation, path: Path, context: Context) -> N
 
 
 def prepare(config: RunConfig, context: Context) -> PreparedDataset:
-    """The dataset from the cache, where it is put first if need be."""
+    """Return the run's prepared dataset from the cache, building it first if it is not there.
+
+    Every rank must call this.
+    """
     dataset = context.world.from_root(lambda: resolved(config)[0])
     path = context.world.from_root(lambda: cache_path(dataset, config.cache_folder))
     if not context.world.from_root(path.exists):

@@ -5,7 +5,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from dustsep.results.run_folder import new_folder, writing
+from dustsep.results.memory import MemoryStore
+from dustsep.results.run_folder import CHECKPOINTS, new_folder, writing
 from dustsep.results.store import Store
 from dustsep.sky.prepared import PreparedDataset
 from dustsep.workflows.config import RunConfig
@@ -15,9 +16,16 @@ from dustsep.workflows.inputs import checksums, resolved
 
 @dataclass(frozen=True)
 class Run:
+    """A run's folder and its store."""
+
     folder: Path
     is_complete: bool  # already, so that there is nothing to do
-    store: Store | None  # on rank 0 alone
+    store: Store  # on any rank but 0, one in memory that nothing reads
+
+    @property
+    def checkpoints(self) -> Path:
+        """Where finished jobs are kept until the run is complete."""
+        return self.folder / CHECKPOINTS
 
 
 @contextmanager
@@ -30,10 +38,10 @@ def run_store(
     def begin() -> tuple[Path, bool]:
         nonlocal store
         folder = config.folder or new_folder()
-        inputs = dataset.checksums | checksums(config.mask_files())
+        inputs = dataset.checksums | checksums(config.mask_files()) | config.law_checksums()
         record = writing(
             folder,
-            config.model_dump(mode="json"),
+            config.recorded,
             inputs,
             [*resolved(config)[1], *dataset.notes, *notes],
         )
@@ -43,4 +51,4 @@ def run_store(
         return folder, store is None
 
     with ExitStack() as stack:
-        yield Run(*context.world.from_root(begin), store)
+        yield Run(*context.world.from_root(begin), store or MemoryStore())

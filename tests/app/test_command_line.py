@@ -1,5 +1,6 @@
 """Composition, sweeps, and one clear message for each mistake."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,18 @@ def test_help_lists_the_groups():
     script = Path(sys.executable).with_name("dustsep")
     shown = subprocess.run([script, "--help"], capture_output=True, text=True, check=True).stdout
     assert "cosmoglobe" in shown
+
+
+def test_a_locale_without_greek_still_gives_the_findings(cache, tmp_path):
+    job = ["model=single", "grid=single", "dataset.nside=4", "report=false", "output=run", cache]
+    done = subprocess.run(
+        [sys.executable, "-m", "dustsep", *job],
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
+        cwd=tmp_path,
+        capture_output=True,
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert b"degrees of freedom" in done.stdout
 
 
 def test_cfg_shows_the_papers_planes_and_lines(cli):

@@ -5,15 +5,16 @@ from dataclasses import replace
 import healpy
 import numpy as np
 import pytest
-from helpers import configured
-from twin import best_calibration, pixel_fits
+from helpers import configured, responses_at
+from twin import best_calibration, best_monopoles, pixel_fits
 
 from dustsep.cluster.team import SERIAL
-from dustsep.inference.gibbs import Gibbs, sample_point
-from dustsep.inference.problem import Physicality, Problem
-from dustsep.likelihood.compression import unblock
-from dustsep.likelihood.coverage import survey_sky
-from dustsep.likelihood.sky_model import SkyModel
+from dustsep.inference.best import conditional
+from dustsep.inference.problem import Problem
+from dustsep.inference.settings import ComponentSampler, Physicality
+from dustsep.likelihood.assembly import sky_model_of
+from dustsep.likelihood.coverage import find_coverage
+from dustsep.likelihood.design import unblock
 from dustsep.simulate.skies import observation_of
 from dustsep.workflows.components.setup import set_up
 
@@ -27,8 +28,8 @@ def holed_problem(cache, strike):
     blocks = setup.dataset.main.blocks.copy()
     blocks[np.broadcast_to(strike(np.random.default_rng(0))[:, :, None], blocks.shape)] = 0
     group = replace(setup.dataset.main, blocks=blocks)
-    sky = SkyModel(group, config.model.components)
-    problem = Problem(group, sky, survey_sky(group, sky, setup.masks, SERIAL), Physicality())
+    sky = sky_model_of(group, config.model.components)
+    problem = Problem(group, sky, find_coverage(group, sky, setup.masks, SERIAL), Physicality())
     problem.check_constrained()
     return problem
 
@@ -52,7 +53,7 @@ def disjoint_horns(_):
 def test_calibration_matches_a_general_optimiser(cache, strike, parameters):
     problem = holed_problem(cache, strike)
     fit = problem.fit(parameters)
-    model = problem.sky.at(parameters)
+    model = responses_at(problem, parameters)
     solved = problem.pixels.flags > 0
     data, weight = (unblock(problem.pixels.blocks, row)[:, solved] for row in (0, 1))
     templates = (
@@ -69,7 +70,7 @@ def test_split_masks_solve_each_parameter_on_its_own_pixels(cache):
     setup = set_up(*configured(cache, "dataset.nside=8", "mask=cosmoglobe", NO_FIRAS))
     problem, masks, parameters = setup.problem, setup.masks, {"cold_T": 11.5}
     assert [round(mask.mean(), 2) for mask in masks[:3]] == [0.99, 0.95, 0.48]
-    fit, model = problem.fit(parameters), problem.sky.at(parameters)
+    fit, model = problem.fit(parameters), responses_at(problem, parameters)
     data, weight = (unblock(problem.pixels.blocks, row) for row in (0, 1))
     templates = model.template_response @ problem.pixels.maps[list(problem.sky.template_rows)]
     known = fit.gain[:, None] * templates + fit.monopole[:, None]
@@ -139,35 +140,69 @@ def test_with_every_monopole_known_the_maps_have_their_true_levels(run, cache):
 
 
 def test_negative_dust_and_extreme_temperatures_are_unphysical(run):
-    tree = run("grid=single", "grid.scans.scale.near.scale=[1,2]", "grid.scans.T.hot.T=[30,35,36]")
-    assert tree["scans/scale/physical"].values.tolist() == [True, False]
+    tree = run(
+        "grid=single",
+        "grid.polish=false",
+        "grid.scans.scale.near.scale=[1,2,-0.1]",
+        "grid.scans.T.hot.T=[30,35,36]",
+    )
+    assert tree["scans/scale/physical"].values.tolist() == [True, False, False]
     assert tree["scans/scale/negative_fraction"][1].max() > 0.05
     assert tree["scans/T/physical"].values.tolist() == [True, True, False]
 
 
-def test_weak_gain_draws_follow_the_exact_posterior(cache):
-    """With 20% errors the posterior is skewed, and the Metropolis test must find that."""
+@pytest.mark.parametrize("prior", ["fit", "{mean:1.3,sigma:0.5}"])
+def test_weak_gain_draws_follow_the_exact_posterior(cache, prior):
+    """With errors this large the posterior is skewed, and the Metropolis test must find that."""
     held = [
-        f"dataset.bands.hfi857_{horn}.gain={gain}"
+        f"dataset.bands.hfi857_{horn}={{gain:{gain},depth:1}}"
         for horn, gain in ((2, 1.10242), (3, 1.02393), (4, 1.1347))
     ]
-    deep = ["dataset.nside=4", "mask=full", "dataset.bands.hfi857_1.depth=700", NO_FIRAS, *held]
-    config, context = configured(cache, *deep)
-    problem = set_up(config, context).problem
-    posterior = sample_point(problem, {}, Gibbs(chains=2, draws=1000), 0)
-    gains = np.linspace(0.05, 2.5, 200)
-    held = (
-        problem.variation({}, lambda band, gain=gain: replace(band, gain=band.gain or gain))
-        for gain in gains
+    job = [
+        "dataset.nside=4",
+        "mask=full",
+        NO_FIRAS,
+        *held,
+        "dataset.noise_scale=2000",
+        f"dataset.bands.hfi857_1.gain={prior}",
+    ]
+    problem = set_up(*configured(cache, *job)).problem
+    place = problem.space.places[0]
+    draws = conditional(problem, problem.start, ComponentSampler(chains=4, draws=2000), 0).draws[
+        ..., place
+    ]
+    model, solved = responses_at(problem, {}), problem.pixels.flags > 0
+    data, weight = (unblock(problem.pixels.blocks, row)[:, solved] for row in (0, 1))
+    templates = (
+        model.template_response @ problem.pixels.maps[list(problem.sky.template_rows)][:, solved]
     )
-    chi2 = [each.fit({}).chi2 for each in held]
-    density = np.exp((min(chi2) - np.array(chi2)) / 2)
+    gains = np.linspace(0.05, 2.5, 40)
+    scales = [
+        np.where(np.arange(34) == 30, gain, problem.start[problem.sky.parameters.gain])[:, None]
+        for gain in gains
+    ]
+    chi2 = np.array(
+        [best_monopoles(data - s * templates, weight, s * model.response) for s in scales]
+    )
+    chi2 += ((gains - 1.3) / 0.5) ** 2 * (prior != "fit")
+    density = np.exp((chi2.min() - chi2) / 2)
     mean = np.average(gains, weights=density)
     width = np.sqrt(np.average((gains - mean) ** 2, weights=density))
-    draws = posterior.draws[..., -1]
     assert 0.05 < width < 0.4
     assert draws.mean() == pytest.approx(mean, abs=0.1 * width)
     assert draws.std() == pytest.approx(width, rel=0.08)
+
+
+def test_each_scanned_point_has_the_widths_of_its_own_chain(run):
+    scan = run("grid=single", "grid.polish=false", "grid.scans.a.hot.T=[20,30]", NO_FIRAS)[
+        "scans/a"
+    ]
+    alone = [run("grid=single", f"model.components.hot.T={T}", NO_FIRAS)["best"] for T in (20, 30)]
+    assert (scan["r_hat"] < 1.03).all()
+    for name in ("gain_rms", "monopole_rms"):
+        assert scan[name].values == pytest.approx(
+            np.array([each[name] for each in alone]), rel=0.13
+        )
 
 
 @pytest.mark.slow

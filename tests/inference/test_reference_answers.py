@@ -35,6 +35,7 @@ def test_challenge_sky(run, data):
         "mask=full",
         "model=hotcold",
         "grid=single",
+        "grid.polish=false",
         "+grid.scans.cold.cold.T=[10.5,11,11.5]",
         "+grid.scans.cold.cold.beta=[1.8,1.85,1.9]",
         config_dir=folder / "conf",

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same_bits, configured, launch, needs_mpi
+from helpers import assert_same_bits, configured, launch, needs_mpi, responses_at
 from scipy.stats import truncnorm
 from twin import pixel_fits
 
 import dustsep
-from dustsep.likelihood.compression import unblock
+from dustsep.likelihood.design import unblock
 from dustsep.report.findings import findings_of
 from dustsep.simulate.skies import observation_of
 from dustsep.workflows.components.setup import set_up
@@ -15,6 +15,9 @@ from dustsep.workflows.components.setup import set_up
 NAMES = ("cold_T", "cold_beta", "hot_T", "hot_beta")
 NO_FIRAS = "dataset.use_low_resolution=false"
 BARE = ("model.products={jackknife:false,systematics:null,single_dust:[]}",)
+FREE_DUST = f"[{','.join(NAMES)}]"
+JOINT = ("sampler=joint", f"sampler.parameters={FREE_DUST}")
+REFINE = ("grid=refine", f"grid.refine.parameters={FREE_DUST}", "grid.refine.dense.plane_points=5")
 GLOBAL_MINIMUM = 345377.2
 
 
@@ -42,15 +45,13 @@ def starts():
 
 
 @pytest.mark.parametrize("start", starts())
-@pytest.mark.parametrize("method", ["sampler=joint", "grid=refine"])
+@pytest.mark.parametrize("method", [JOINT, REFINE], ids=["joint", "refine"])
 def test_any_start_ends_at_the_global_minimum(challenge, method, start):
     model = [
         f"model.components.{name.replace('_', '.')}={value}"
         for name, value in zip(NAMES, start, strict=True)
     ]
-    tree = challenge(
-        method, *model, *BARE, *["grid.refine.dense.plane_points=5"] * (method == "grid=refine")
-    )
+    tree = challenge(*method, *model, *BARE)
     assert float(tree["best/chi2"]) == pytest.approx(GLOBAL_MINIMUM, abs=0.5)
     rival = tree["rivals"].to_dataset().isel(rival=0)
     assert [rival["hot_T"], rival["hot_beta"], rival["chi2"] - GLOBAL_MINIMUM] == pytest.approx(
@@ -58,7 +59,7 @@ def test_any_start_ends_at_the_global_minimum(challenge, method, start):
     )
     widths = tree["best/parameter_rms"].sel(parameter=list(NAMES)).values
     assert widths == pytest.approx([0.014, 0.0021, 0.036, 0.0044], rel=0.12)
-    if method == "sampler=joint":
+    if method == JOINT:
         assert tree["best/sampler_converged"]
         assert tree["best/effective_draws"] > 400
         assert tree["posterior/hot_T"].dims == ("chain", "draw")
@@ -77,14 +78,23 @@ def test_the_nearby_dusts_curved_ridge_is_sampled(challenge):
     assert low < 16.3 < 18 < high  # the truth is far out along the ridge
 
 
-def test_refine_frees_a_template_only_when_the_data_demand_it(run):
-    small = ("grid=refine", "grid.refine.dense={plane_points:5,line_points:5}", *BARE)
-    right, wrong = (
-        run(*small, *extra)["best"] for extra in ([], ["model.components.near.beta=1.63"])
+def test_a_scale_is_freed_only_when_the_data_ask_for_it(run):
+    fitted = ("grid=single", "model.components.cold.fit.T=true", *BARE)
+    right, wrong, held = (
+        run(*fitted, *extra)
+        for extra in (
+            [],
+            ["model.components.near.scale=1.1"],
+            ["model.components.near={scale:1.1,fit:{scale:false}}"],
+        )
     )
-    assert (right["near_beta"], right["halpha_T"]) == (1.7, 17.8)
-    assert wrong["near_beta"] == pytest.approx(1.7, abs=0.02)
-    assert wrong["chi2"] < right["chi2"] + 10
+    assert (right["best"].attrs["freed"], wrong["best"].attrs["freed"]) == ([], ["near_scale"])
+    assert "Freed because the data ask for it: near_scale." in findings_of(wrong).statements
+    assert abs(wrong["best/near_scale"] - 1) < 3 * wrong["best/parameter_error"].sel(
+        parameter="near_scale"
+    )
+    assert wrong["best/chi2"] < right["best/chi2"]
+    assert (right["best/near_scale"], held["best/near_scale"]) == (1, 1.1)
 
 
 def test_refine_says_when_it_ends_on_an_edge(run):
@@ -92,10 +102,15 @@ def test_refine_says_when_it_ends_on_an_edge(run):
         "grid=refine",
         "grid.refine.bounds.cold_beta=[1.0,1.84]",
         "grid.refine.parameters=[cold_beta]",
+        "model.components.near.fit.scale=false",
         "grid.refine.dense={plane_points:3,line_points:3}",
         *BARE,
     )
     assert "cold_beta lies on an edge of its prior." in findings_of(tree).cautions
+    assert 1.8 < tree["best/parameter_limit"].sel(parameter="cold_beta") < 1.84
+    assert {row[0]: row[1] for row in findings_of(tree).tables[0].rows}["cold_beta"].startswith(
+        "> 1.8"
+    )
 
 
 @pytest.mark.slow
@@ -105,7 +120,7 @@ def test_joint_errors_cover_the_truth(run, cache):
         job = (
             f"seed={seed}",
             "dataset.nside=16",
-            "sampler=joint",
+            *JOINT,
             "sampler.chains=2",
             "sampler.draws=150",
             *BARE,
@@ -128,11 +143,12 @@ def test_joint_errors_cover_the_truth(run, cache):
 
 
 def test_a_poor_fit_leads_with_the_widened_range(run):
-    tree = run("sampler=joint", "sampler.draws=50", "~model.components.freefree", *BARE)
+    tree = run(*JOINT, "grid.polish=false", "sampler.draws=50", "~model.components.freefree", *BARE)
     best = tree["best"].to_dataset().sel(parameter="cold_T")
     reduced = float(tree["best/chi2"] / tree["best/dof"])
     assert reduced > 1.3
-    assert "Quote the ranges" in findings_of(tree).lead[0]
+    assert "errors are widened" in findings_of(tree).lead[0]
+    assert best["parameter_error"] > np.sqrt(reduced) * best["parameter_rms"]
     assert best["range_high"] - best["cold_T"] == pytest.approx(
         np.sqrt(10 * reduced) * float(best["parameter_rms"])
     )
@@ -147,7 +163,7 @@ def test_firas_counts_once(cache):
     )
     fit, low = with_firas.fit({}), with_firas.low
     assert fit.dof - without.fit({}).dof == 6 * 3072 - 6
-    model, chi2 = with_firas.sky.at({}), []
+    model, chi2 = responses_at(with_firas, {}), []
     for group, count in ((with_firas.group, 34), (low, 40), (low, 34)):
         data, weight = (unblock(group.blocks, row)[:count] for row in (0, 1))
         known = (
@@ -169,7 +185,7 @@ def test_firas_counts_once(cache):
 
 
 def test_firas_narrows_the_gain_and_hot_temperature(run):
-    trees = [run("sampler=joint", "sampler.draws=100", *BARE, *extra) for extra in ([], [NO_FIRAS])]
+    trees = [run(*JOINT, "sampler.draws=100", *BARE, *extra) for extra in ([], [NO_FIRAS])]
     with_firas, without = (
         [float(tree["posterior/hot_T"].std()), tree["best/gain_rms"].sel(band="hfi857_1").item()]
         for tree in trees
@@ -210,7 +226,7 @@ def test_the_plain_sampler_says_that_four_free_gains_do_not_mix(run):
 
 @pytest.mark.parametrize("extra", [[], ["dataset.bands.hfi545_1.monopole=0"]])
 def test_moments_agree_with_exact_points(run, extra):
-    job = ("dataset.nside=32", *BARE, *extra)
+    job = ("dataset.nside=32", "grid.polish=false", *BARE, *extra)
     quick, exact = run("sampler=moments", "sampler.recomputed=8", *job), run(*job)
     assert quick["best/chi2"] == exact["best/chi2"]
     for name, scan in exact["scans"].items():
@@ -218,6 +234,7 @@ def test_moments_agree_with_exact_points(run, extra):
         np.testing.assert_allclose(ours["chi2"] - lowest, scan["chi2"] - lowest, rtol=0.06, atol=8)
         np.testing.assert_allclose(ours["correlation"], scan["correlation"], atol=0.01)
         np.testing.assert_allclose(ours["negative_fraction"], scan["negative_fraction"], atol=0.015)
+        np.testing.assert_allclose(ours["gain_rms"], scan["gain_rms"], rtol=0.25)
         np.testing.assert_allclose(ours["gain"], scan["gain"], atol=0.002)
         assert (ours["chi2"] == scan["chi2"]).values[ours["exact"].values].all()
     assert any("were fitted again exactly" in text for text in findings_of(quick).statements)

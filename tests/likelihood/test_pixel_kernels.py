@@ -1,4 +1,4 @@
-"""The three pixel kernels against the dense twin, on random problems with missing bands."""
+"""The pixel kernels and the compressed sky against the dense twin, on random problems with missing bands."""
 
 from types import SimpleNamespace
 
@@ -9,20 +9,23 @@ from hypothesis import strategies as st
 from twin import pixel_fits
 
 from dustsep.cluster.team import SERIAL, Team
+from dustsep.kernels.lanes import WIDTH
 from dustsep.likelihood.amplitudes import amplitudes
-from dustsep.likelihood.compression import take_moments, unblock
+from dustsep.likelihood.compression import compress, take_sums
 from dustsep.likelihood.design import (
     GAIN,
     MONOPOLE,
     REGION,
     SOLVABLE,
-    LinearModel,
+    Layout,
     Pixels,
-    design_shape,
     read_only,
+    unblock,
 )
-from dustsep.likelihood.pixel_curvature import curvature
+from dustsep.likelihood.gain_skew import beyond_parabola
 from dustsep.likelihood.pixel_pass import Requests, pixel_pass
+from dustsep.likelihood.pixels import PixelLikelihood
+from dustsep.model.sky_model import Mixing
 from dustsep.sky.prepared import to_blocks
 
 # Which components are lines, and how many templates there are. Each shape compiles anew.
@@ -48,11 +51,8 @@ def random_problem(seed, shape, count=192, holes=0.15, bands=12, uneven=0.5):
     data[random.random(data.shape) < holes] = np.nan
     data[:, : 2 * (holes > 0)] = np.nan
     blocks = to_blocks(data, variance)
-    shapes = {
-        bands: design_shape(response, is_line, rows, np.ones(bands), np.array([3, bands - 1]))
-    }
-    model = LinearModel(response, template_response, shapes)
-    problem = SimpleNamespace(model=model, data=unblock(blocks, 0), weight=unblock(blocks, 1))
+    layout = Layout(response.T != 0, is_line, rows, np.array([3, bands - 1]))
+    problem = SimpleNamespace(data=unblock(blocks, 0), weight=unblock(blocks, 1), rows=rows)
     problem.theta = np.concatenate([random.normal(size=bands), random.uniform(0.9, 1.1, 2)])
 
     def gains(theta):
@@ -64,12 +64,33 @@ def random_problem(seed, shape, count=192, holes=0.15, bands=12, uneven=0.5):
         known = gains(theta)[:, None] * (template_response @ maps[list(rows)]) + theta[:bands, None]
         return pixel_fits(problem.data, problem.weight, gains(theta)[:, None] * response, known)
 
-    problem.twin = twin
-    problem.design = lambda theta: model.design(gains(theta), theta[:bands].copy())
+    def matrix(theta):
+        rows = [np.hstack([response, template_response]).T * gains(theta), theta[:bands]]
+        return np.ascontiguousarray(np.vstack(rows))
+
+    def mixing(theta):
+        """With the gains' derivatives first, as the compressed sky wants them."""
+        by_component = np.zeros((bands + 2, len(is_line) + shape[1] + 1))
+        by_component[:2, :-1], by_component[2:, -1] = (
+            np.hstack([response, template_response])[[3, -1]],
+            1,
+        )
+        by_band = np.eye(bands)[[3, -1, *range(bands)]]
+        return Mixing(matrix(theta)[None], by_component[None], by_band[None], True)
+
+    problem.twin, problem.matrix, problem.mixing = twin, matrix, mixing
+    problem.design = lambda theta: layout.design(matrix(theta))
     solvable = np.isfinite(twin(problem.theta)[0]).all(axis=0) & problem.weight.any(axis=0)
     problem.flags = ((random.integers(0, 8, count) << 1 | SOLVABLE) * solvable).astype(np.uint8)
     problem.pixels = read_only(Pixels(blocks, maps, problem.flags))
+    problem.exact = PixelLikelihood([problem.pixels], [layout], SERIAL)
     return problem
+
+
+def compressed(problem):
+    return compress(
+        [take_sums(problem.pixels, np.median(problem.weight, axis=1), problem.rows, SERIAL)]
+    )
 
 
 def twin_chi2(problem, theta, bits):
@@ -111,36 +132,29 @@ def test_derivatives_match_differences_of_the_twin(shape):
     problem = random_problem(1, shape)
     pixels, theta = problem.pixels, problem.theta
     gradient = pixel_pass(pixels, problem.design(theta), SERIAL).gradient
+    gradient[-2:] /= theta[-2:]  # the pass gives it in the logs of the gains
     for bits, part in ((MONOPOLE, slice(0, -2)), (GAIN, slice(-2, None))):
         expected = slopes(lambda at, bits=bits: twin_chi2(problem, at, bits) / 2, theta)
         assert gradient[part] == pytest.approx(expected[part], rel=1e-5, abs=1e-4)
 
-    probes = np.random.default_rng(0).normal(size=(len(shape[0]), 192))
-    found = curvature(pixels, problem.design(theta), GAIN, SERIAL, lambda part: probes)
-    masks, kept = (GAIN,) * 3, problem.flags & GAIN > 0
-    hessian = slopes(
-        lambda at: pixel_pass(pixels, problem.design(at), SERIAL, masks=masks).gradient, theta
-    )
-    assert found.hessian == pytest.approx(hessian, rel=1e-5, abs=1e-3)
-    moved = slopes(lambda at: (probes * problem.twin(at)[0])[:, kept].sum(axis=1), theta)
-    assert found.probe_slopes == pytest.approx(moved.T, rel=1e-5, abs=1e-4)
-    noise = np.einsum(
-        "ip,jp,pij->ij", probes[:, kept], probes[:, kept], problem.twin(theta)[1][kept]
-    )
-    assert found.probe_covariance == pytest.approx(noise, rel=1e-7)
+    def gradient_on_gain_mask(at):
+        return np.roll(problem.exact.on(GAIN).derivatives(problem.mixing(at)).gradient[0], -2)
+
+    found = problem.exact.on(GAIN).derivatives(problem.mixing(theta))
+    assert found.value[0] == pytest.approx(twin_chi2(problem, theta, GAIN), rel=1e-9)
+    expected = slopes(lambda at: twin_chi2(problem, at, GAIN) / 2, theta)
+    assert gradient_on_gain_mask(theta) == pytest.approx(expected, rel=1e-5, abs=1e-4)
+    hessian = slopes(gradient_on_gain_mask, theta)
+    assert np.roll(found.curvature[0], -2, (0, 1)) == pytest.approx(hessian, rel=1e-5, abs=1e-3)
 
 
 @pytest.mark.parametrize("shape", [HOTCOLD, SINGLE])
 def test_maps_and_variances_match_the_twin(shape):
     problem = random_problem(2, shape, holes=0.3)
-    spread = np.random.default_rng(0).normal(0, 0.01, (5, len(problem.theta)))
     design = problem.design(problem.theta)
-    found, variance = amplitudes(
-        problem.pixels, design, slice(64, 192), spread=spread, max_inflation=1e10
-    )
+    found, variance = amplitudes(problem.pixels, design, slice(64, 192), max_inflation=1e10)
     amplitude, covariance, _ = problem.twin(problem.theta)
-    shifts = np.einsum("ri,ikp->rkp", spread, slopes(lambda at: problem.twin(at)[0], problem.theta))
-    expected = np.einsum("pkk->kp", covariance) + (shifts**2).sum(axis=0)
+    expected = np.einsum("pkk->kp", covariance)
     assert shape == SINGLE or np.isnan(amplitude[:, 64:]).any()
     np.testing.assert_allclose(found, amplitude[:, 64:], rtol=1e-6)
     np.testing.assert_allclose(variance, expected[:, 64:], rtol=1e-5)
@@ -164,12 +178,47 @@ def test_threads_change_no_bit():
 
 
 @given(seeds)
-def test_stand_in_sky_is_exact_for_separable_weights(seed):
+def test_the_compressed_sky_is_exact_for_separable_weights(seed):
     problem = random_problem(seed, HOTCOLD, count=640, holes=0, uneven=0)
-    design = problem.design(problem.theta)
-    stand_in = take_moments(
-        problem.pixels, np.median(problem.weight, axis=1), design.templates, SERIAL
-    ).stand_in()
-    exact, quick = (pixel_pass(pixels, design, SERIAL) for pixels in (problem.pixels, stand_in))
-    assert quick.chi2 == pytest.approx(exact.chi2, rel=1e-5)
-    assert quick.gradient == pytest.approx(exact.gradient, abs=1e-5 * np.abs(exact.gradient).max())
+    exact, ours = (
+        each.derivatives(problem.mixing(problem.theta))
+        for each in (problem.exact, compressed(problem))
+    )
+    for found, expected in zip(ours, exact, strict=True):
+        assert found == pytest.approx(expected, abs=1e-5 * np.abs(expected).max())
+
+
+@given(seeds)
+def test_an_anchored_sky_has_the_real_chi2_and_gradient(seed):
+    problem = random_problem(seed, HOTCOLD, count=640, holes=0)
+    matrix, mixing, plain = (
+        problem.matrix(problem.theta),
+        problem.mixing(problem.theta),
+        compressed(problem),
+    )
+    exact, before = (each.derivatives(mixing) for each in (problem.exact, plain))
+    after = plain.anchored(matrix, *problem.exact.pulls(matrix)).derivatives(mixing)
+    assert after.value == pytest.approx(exact.value, rel=1e-10)
+    assert (
+        np.abs(after.gradient - exact.gradient).max()
+        < 1e-4 * np.abs(before.gradient - exact.gradient).max()
+    )
+
+
+@given(seeds)
+def test_the_skew_is_what_chi2_has_beyond_its_parabola(seed):
+    problem = random_problem(seed, HOTCOLD, count=640, holes=0)
+    sky, theta = compressed(problem), problem.theta
+    steps = np.random.default_rng(seed).normal(0, 0.1, (WIDTH, len(theta)))  # the gains come first
+    centre = sky.derivatives(problem.mixing(theta))
+    parabola = (
+        centre.value
+        + 2 * steps @ centre.gradient[0]
+        + (steps @ centre.curvature[0] * steps).sum(axis=1)
+    )
+    expected = (
+        sky.chi2(np.array([problem.matrix(theta + np.roll(step, -2)) for step in steps])) - parabola
+    )
+    steps[:, :2] /= theta[-2:]
+    found = beyond_parabola(sky, problem.matrix(theta)[None], np.array([3, 11]), steps.T[None])
+    assert found[0] == pytest.approx(expected, abs=1e-7 * np.abs(expected).max())

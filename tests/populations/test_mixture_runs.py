@@ -180,10 +180,7 @@ def test_cleaned_bands_have_the_noise_that_they_claim(cache, cleaning):
         problem, group = setup.problem, setup.dataset.main
         cleaner = template_cleaner(group, subtract_cmb=True)
         if cleaning == "fit":
-            fit = problem.fit({})
-            cleaner = CleanedSky(
-                problem, problem.sky.components, problem.sky.at({}).design(fit.gain, fit.monopole)
-            )
+            cleaner = CleanedSky(problem, problem.fit({}).vector)
         results.append(
             [Axes(group, cleaner)[name] for name in ("ghz100", "ghz217", "hfi353_2", "ghz545")]
         )
@@ -238,7 +235,7 @@ HOTCOLD = (
 
 
 def test_hotcold_mixture(run, tmp_path):
-    tree = run(*HOTCOLD, "report=true", f"output={tmp_path}")
+    tree = run(*HOTCOLD, "grid.polish=false", "report=true", f"output={tmp_path}")
     scan = tree["scans/cold"].to_dataset()
     assert scan["slope"].dims == ("cold_T", "mixture_pair", "population")
     best = scan.sel(cold_T=11, mixture_pair=PAIR)
@@ -251,6 +248,10 @@ def test_hotcold_mixture(run, tmp_path):
         (maps["hot"] / dust).values[dust > 1], abs=1e-3
     )
     assert "by construction" in (tmp_path / "report.html").read_text()
+    # After the search, the mixture is fitted at its minimum, which lies just off the grid.
+    searched = run(*HOTCOLD)["mixture"][PAIR]["ln_evidence"].item()
+    assert searched != best["ln_evidence"]
+    assert searched == pytest.approx(best["ln_evidence"].item(), rel=0.01)
 
 
 @needs_mpi

@@ -17,6 +17,7 @@ BANDS = [
     Band(f"b{ghz}", ghz, bandpass=horn_bandpass("b", 0.85 * ghz, 1.15 * ghz))
     for ghz in (100, 143, 217, 353, 545, 857, 3000)
 ]
+FREE_DUST = "sampler.parameters=[cold_T,cold_beta,hot_T,hot_beta]"
 PLANES = ("grid.around_model.plane_points=3", "grid.around_model.line_points=3")
 
 
@@ -79,6 +80,7 @@ def test_the_jackknife_matches_noise_on_a_true_model_and_grows_on_a_false_one(ru
     job = (
         "dataset.nside=32",
         "sampler=joint",
+        FREE_DUST,
         "sampler.draws=100",
         "model.products.systematics=null",
     )
@@ -95,6 +97,8 @@ def test_a_systematic_shift_is_what_a_whole_refit_finds(run):
     job = (
         "dataset.nside=32",
         "sampler=joint",
+        FREE_DUST,
+        "grid.polish=false",
         "sampler.draws=20",
         "model.products.jackknife=false",
     )
@@ -177,7 +181,10 @@ def test_arrays_in_with_synchrotron_and_spinning_dust():
         "grid.scans.sync.sync.beta=[-3.1,-3.0,-2.9]",
     ]
     tree = dustsep.fit_components(data, np.ones(10), bands, overrides, region=np.arange(768) > 9)
-    assert (tree["best/sync_beta"], tree["best/region_pixels"]) == (-3.0, 758)
+    assert (tree["grid_best/sync_beta"], tree["best/region_pixels"]) == (-3.0, 758)
+    assert abs(tree["best/sync_beta"] + 3) < 3 * tree["best/parameter_error"].sel(
+        parameter="sync_beta"
+    )
     assert tree["best/gain"].sel(band="b44") == pytest.approx(1.02, abs=0.002)
     assert np.std((tree["maps/ame"] - truth[3]) / tree["maps/ame_rms"]) == pytest.approx(1, abs=0.1)
     with pytest.raises(UserError, match="12 nside² pixels"):

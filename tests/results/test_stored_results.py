@@ -3,15 +3,12 @@
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 from helpers import assert_same_bits, snapshot
 
 import dustsep
-from dustsep.kernels.lanes import WIDTH
 
 ARCHIVES = {"0.1.0": "format-1.tar.xz", "0.2.0": "format-1-0.2.0.tar.xz"}
-STORED_WIDTH = 16  # of the kernels' lanes, on the processor that made the archive of 0.2.0
 
 FEW_DRAWS = "dataset.nside=4 sampler.draws=10 sampler.chains=1 sampler.map_draws=1"
 SMALL_GRID = f"{FEW_DRAWS} grid.around_model.plane_points=2 grid.around_model.line_points=2"
@@ -58,7 +55,9 @@ def test_it_opens_whole_and_its_command_finds_it_complete(cli, tmp_path, release
     assert set(read) >= {path.parent.relative_to(store) for path in store.rglob("c")}
     status, output, errors = cli(*RUNS[release, name].split(), f"output={name}")
     assert (status, errors, "already holds this run" in output) == (0, "", True)
-    assert "Findings" in (tmp_path / name / "report.html").read_text()
+    page = (tmp_path / name / "report.html").read_text()
+    assert "Findings" in page
+    assert ("from before dustsep 0.3.0" in page) == ("best" in tree.children)
     assert cli("task=export", f"output={name}")[::2] == (0, "")
     assert snapshot(store) == before
 
@@ -82,11 +81,6 @@ def test_an_unfinished_run_reports_and_exports(cli, tmp_path):
 def test_its_command_finishes_an_unfinished_run_as_a_fresh_one(cli, run, tmp_path):
     store = unpack("0.2.0", "unfinished", tmp_path)
     status, output, errors = cli(*SMALL_GRID.split(), "output=unfinished", "report=false")
-    assert (status, errors, "Resuming with" in output) == (0, "", True)
-    resumed, fresh = dustsep.open_result(store), run(*SMALL_GRID.split())
-    assert resumed.attrs["status"] == "complete"
-    for name, scan in fresh["scans"].children.items():
-        np.testing.assert_allclose(resumed[f"scans/{name}/chi2"], scan["chi2"], rtol=1e-5)
-    if WIDTH != STORED_WIDTH:
-        pytest.skip("the stored points' last bits are those of another kind of processor")
-    assert_same_bits(resumed, fresh)
+    assert (status, errors) == (0, "")
+    assert "Resuming with" not in output  # its points have no chains, so they are all fitted again
+    assert_same_bits(dustsep.open_result(store), run(*SMALL_GRID.split()))

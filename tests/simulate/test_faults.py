@@ -152,7 +152,7 @@ def test_the_cib_has_plancks_power_and_no_monopole(cib):
     ell = np.arange(len(power))
     # Averaging over a square pixel keeps this much, to second order.
     power /= np.exp(-ell * (ell + 1) * healpy.nside2pixarea(128) / 12)
-    relative = power * ell / (4e5 * 187)
+    relative = power * ell / (2.9e5 * 187)
     assert mean_over_modes(relative, 170, 205) == pytest.approx(1, abs=0.05)
     assert mean_over_modes(relative, 60, 100) == pytest.approx(1, abs=0.08)
     assert mean_over_modes(relative, 2, 10) < 0.5

@@ -9,6 +9,7 @@ from astropy.io import fits
 from helpers import band, coarser, nested_map, random_alm, write_table
 
 from dustsep import UserError
+from dustsep.sky.map_files import open_map
 from dustsep.sky.masks import read_mask
 from dustsep.sky.settings import Source
 
@@ -289,3 +290,12 @@ def test_broken_files_are_refused_by_name(read, tmp_path, spoil, message):
     with pytest.raises(UserError, match=rf"dataset\.bands\.b\.map: .*a\.fits: .*{message}"):
         read()
     assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize("kind", ["f4", "i4"])
+def test_a_value_that_marks_missing_pixels(tmp_path, kind):
+    values = np.arange(48).astype(kind)
+    values[[3, 7]] = -32768
+    write_table(tmp_path / "map.fits", {"I": (values, "K_RJ")})
+    read = open_map(Source(file="map.fits", missing=-32768), str(tmp_path)).read(slice(0, 48))
+    np.testing.assert_array_equal(read, np.where(values < 0, np.nan, values))

@@ -25,6 +25,7 @@ TRUTH = {
 TRUTH |= {"halpha_T": 17.8, "halpha_beta": 2.62, "near_scale": 1, "halpha_scale": 1}
 SMALL_PLANE = (
     "grid=single",
+    "grid.polish=false",
     "grid.scans.cold.cold.T=[10,11,12]",
     "grid.scans.cold.cold.beta=[1.8,1.85]",
 )
@@ -40,7 +41,16 @@ def test_default_run(cli, tmp_path):
         warnings.simplefilter("error")
         tree = xarray.open_datatree(folder / "result.zarr").load()
     assert (tree.attrs["status"], tree.attrs["format_version"]) == ("complete", 1)
-    assert {name: float(tree["best"][name]) for name in TRUTH} == TRUTH
+    assert {name: float(tree["grid_best"][name]) for name in TRUTH} == TRUTH
+    assert tree["best/chi2"] < tree["grid_best/chi2"]
+    for name, true in TRUTH.items():
+        assert abs(tree["best"][name] - true) < 3.5 * tree["best/parameter_error"].sel(
+            parameter=name
+        )
+    assert (
+        tree["best/parameter_error"].sel(parameter=["freefree_T", "freefree_scale"]).isnull().all()
+    )
+    assert (tree["best"].attrs["freed"], tree["best"].attrs["misfit"]) == ([], [])
     assert abs(tree["best/chi2"] - tree["best/dof"]) < 4 * np.sqrt(2 * tree["best/dof"])
     assert set(tree["scans"]) == {"cold", "hot", "near", "halpha", "near_scale", "halpha_scale"}
     assert tree["scans/cold/gain"].dims == ("cold_T", "cold_beta", "band")
@@ -56,7 +66,7 @@ def test_default_run(cli, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(1, 9))
 def test_truth_is_the_best_point_for_any_seed(run, seed):
-    best = run(f"seed={seed}", "dataset.nside=32")["best"]
+    best = run(f"seed={seed}", "dataset.nside=32", "grid.polish=false")["best"]
     assert {name: float(best[name]) for name in TRUTH} == TRUTH
     assert best["physical"]
 
@@ -74,7 +84,7 @@ def test_simulated_files_fit_as_the_simulation_does(run, simulated):
 
 def test_ranges_say_what_the_grid_resolves(run):
     def status(*scans):
-        best = run("grid=single", *scans)["best"].to_dataset()
+        best = run("grid=single", *scans)["grid_best"].to_dataset()
         return best.sel(parameter="cold_T")
 
     fine = status("grid.scans.a.cold.T=${linspace:10.99,11.01,41}")
@@ -89,7 +99,7 @@ def test_ranges_say_what_the_grid_resolves(run):
 
 
 def test_best_point_is_physical_unless_none_is(run):
-    scan = ("grid=single", "grid.scans.a.cold.T=[11,11.5]")
+    scan = ("grid=single", "grid.polish=false", "grid.scans.a.cold.T=[11,11.5]")
     some, none = (run(*scan, f"model.physical.min_T={limit}") for limit in (11.2, 12))
     assert some["best/cold_T"] == 11.5
     assert any("unphysical point fits better" in text for text in findings_of(some).cautions)
@@ -100,7 +110,8 @@ def test_best_point_is_physical_unless_none_is(run):
 def test_a_degenerate_point_is_never_the_best(run):
     tree = run("grid=single", "model.components.hot.beta=1.85", "grid.scans.a.hot.T=[11,30]")
     assert np.isnan(tree["scans/a/chi2"][0])
-    assert tree["best/hot_T"] == 30
+    assert tree["grid_best/hot_T"] == 30
+    assert np.isfinite(tree["best/chi2"])
     assert any("cannot tell apart" in text for text in findings_of(tree).cautions)
 
 
@@ -124,15 +135,15 @@ def test_kept_maps(run):
 
 
 def test_a_failed_run_resumes_to_the_same_bits(run, tmp_path, monkeypatch):
-    fit, calls = Problem.fit, []
+    fit, calls = Problem.fit_points, []
 
-    def failing(self, parameters, *rest):
-        calls.append(parameters)
+    def failing(self, vectors, *rest, **options):
+        calls.extend(map(self.sky.parameters.named, vectors))
         if len(calls) == 4:
             raise MemoryError
-        return fit(self, parameters, *rest)
+        return fit(self, vectors, *rest, **options)
 
-    monkeypatch.setattr(Problem, "fit", failing)
+    monkeypatch.setattr(Problem, "fit_points", failing)
     with pytest.raises(MemoryError):
         run(*SMALL_PLANE, f"output={tmp_path}")
     partial = dustsep.open_result(tmp_path)

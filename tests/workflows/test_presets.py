@@ -1,4 +1,4 @@
-"""Both Planck presets, from `task=fetch` to the report, against stand-ins on a loopback server."""
+"""Both Planck presets, from `task=fetch` to the report, against mock files on a loopback server."""
 
 import hashlib
 import socket
@@ -152,7 +152,7 @@ def test_planck_pr4(cli, serve, tmp_path, monkeypatch, cache):
         path.rename(tmp_path / "files" / path.name)
 
     forbid_network(monkeypatch)
-    # The stand-ins have no beams, and their templates' factors are known.
+    # The mock files have no beams, and their templates' factors are known.
     preset += [f"dataset.bands.{name}.fwhm_arcmin=10" for name in DIVISORS] + ["dataset.nside=32"]
     exact = ("dataset.maps.near.factor=600", "dataset.maps.halpha.factor=-3")
     assert (
@@ -162,7 +162,8 @@ def test_planck_pr4(cli, serve, tmp_path, monkeypatch, cache):
         == 0
     )
     tree = dustsep.open_result(tmp_path / "run")
-    assert tree["best/cold_T"] == 11
+    assert tree["grid_best/cold_T"] == 11
+    assert abs(tree["best/cold_T"] - 11) < 3 * tree["best/parameter_error"].sel(parameter="cold_T")
     assert tree["best/chi2"] / tree["best/dof"] == pytest.approx(1, abs=0.02)
     assert tree["best/gain"].sel(band="hfi857_4") == pytest.approx(1.1347, abs=1e-3)
     assert tree["best/correlation"].sel(pair="hot_x_cii") > 0.9

@@ -1,1 +1,1 @@
-"""Amplitudes in harmonic space, with every band at its own beam and nside."""
+"""Solve for the amplitudes in harmonic space, with every band at its own beam and nside."""

@@ -27,6 +27,18 @@ class Calibration:
     held_gain: Array
     gain_bands: Array
     basis: Array  # (θ, direction). Its directions should be about independent.
+    prior_mean: Array | float = 0.0  # of θ
+    prior_precision: Array | float = 0.0
+
+    @property
+    def prior_pull(self) -> Array:
+        """The gradient of the priors' χ²/2 along the basis."""
+        return (self.prior_precision * (self.theta - self.prior_mean)) @ self.basis
+
+    @property
+    def prior_curvature(self) -> Array:
+        """The curvature of the priors' χ²/2 along the basis."""
+        return self.basis.T * self.prior_precision @ self.basis
 
     def split(self, theta: Array, held: Array | float = 0.0) -> tuple[Array, Array]:
         """Each band's monopole and gain."""
@@ -37,6 +49,7 @@ class Calibration:
 
     @property
     def gain(self) -> Array:
+        """Every band's gain, held or fitted."""
         return self.split(self.theta, self.held_gain)[1]
 
     def shifts(self, step: Array, system: System, signals: list[Array]) -> list[Array]:
@@ -49,6 +62,8 @@ class Calibration:
 
 
 class Leftovers:
+    """What is left of each direction of the calibration once the amplitudes have followed it."""
+
     def __init__(
         self, equations: Equations, calibration: Calibration, coefficients: Array, solve: Solver
     ) -> None:

@@ -1,9 +1,9 @@
-"""An approximate inverse that knows both the beams and the uneven noise.
+"""Approximate the inverse of the normal matrix, allowing for both the beams and uneven noise.
 
-At each ℓ, the bands' whitened responses span an orthonormal frame. The frames are turned to lie as
-close as they can to that of ℓ = 0, where the normal matrix is a small block in each pixel. So it
-costs one pair of transforms for each component. Compare Seljebotn et al. 2019, which needs a pair
-for each band.
+At each ℓ, the components' responses in the bands, in units of the noise, span an orthonormal frame.
+The frames are turned to lie as close as they can to that of ℓ = 0, in which the normal matrix is a
+small block in each pixel. So the inverse costs one pair of spherical harmonic transforms for each
+component. Compare Seljebotn et al. 2019, whose method needs a pair for each band.
 """
 
 import math
@@ -16,12 +16,15 @@ from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
 
 _BLOCK_NSIDE = 256  # the noise's pattern is followed to this resolution
-_HOLE_WEIGHT = 0.1  # that a hole is treated as having, as a share of the median weight
+_HOLE_WEIGHT = 0.1  # the weight given to a hole, as a share of the median weight
 
 
 @kernel
 def by_blocks(blocks: Array, index: Array, columns: Array) -> Array:
-    """Each column times the matrix that `index` chooses for it."""
+    """Multiply each column k of `columns` by the matrix `blocks[index[k]]`.
+
+    `blocks` has shape (matrix, i, j), `columns` has shape (j, k), and the result has shape (i, k).
+    """
     result = np.zeros((blocks.shape[1], len(index)), columns.dtype)
     for column in range(len(index)):
         block = blocks[index[column]]
@@ -32,7 +35,15 @@ def by_blocks(blocks: Array, index: Array, columns: Array) -> Array:
 
 
 def whitened(windows: Array, response: Array, total_weights: Array, precision: Array) -> Array:
-    """The response in units of the mean noise, over (ℓ, band and then prior, component)."""
+    """Return each band's response to each component at each ℓ, in units of the band's mean noise.
+
+    `windows` has shape (band, ℓ) and `response` has shape (band, component). `total_weights` is
+    each band's inverse variance summed over its pixels, and `precision` is the prior's 1 / C_ℓ, of
+    shape (component, ℓ).
+
+    The result has shape (ℓ, row, component). Its rows are the bands, followed by one row for each
+    component's prior.
+    """
     bands = (windows.T * np.sqrt(total_weights / (4 * math.pi)))[:, :, None] * response
     return np.concatenate(
         [bands, np.sqrt(precision.T)[:, :, None] * np.eye(len(precision))], axis=1
@@ -40,7 +51,10 @@ def whitened(windows: Array, response: Array, total_weights: Array, precision: A
 
 
 def _pattern(weight: Array, nside: int) -> Array:
-    """A band's weight over its mean, NESTED at `nside`."""
+    """Return a band's RING weights over their mean, as a NESTED map at `nside`.
+
+    Holes are given a small weight, so that every pixel's block can be inverted.
+    """
     nested = sphere.to_nested(weight)
     nested = sphere.degrade(nested, min(nside, sphere.nside_of(nested)))
     nested = np.maximum(nested, _HOLE_WEIGHT * np.median(nested[nested > 0]) * (nested == 0))
@@ -48,6 +62,8 @@ def _pattern(weight: Array, nside: int) -> Array:
 
 
 class Preconditioner:
+    """This is an approximate inverse of the normal matrix of a `System`, at the given gains."""
+
     def __init__(self, system: System, gain: Array) -> None:
         self.system, self.gain, (bands, size) = system, gain, system.response.shape
         self.nside = system.nside
@@ -81,13 +97,19 @@ class Preconditioner:
         self._owners, self._scales = sphere.to_ring(owners), scales(system.lmax)
 
     def absorbed(self, monopole: Array, gain: Array, coefficients: Array) -> Array:
-        """What the amplitudes would take up of a change in each band's two, were the noise even."""
+        """Return the part of a change in calibration that the coefficients would absorb.
+
+        `monopole` and `gain` are the changes in each band's monopole and gain, and `coefficients`
+        is the current sky. The result has shape (component, ℓm), and is the least-squares answer
+        for noise that is even across the sky.
+        """
         fit, white = self.fit[:, :, : len(gain)], self.white[:, : len(gain)]
         result = by_blocks(fit * (gain / self.gain) @ white, self.system.ell, coefficients)
         result[:, 0] += fit[0] @ (monopole * np.sqrt(self.total_weights))
         return result
 
     def __call__(self, coefficients: Array) -> Array:
+        """Apply the approximate inverse to coefficients of shape (component, ℓm)."""
         system = self.system
         alm = (by_blocks(self._into, system.ell, coefficients) / self._scales).astype(np.complex64)
         maps = harmonics.to_rings(alm, system.lmax, self.nside, system.threads)

@@ -1,4 +1,4 @@
-"""Each component's band limit, output beam and prior."""
+"""Set each component's band limit, output beam and prior for the solve at native resolution."""
 
 import math
 from typing import Annotated
@@ -14,24 +14,38 @@ _BEAM_AT_LIMIT = 0.005  # a point source rings at about this share of its peak
 
 
 class PowerPrior(Settings):
-    """C_ℓ = power × (ℓ / pivot)^slope from ℓ = 2, in the amplitude's unit squared."""
+    """A component's amplitude has a Gaussian prior with a power-law angular spectrum.
+
+    The spectrum is C_ℓ = power × (ℓ / pivot)^slope from ℓ = 2, in the amplitude's unit squared. The
+    monopole and dipole have no prior.
+    """
 
     power: Positive
     slope: Annotated[float, Field(ge=-6, le=2)] = -2.5
     pivot: Positive = 80.0
 
     def precision(self, lmax: int) -> Array:
+        """Return 1 / C_ℓ for ℓ = 0 to `lmax`, with zeros at ℓ = 0 and 1."""
         ell = np.arange(lmax + 1)
         return (ell > 1) / (self.power * (np.maximum(ell, 1) / self.pivot) ** self.slope)
 
 
 class Resolution(Settings):
+    """These settings give one component's band limit, output beam and prior.
+
+    By default `band_limits` chooses `lmax`, `output_fwhm` chooses the beam, and there is no prior.
+    """
+
     lmax: Count | None = None
     fwhm_arcmin: NonNegative | None = None
     prior: PowerPrior | None = None
 
     def output_fwhm(self, lmax: int) -> float:
-        """By default, a beam that has all but died away at the band limit."""
+        """Return the FWHM of the Gaussian beam of the component's output map, in arcmin.
+
+        Unless `fwhm_arcmin` is set, it is the beam that has fallen to 0.005 at the band limit
+        `lmax`.
+        """
         sigma = math.sqrt(-2 * math.log(_BEAM_AT_LIMIT) / max(lmax * (lmax + 1), 1))
         return (
             math.degrees(sigma) * 60 / sphere.SIGMA_PER_FWHM
@@ -41,6 +55,11 @@ class Resolution(Settings):
 
 
 class Native(Settings):
+    """These settings control the conjugate-gradient solve with each band at its own resolution.
+
+    With `calibrate`, the gains and monopoles are fitted again at that resolution.
+    """
+
     nside: Nside | None = None  # finer files are averaged down to this
     components: dict[Name, Resolution] = {}
     calibrate: bool = True
@@ -49,9 +68,11 @@ class Native(Settings):
 
 
 def band_limits(white: Array, asked: list[int | None]) -> Array:
-    """Where each component's noise, with the others free, has grown by 1 / FAINTEST_BEAM.
+    """Return each component's band limit, the highest ℓ at which it is solved for.
 
-    `white` is the response in units of the noise, over (ℓ, band, component).
+    It is the last ℓ before the component's rms noise, with the other components free, has grown to
+    1 / FAINTEST_BEAM times that at ℓ = 0. An entry of `asked` that is not None is used as given.
+    `white` is the response in units of the noise, of shape (ℓ, band, component), from `whitened`.
     """
     white = white / np.linalg.norm(white[0], axis=0)
     limits = np.array([len(white) - 1 if each is None else each for each in asked])

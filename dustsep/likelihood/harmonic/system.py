@@ -1,7 +1,8 @@
-"""From the components' coefficients to every band's pixels, and back.
+"""Map the components' harmonic coefficients to every band's pixels, and back.
 
-Coefficients are over (component, ℓm), and scaled by √2 where m > 0, so that their plain dot
-product is that of the maps. Maps are in RING order.
+Coefficients are complex, of shape (component, ℓm) in healpy's order. They are scaled by √2 where m
+> 0, so that their plain dot product is that of the maps. Maps are in RING order unless a docstring
+says otherwise.
 """
 
 import math
@@ -18,19 +19,27 @@ _UNSEEN = 1e-7  # a window is followed down to this
 
 @dataclass(frozen=True, eq=False)
 class NativeBand:
+    """This holds one band at its own beam and nside, as RING maps in the band's unit."""
+
     window: Array  # beam times pixel window, to the highest band limit
-    data: Array  # 0 where missing
-    weight: Array  # likewise
+    data: Array  # 0 where the pixel is missing
+    weight: Array  # the inverse variance, and 0 where the pixel is missing
     template: Array  # the templates' emission, at unit gain
-    region: Array  # where gains and monopoles are fitted
+    region: Array  # true where gains and monopoles are fitted
 
 
 def scales(lmax: int) -> Array:
+    """Return the scale of each coefficient in healpy's order: 1 where m = 0, and √2 where m > 0."""
     return np.where(np.arange(len(harmonics.multipoles(lmax))) > lmax, math.sqrt(2), 1.0)
 
 
 class BeamGroup:
-    """Bands with one beam and nside. They need no more transforms than they see components."""
+    """A beam group holds the bands that share one beam and nside, and so can share transforms.
+
+    It needs one spherical harmonic transform for each band or for each component that its bands
+    see, whichever are fewer. `members` are its bands' indices, and `data`, `weight`, `template` and
+    `region` have shape (member, pixel).
+    """
 
     def __init__(
         self, bands: Sequence[NativeBand], members: list[int], response: Array, threads: int
@@ -57,19 +66,24 @@ class BeamGroup:
             self._combine = np.eye(seen.size)[seen]
 
     def observe(self, coefficients: Array) -> Array:
-        """The bands' maps at unit gain."""
+        """Return the bands' maps of these coefficients at unit gain, of shape (member, pixel)."""
         alm = (self._combine @ coefficients[:, self._modes].copy().view(float)).view(complex)
         alm *= self._window / self._scales
         return self._spread @ harmonics.to_rings(alm, self.lmax, self.nside, self.threads)
 
     def add_transpose(self, maps: Array, coefficients: Array) -> None:
+        """Apply the transpose of `observe` to `maps`, and add the result to `coefficients`."""
         alm = harmonics.from_rings(self._spread.T @ maps, self.lmax, self.threads)
         alm *= self._window * self._scales
         coefficients[:, self._modes] += (self._combine.T @ alm.view(float)).view(complex)
 
 
 class System:
-    """`precision` is each component's prior over ℓ, and `limits` their band limits."""
+    """A system is the linear model from the components' coefficients to all bands' maps.
+
+    `response` is the mixing matrix at unit gain, of shape (band, component). `limits` holds each
+    component's band limit, and `precision` is its prior's 1 / C_ℓ, of shape (component, ℓ).
+    """
 
     def __init__(
         self,
@@ -94,27 +108,33 @@ class System:
 
     @property
     def nside(self) -> int:
-        """Of the finest band."""
+        """Return the nside of the band with the finest pixels."""
         return max(group.nside for group in self.groups)
 
     @property
     def mode_count(self) -> int:
+        """Return the number of real unknowns, the sum of (band limit + 1)² over the components."""
         return int(((self.limits + 1) ** 2).sum())
 
     def zeros(self) -> Array:
+        """Return complex coefficients that are all zero, of shape (component, ℓm)."""
         return np.zeros(self.is_free.shape, complex)
 
     def signals(self, coefficients: Array) -> list[Array]:
-        """Each group's sky at unit gain."""
+        """Return each beam group's maps of the templates plus the components, at unit gain."""
         return [group.template + group.observe(coefficients) for group in self.groups]
 
     def white_noise(self, random: np.random.Generator) -> Array:
+        """Draw coefficients with a standard normal value for each real unknown, and 0 elsewhere."""
         noise = random.standard_normal((len(self.limits), 2 * len(self.ell))).view(complex)
         noise.imag[:, : self.lmax + 1] = 0
         return noise * self.is_free
 
     def maps(self, coefficients: Array, fwhm_arcmin: Sequence[float], nside: int) -> Array:
-        """NESTED maps, each with its own Gaussian beam and the pixel window."""
+        """Return the components' NESTED maps, as float32 of shape (component, pixel).
+
+        Each is smoothed by the pixel window and by its own Gaussian beam from `fwhm_arcmin`.
+        """
         beams = np.array([harmonics.gaussian_beam(width, self.lmax) for width in fwhm_arcmin])
         alm = (
             coefficients
@@ -126,7 +146,10 @@ class System:
         )
 
     def holes(self) -> Array:
-        """The NESTED pixels where the finest bands present cannot tell the components apart."""
+        """Return a NESTED mask that is true where the components cannot be told apart.
+
+        Only the bands at the finest nside count, and in each pixel only those that have data.
+        """
         nside = self.nside
         groups = [group for group in self.groups if group.nside == nside]
         present = np.vstack([group.weight > 0 for group in groups])

@@ -8,13 +8,13 @@ import numpy as np
 
 from dustsep.cluster.scheduler import share_out
 from dustsep.inference.problem import Problem
-from dustsep.model.laws import QUADRUPOLE, with_parameters
-from dustsep.products.maps import best_maps, drawn_maps
+from dustsep.model.laws import SCALE
+from dustsep.products.maps import best_maps, drawn_maps, template_maps
 from dustsep.results.store import MAP_CHUNK, Store, Variable, map_attributes
 from dustsep.settings import Array
 from dustsep.sky import sphere
 from dustsep.workflows.components.posteriors import BestPoint
-from dustsep.workflows.config import RunConfig
+from dustsep.workflows.config import Analysis
 from dustsep.workflows.context import Context
 
 _CHUNK = MAP_CHUNK // 2  # rank 0 holds several of these, each of every map and draw
@@ -30,19 +30,19 @@ class MapSummary:
     band_sums: Array
 
 
-def _template_maps(problem: Problem, best: BestPoint, part: slice) -> dict[str, Array]:
-    sky = problem.sky
-    laws = with_parameters(problem.sky.components, best.parameters)
-    maps = {}
-    for name, row, factor in zip(
-        sky.templated, sky.template_rows, sky.template_factors, strict=True
-    ):
-        template = problem.group.maps[row, part] * factor
-        if name != QUADRUPOLE:
-            maps[name] = template * laws[name].scale
-        if best.joint and f"{name}_scale" in best.joint.parameters:
-            maps[f"{name}_rms"] = np.abs(template) * best.joint.parameters[f"{name}_scale"].std()
-    return maps
+def _template_errors(problem: Problem, best: BestPoint, part: slice) -> dict[str, Array]:
+    """The rms of each template component whose scale was fitted, or whose map was found to err."""
+    sky, errors = problem.sky, best.errors.quoted.copy()
+    for cause in best.errors.misfit.causes:
+        if cause.is_template:
+            place = sky.parameters.names.index(f"{sky.order[cause.source]}_{SCALE}")
+            errors[place] = np.hypot(errors[place], cause.size * best.fit.vector[place])
+    named = sky.parameters.named(errors)
+    return {
+        f"{name}_rms": np.abs(values)
+        for name, values in template_maps(problem, errors, part).items()
+        if named[f"{name}_{SCALE}"]
+    }
 
 
 class _Chunk(NamedTuple):
@@ -50,12 +50,18 @@ class _Chunk(NamedTuple):
     summary: MapSummary
 
 
-def _chunk(config: RunConfig, problem: Problem, best: BestPoint, nside: int, part: slice) -> _Chunk:
+def _chunk(
+    analysis: Analysis, problem: Problem, best: BestPoint, nside: int, part: slice
+) -> _Chunk:
     sky = problem.sky
-    piece = best_maps(problem, best.posterior, part, nside)
+    piece = best_maps(problem, best.fit.vector, best.errors, part, nside)
     maps = dict(zip(sky.free, piece.amplitude, strict=True))
     maps |= {f"{name}_rms": rms for name, rms in zip(sky.free, piece.rms, strict=True)}
-    maps |= _template_maps(problem, best, part) | {"chi2": piece.chi2}
+    maps |= (
+        template_maps(problem, best.fit.vector, part)
+        | _template_errors(problem, best, part)
+        | {"chi2": piece.chi2}
+    )
     children = (problem.group.nside // nside) ** 2
     coarse = {
         name: sphere.average_children(maps[name], children)
@@ -64,30 +70,30 @@ def _chunk(config: RunConfig, problem: Problem, best: BestPoint, nside: int, par
     }
     stored = {f"maps/{name}": values.astype(np.float32) for name, values in maps.items()}
     draws = np.empty(
-        (len(sky.free), config.component_sampler.map_draws, part.stop - part.start), np.float32
+        (len(sky.free), analysis.component_sampler.map_draws, part.stop - part.start), np.float32
     )
     for draw in range(draws.shape[1]):
-        draws[:, draw] = drawn_maps(problem, best.posterior, part, config.seed, draw)
+        vector = best.draws[draw % len(best.draws), draw // len(best.draws) % best.draws.shape[1]]
+        draws[:, draw] = drawn_maps(problem, vector, part, analysis.seed, draw)
     stored |= {f"map_draws/{name}": values for name, values in zip(sky.free, draws, strict=True)}
     return _Chunk(stored, MapSummary(nside, coarse, piece.coarse, piece.band_sums))
 
 
 def store_maps(
-    store: Store | None,
-    config: RunConfig,
+    store: Store,
+    analysis: Analysis,
     problem: Problem,
     best: BestPoint,
     context: Context,
 ) -> MapSummary | None:
-    """Every rank makes chunks. Rank 0, which has the store, writes them and gets the summary."""
+    """Every rank makes chunks. Rank 0 writes them and gets the summary."""
     group, summaries = problem.group, dict[int, MapSummary]()
     count = group.pixel_count
-    nside = min(group.nside, config.component_model.products.nside)
+    nside = min(group.nside, analysis.component_model.products.nside)
     size = min(count, max(_CHUNK, (group.nside // nside) ** 2))
     arrays: dict[str, Any] = {}
 
     def create(path: str, values: Array) -> Any:
-        assert store
         law = problem.sky.components.get(path.partition("/")[2].removesuffix("_rms"))
         like = Variable(("draw", "pixel")[-values.ndim :], np.float32(0), law.unit if law else "1")
         return store.create(path, like, (*values.shape[:-1], count), (1, size)[-values.ndim :])
@@ -101,11 +107,10 @@ def store_maps(
         summaries[part.start] = chunk.summary
         advance(part.stop - part.start)
 
-    for node in ("maps", "map_draws") if store else ():
-        assert store
+    for node in ("maps", "map_draws") if context.world.is_root else ():
         store.write(node, {}, map_attributes(group.nside) | {"fwhm_arcmin": group.fwhm_arcmin})
     with context.progress("Making maps", count) as advance:
-        work = partial(_chunk, config, problem, best, nside)
+        work = partial(_chunk, analysis, problem, best, nside)
         share_out(context.world, list(sphere.chunks(count, size)), work, collect)
     if not (parts := [summaries[start] for start in sorted(summaries)]):
         return None

@@ -1,209 +1,270 @@
-"""The best point's numbers in the result: `/best`, `/posterior`, `/rivals` and `/systematics`."""
+"""The best point's numbers in the result: `/best`, `/grid_best`, `/posterior`, `/rivals`, `/systematics`."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from dustsep.inference.choice import DELTA_CHI2, Choice
+from dustsep.inference.best import Best
+from dustsep.inference.errors import LIMIT_ERRORS
 from dustsep.inference.problem import Problem
-from dustsep.inference.spectral import default_parameters
-from dustsep.model.laws import parameter_units
-from dustsep.products.systematics import Refitter
+from dustsep.inference.search import DELTA_CHI2
+from dustsep.model.parameters import Parameter
+from dustsep.products.settings import Systematics
+from dustsep.products.systematics import systematics
+from dustsep.results.layout import BAND_UNIT, BY_BAND, BY_PARAMETER, OWN_UNIT
 from dustsep.results.store import Store, Variable, labels, map_attributes
 from dustsep.settings import Array
 from dustsep.workflows.chain_nodes import chain_checks, chain_counters
 from dustsep.workflows.components.best_maps import MapSummary
-from dustsep.workflows.components.nodes import BAND_UNIT, band_labels, point_labels, point_variables
+from dustsep.workflows.components.exploring import Scanned
+from dustsep.workflows.components.nodes import (
+    POINT_FIELDS,
+    band_labels,
+    point_labels,
+    point_variables,
+)
 from dustsep.workflows.components.posteriors import BestPoint
 from dustsep.workflows.components.products import store_products
 from dustsep.workflows.components.setup import ComponentSetup
-from dustsep.workflows.config import RunConfig
-
-_OWN, _BY_PARAMETER, _BY_BAND = "the parameter's", ("parameter",), ("band",)
+from dustsep.workflows.config import Analysis
 
 
-def _store_draws(store: Store, problem: Problem, best: BestPoint) -> None:
-    draws = best.posterior.draws
-    units = parameter_units(problem.sky.components)
-    dims = ("chain", "draw")
-    counters = chain_counters(draws)
+def _spectral(
+    problem: Problem,
+    vectors: Array,
+    dims: tuple[str, ...] = (),
+    places: Sequence[int] | None = None,
+) -> dict[str, Variable]:
+    """A variable for each spectral parameter, or for those at some places, under its own name."""
+    layout = problem.sky.parameters
+    return {
+        each.name: Variable(dims, vectors[..., place], each.unit)
+        for place, each in enumerate(layout.entries[layout.spectral])
+        if places is None or place in places
+    }
+
+
+def _store_draws(store: Store, problem: Problem, found: Best, best: BestPoint) -> None:
+    layout, dims, counters = problem.sky.parameters, ("chain", "draw"), chain_counters(best.draws)
     node = {
         **counters,
         "band": band_labels(problem)["band"],
-        "gain": Variable((*dims, "band"), problem.sky.gains(draws)),
-        "monopole": Variable((*dims, "band"), draws[..., : len(problem.sky.bands)], BAND_UNIT),
+        "gain": Variable((*dims, "band"), best.draws[..., layout.gain]),
+        "monopole": Variable((*dims, "band"), best.draws[..., layout.monopole], BAND_UNIT),
     }
     if joint := best.joint:
-        node |= {
-            name: Variable(dims, values, units[name]) for name, values in joint.parameters.items()
+        node |= _spectral(problem, best.draws, dims, found.space.places.tolist())
+        if best.rms[layout.shift].any():
+            node["band_shift"] = Variable((*dims, "band"), best.draws[..., layout.shift])
+        statistics = {
+            "chi2": Variable(dims, joint.chi2),
+            "physical": Variable(dims, joint.physical),
         }
-        store.write(
-            "sample_stats",
-            counters
-            | {"chi2": Variable(dims, joint.chi2), "physical": Variable(dims, joint.physical)},
-        )
-    store.write("posterior", node, {"acceptance": best.posterior.acceptance})
+        store.write("sample_stats", counters | statistics)
+    store.write("posterior", node, {"acceptance": best.acceptance})
 
 
-def _over(names: list[str], values: dict[str, float]) -> Array:
-    return np.array([values.get(name, np.nan) for name in names], float)
-
-
-def _range_variables(setup: ComponentSetup, choice: Choice, best: BestPoint) -> dict[str, Variable]:
-    names = setup.plan.names
-    low = choice.low
-    high = choice.high
-    status = np.array(choice.status, dtype="U12")
+def _grid_ranges(scanned: Scanned) -> dict[str, Variable]:
+    plan, choice = scanned.plan, scanned.choice
     cleanest = (
-        np.full(len(names), np.nan)
-        if choice.cleanest is None or best.joint
-        else setup.plan.points[choice.cleanest]
+        np.full(len(plan.names), np.nan)
+        if choice.cleanest is None
+        else plan.points[choice.cleanest]
     )
-    widths = best.minima[0].widths if best.minima and best.minima[0].is_stationary else {}
-    threshold = choice.threshold
-    point = best.posterior.point
-    if best.joint:
-        widths = {name: float(values.std()) for name, values in best.joint.parameters.items()}
-        threshold = (
-            DELTA_CHI2 * setup.problem.group.noise_oversampling * max(1, point.chi2 / point.dof)
-        )
-    rms = _over(names, widths)
-    # Where the curvature is known, the range lets every other fitted parameter follow.
-    reach = rms * np.sqrt(threshold / setup.problem.group.noise_oversampling)
-    is_known = np.isfinite(rms)
-    centre = _over(names, best.parameters)
-    status[is_known] = "posterior" if best.joint else "curvature"
     return {
-        **labels("parameter", names),
-        "parameter_rms": Variable(_BY_PARAMETER, rms, _OWN, "from noise alone"),
-        "range_low": Variable(
-            _BY_PARAMETER,
-            np.where(is_known, centre - reach, low),
-            _OWN,
-            "within range_chi2 of the best",
-        ),
+        **labels("parameter", plan.names),
+        "range_low": Variable(BY_PARAMETER, choice.low, OWN_UNIT, "within range_chi2 of the best"),
         "range_high": Variable(
-            _BY_PARAMETER,
-            np.where(is_known, centre + reach, high),
-            _OWN,
-            "within range_chi2 of the best",
+            BY_PARAMETER, choice.high, OWN_UNIT, "within range_chi2 of the best"
         ),
-        "range_status": Variable(_BY_PARAMETER, status),
-        "range_chi2": Variable((), threshold),
+        "range_status": Variable(BY_PARAMETER, np.array(choice.status, dtype="U12")),
+        "range_chi2": Variable((), choice.threshold),
         "cleanest": Variable(
-            _BY_PARAMETER, cleanest, _OWN, "in the range, least correlated with templates"
+            BY_PARAMETER, cleanest, OWN_UNIT, "in the range, least correlated with templates"
         ),
     }
 
 
-def _store_rivals(store: Store, problem: Problem, best: BestPoint) -> None:
-    if rivals := best.minima[1:]:
-        units, over = parameter_units(problem.sky.components), ("rival",)
-        node = {
-            name: Variable(over, [each.parameters[name] for each in rivals], units[name])
-            for name in rivals[0].parameters
-        }
+def _store_grid_best(store: Store, problem: Problem, scanned: Scanned) -> None:
+    point = scanned.choice.best
+    node = {
+        name: field._replace(values=scanned.columns[name][point])
+        for name, field in POINT_FIELDS.items()
+    }
+    node |= _spectral(problem, scanned.plan.points[point]) | point_labels(problem)
+    store.write("grid_best", node | _grid_ranges(scanned))
+
+
+def _ranges(
+    problem: Problem, scanned: Scanned, found: Best, best: BestPoint, noise: Array
+) -> dict[str, Variable]:
+    """The grid's ranges; but a fitted parameter's comes from its `noise`, with all others following."""
+    node, part = _grid_ranges(scanned), problem.sky.parameters.spectral
+    if not (is_fitted := np.isfinite(noise)).any():
+        return node
+    threshold = DELTA_CHI2 * max(1, best.fit.chi2 / (problem.coverage.pixel_dof - len(found.space)))
+    bounds = np.transpose([each.bounds for each in found.space.parameters.entries[part]])
+    ends = np.clip(best.fit.vector[part] + np.outer([-1, 1], noise * np.sqrt(threshold)), *bounds)
+    fitted = {
+        "range_low": ends[0],
+        "range_high": ends[1],
+        "range_status": "posterior" if best.joint else "curvature",
+        "cleanest": np.nan,
+    }
+    for key, values in fitted.items():
+        node[key] = node[key]._replace(values=np.where(is_fitted, values, node[key].values))
+    return node | {"range_chi2": Variable((), threshold * problem.oversampling)}
+
+
+def _errors(
+    problem: Problem, scanned: Scanned, found: Best, best: BestPoint
+) -> dict[str, Variable]:
+    layout, errors = problem.sky.parameters, found.errors
+    held = np.full(len(best.rms), np.nan)  # added to an error, it leaves none for what was held
+    held[found.space.places] = held[layout.places("monopole")] = 0
+    quoted, limits = errors.quoted + held, np.full(len(held), np.nan)
+    for place, inward in found.at_bounds.items():
+        limit = found.vector[place] + inward * LIMIT_ERRORS * quoted[place]
+        limits[place] = np.clip(limit, *found.space.parameters.entries[place].bounds)
+    noise = ((best.rms if best.joint else errors.noise) + held)[layout.spectral]
+    node = _ranges(problem, scanned, found, best, noise) | {
+        "parameter_error": Variable(
+            BY_PARAMETER, quoted[layout.spectral], OWN_UNIT, "the error to quote"
+        ),
+        "parameter_limit": Variable(
+            BY_PARAMETER, limits[layout.spectral], OWN_UNIT, "at about 95%, for a value at a bound"
+        ),
+        "parameter_rms": Variable(BY_PARAMETER, noise, OWN_UNIT, "from noise alone"),
+        "gain_error": Variable(BY_BAND, quoted[layout.gain], "1", "the error to quote"),
+        "gain_rms": Variable(BY_BAND, best.rms[layout.gain], "1", "of the draws in /posterior"),
+        "monopole_error": Variable(
+            BY_BAND, quoted[layout.monopole], BAND_UNIT, "the error to quote"
+        ),
+        "monopole_rms": Variable(
+            BY_BAND, best.rms[layout.monopole], BAND_UNIT, "of the draws in /posterior"
+        ),
+        "band_shift": Variable(
+            BY_BAND, found.vector[layout.shift], "1", "as a fraction of the frequency"
+        ),
+        "band_shift_error": Variable(BY_BAND, quoted[layout.shift]),
+        "error_widening": Variable(
+            (), np.sqrt(errors.widening), "1", "of a typical error, for a poor fit"
+        ),
+    }
+    if np.isfinite(errors.jackknife).all():
+        node["parameter_jackknife"] = Variable(
+            BY_PARAMETER, (errors.jackknife + held)[layout.spectral], OWN_UNIT
+        )
+        node["gain_jackknife"] = Variable(BY_BAND, errors.jackknife[layout.gain])
+    return node
+
+
+def _line_responses(problem: Problem, vector: Array) -> dict[str, Variable]:
+    layout, bands = problem.sky.parameters, [band.name for band in problem.sky.bands]
+    entries = layout.entries[layout.line]
+    lines = list(dict.fromkeys(each.owner for each in entries))
+    table = np.zeros((len(lines), len(bands)))
+    for each, value in zip(entries, vector[layout.line], strict=True):
+        table[lines.index(each.owner), bands.index(each.key)] = value
+    return labels("line", lines) | {
+        "line_response": Variable(("line", "band"), table, BAND_UNIT, "to 1 K km/s")
+    }
+
+
+def _store_rivals(store: Store, problem: Problem, found: Best) -> None:
+    if found.rivals:
+        vectors, over = np.array([each.fit.vector for each in found.rivals]), ("rival",)
+        node = _spectral(problem, vectors, over, found.space.places.tolist())
+        attributes = {"parameters": list(node)}
         node |= {
-            key: Variable(over, [getattr(each.fit, key) for each in rivals])
+            key: Variable(over, [getattr(each.fit, key) for each in found.rivals])
             for key in ("chi2", "physical")
         }
-        store.write("rivals", node, {"parameters": list(rivals[0].parameters)})
+        store.write("rivals", node, attributes)
 
 
-def _robustness(
-    store: Store, config: RunConfig, setup: ComponentSetup, choice: Choice, best: BestPoint
-) -> dict[str, Variable]:
-    """Store the systematics table, and return the jackknife's errors."""
-    problem, products, names = setup.problem, config.component_model.products, setup.plan.names
-    varied = [name for name, status in zip(names, choice.status, strict=True) if status != "fixed"]
-    freed = (
-        list(best.minima[0].parameters)
-        if best.minima
-        else [n for n in default_parameters(problem.sky.components) if n in varied]
-    )
-    if not problem.has_stand_in or not (products.jackknife or products.systematics):
-        return {}
-    refitter = Refitter(problem, best.parameters, freed)
-    if products.systematics and (rows := list(refitter.systematics(products.systematics))):
-        shifts, refits, chi2, physical = zip(*rows, strict=True)
-        node = {
-            **labels("shift", shifts),
-            **labels("parameter", freed),
-            "band": band_labels(problem)["band"],
-            "amount": Variable(
-                ("shift",), [getattr(products.systematics, name) for name in shifts], "the shift's"
-            ),
-            "parameter_change": Variable(
-                ("shift", "parameter"), [each.values for each in refits], _OWN
-            ),
-            "gain_change": Variable(("shift", "band"), [each.gain for each in refits]),
-            "chi2_change": Variable(("shift",), chi2),
-            "physical": Variable(("shift",), physical),
-        }
-        store.write("systematics", node)
-    if not (rms := products.jackknife and refitter.jackknife()):
-        return {}
-    return {
-        "parameter_jackknife": Variable(
-            _BY_PARAMETER, _over(names, dict(zip(freed, rms.values, strict=True))), _OWN
+def _store_systematics(store: Store, problem: Problem, found: Best, settings: Systematics) -> None:
+    if not (effects := list(systematics(problem, found, settings))):
+        return
+    names, changes, chi2, physical = zip(*effects, strict=True)
+    layout, table = problem.sky.parameters, np.array(changes)
+    places = found.space.among(layout.spectral)[1]
+    node = {
+        **labels("shift", names),
+        **labels("parameter", [layout.names[place] for place in places]),
+        "band": band_labels(problem)["band"],
+        "amount": Variable(("shift",), [getattr(settings, name) for name in names], "the shift's"),
+        "parameter_change": Variable(("shift", "parameter"), table[:, places], OWN_UNIT),
+        "gain_change": Variable(
+            ("shift", "band"),
+            table[:, layout.gain] * [band.gain is None for band in problem.sky.bands],
         ),
-        "gain_jackknife": Variable(
-            _BY_BAND, rms.gain * [band.gain is None for band in problem.sky.bands]
-        ),
+        "chi2_change": Variable(("shift",), chi2),
+        "physical": Variable(("shift",), physical),
     }
+    store.write("systematics", node)
 
 
-def _sampler_checks(best: BestPoint) -> dict[str, Variable]:
-    checks = chain_checks(best.diagnostics) if best.diagnostics else {}
-    return {name.replace("converged", "sampler_converged"): each for name, each in checks.items()}
+def _attributes(problem: Problem, found: Best) -> dict[str, object]:
+    entries: Sequence[Parameter] = found.space.parameters.entries
+    misfit = found.errors.misfit
+    causes = [each.label for each in misfit.causes]
+    causes += [f"noise of {misfit.noise_factor**0.5:.3g} times the stated rms"] * (
+        misfit.noise_factor > 1
+    )
+    return {
+        "errors": "sandwich" if problem.coverage.is_split else "posterior",
+        "at_bounds": [entries[place].name for place in found.at_bounds],
+        "freed": [entries[place].name for place in found.freed if entries[place].role != "line"],
+        "misfit": list(dict.fromkeys(causes)),
+        "is_minimum": found.point.is_stationary,
+        "search_converged": found.point.converged,
+    }
 
 
 def store_best_point(
     store: Store,
-    config: RunConfig,
+    analysis: Analysis,
     setup: ComponentSetup,
-    choice: Choice,
-    columns: dict[str, Array],
+    scanned: Scanned,
+    found: Best,
     best: BestPoint,
     summary: MapSummary,
 ) -> None:
-    problem, posterior = setup.problem, best.posterior
-    sky, survey, bands = problem.sky, problem.survey, len(problem.sky.bands)
-    _store_draws(store, problem, best)
-    _store_rivals(store, problem, best)
+    """Write every node that describes the best point, but for its maps. `/best` comes last."""
+    problem, coverage, products = (
+        setup.problem,
+        setup.problem.coverage,
+        analysis.component_model.products,
+    )
+    _store_grid_best(store, problem, scanned)
+    _store_draws(store, problem, found, best)
+    _store_rivals(store, problem, found)
     assert setup.masks is not None
     masks = {
         name: Variable(("pixel",), getattr(setup.masks, name))
         for name in ("region", "gain", "monopole")
     }
     store.write("masks", masks, map_attributes(problem.group.nside))
-    efficiency = store_products(store, config, problem, best, summary)
+    efficiency = store_products(store, products, problem, best.fit, summary)
+    if products.systematics and problem.compressed:
+        _store_systematics(store, problem, found, products.systematics)
 
-    rms = np.linalg.norm(posterior.spread, axis=0)
-    gain_rms = np.zeros(bands)
-    gain_rms[sky.gain_bands] = rms[bands:]
-    units = parameter_units(sky.components)
-    node = {name: Variable((), value, units[name]) for name, value in best.parameters.items()}
-    node |= (
-        point_labels(problem)
-        | point_variables(posterior.point)
-        | _range_variables(setup, choice, best)
-    )
-    if not best.joint:  # the scans' value to the bit; converging further has moved it by hundredths
-        node["chi2"] = node["chi2"]._replace(values=columns["chi2"][choice.best])
-    node |= _robustness(store, config, setup, choice, best) | _sampler_checks(best)
+    node = _spectral(problem, found.vector) | point_labels(problem) | point_variables(best.fit)
+    del node["r_hat"]  # that of the best point's own chains takes its place
+    if (
+        found.space.is_linear
+    ):  # the scans' value to the bit; converging further has moved it by hundredths
+        node["chi2"] = node["chi2"]._replace(values=scanned.columns["chi2"][scanned.choice.best])
+    checks = chain_checks(best.diagnostics) if best.diagnostics else {}
+    node |= {name.replace("converged", "sampler_converged"): each for name, each in checks.items()}
+    node |= _errors(problem, scanned, found, best) | _line_responses(problem, found.vector)
     node |= {
-        "frequency": Variable(_BY_BAND, [band.frequency_ghz for band in sky.bands], "GHz"),
-        "gain_rms": Variable(_BY_BAND, gain_rms),
-        "monopole_rms": Variable(_BY_BAND, rms[:bands], BAND_UNIT),
-        "efficiency": Variable(_BY_BAND, efficiency, "1", "of the dust's variance explained"),
-        "oversampling": Variable(
-            (), problem.group.noise_oversampling, "1", "pixels to an independent one"
-        ),
-        "region_pixels": Variable((), survey.region_pixels),
-        "unsolved_pixels": Variable((), survey.unsolved_pixels, "1", "on the whole sky"),
+        "dof": Variable((), coverage.pixel_dof - len(found.space)),
+        "frequency": Variable(BY_BAND, [band.frequency_ghz for band in problem.sky.bands], "GHz"),
+        "efficiency": Variable(BY_BAND, efficiency, "1", "of the dust's variance explained"),
+        "oversampling": Variable((), problem.oversampling, "1", "pixels to an independent one"),
+        "region_pixels": Variable((), coverage.region_pixels),
+        "unsolved_pixels": Variable((), coverage.unsolved_pixels, "1", "on the whole sky"),
     }
-    at_bounds = best.minima[0].at_bounds if best.minima else []
-    store.write(
-        "best",
-        node,
-        {"errors": "sandwich" if survey.is_split else "posterior", "at_bounds": at_bounds},
-    )
+    store.write("best", node, _attributes(problem, found))

@@ -1,48 +1,47 @@
 """A component fit from end to end: its grid, its best point's posterior, and their products."""
 
-from dataclasses import replace
 from pathlib import Path
 
+from dustsep.results.store import Store
 from dustsep.workflows.components.best_maps import store_maps
 from dustsep.workflows.components.best_point import store_best_point
+from dustsep.workflows.components.exploring import Explorer
 from dustsep.workflows.components.native import solve_native
-from dustsep.workflows.components.posteriors import sample_best
-from dustsep.workflows.components.refine import refine
+from dustsep.workflows.components.posteriors import BestPoint, sample_best
 from dustsep.workflows.components.scanning import Scanner
-from dustsep.workflows.components.setup import ComponentSetup, describe_plan, set_up
-from dustsep.workflows.config import Cg, RunConfig
+from dustsep.workflows.components.setup import ComponentSetup, set_up
+from dustsep.workflows.config import Analysis, RunConfig
 from dustsep.workflows.context import Context
-from dustsep.workflows.run_store import Run, run_store
+from dustsep.workflows.run_store import run_store
 
 
-def fit_components(config: RunConfig, setup: ComponentSetup, run: Run, context: Context) -> None:
-    """Every rank calls this. Rank 0 alone has the store, the scans' results and the best point."""
-    problem, world, store, plan = setup.problem, context.world, run.store, setup.plan
-    scanner, refined = Scanner(config, setup, context), None
-    if config.grid.refine:
-        refined = refine(problem, config.grid, scanner, store, context)
-        plan, columns = (refined.plan, refined.columns) if refined else (plan, {})
+def fit_components(
+    analysis: Analysis,
+    setup: ComponentSetup,
+    store: Store,
+    checkpoints: Path | None,
+    context: Context,
+) -> BestPoint:
+    """Every rank calls this, and gets the best point. Only rank 0's store is written."""
+    problem, world, scanned, explored = setup.problem, context.world, None, None
+    scanner = Scanner(analysis, setup, store, context)
+    if world.is_root:
+        explorer = Explorer(analysis, setup, scanner, context)
+        scanned, explored = explorer.explore()
+        world.goes_on(False)
+        if analysis.grid.refine:
+            store.set_attributes(refine_settled=explorer.is_settled)
     else:
-        for line in describe_plan(plan):
-            context.say(line)
-        columns = scanner.scan(store, plan)
-    choice = world.from_root(lambda: scanner.choose(plan, columns))
-    parameters = world.from_root(lambda: plan.parameters(choice.best))
+        scanner.serve()
     best = sample_best(
-        problem, parameters, config.component_sampler, config.seed, run.folder, context
+        problem, explored, analysis.component_sampler, analysis.seed, checkpoints, context
     )
-    shared = world.from_root(lambda: best)
-    assert shared
-    summary = store_maps(store, config, problem, shared, context)
-    if store and best and summary:
-        if refined:
-            best = replace(best, minima=best.minima or refined.minima)
-            store.set_attributes(refine_settled=refined.is_settled)
-        store_best_point(store, config, replace(setup, plan=plan), choice, columns, best, summary)
+    summary = store_maps(store, analysis, problem, best, context)
+    if scanned and explored and summary:
+        store_best_point(store, analysis, setup, scanned, explored.best, best, summary)
     if scanner.mixture:
-        scanner.mixture.store_best(store, shared.parameters, problem.fit(shared.parameters))
-    if isinstance(config.sampler, Cg):
-        solve_native(store, config, problem, shared, run.folder, context)
+        scanner.mixture.store_best(store, best.fit)
+    return best
 
 
 def grid_search(config: RunConfig, context: Context) -> Path:
@@ -50,5 +49,7 @@ def grid_search(config: RunConfig, context: Context) -> Path:
     setup = set_up(config, context)
     with run_store(config, setup.dataset, context) as run:
         if not run.is_complete:
-            fit_components(config, setup, run, context)
+            best = fit_components(config, setup, run.store, run.checkpoints, context)
+            if config.component_sampler.native:
+                solve_native(run, config, setup.problem, best, context)
     return run.folder

@@ -1,12 +1,10 @@
 """`model=hotcold_mixture`: the mixture, on bands that each grid point's component fit has cleaned."""
 
-from collections.abc import Mapping
 from copy import copy
 
 import numpy as np
 
 from dustsep.inference.problem import PointFit, Problem
-from dustsep.model.laws import with_parameters
 from dustsep.populations.fit import MixtureFit, MixtureJob
 from dustsep.populations.membership import correlation
 from dustsep.populations.pairs import Axes
@@ -14,7 +12,7 @@ from dustsep.products.cleaning import CleanedSky
 from dustsep.results.store import Store, Variable, labels, pair_name
 from dustsep.sampling.hmc import Hmc
 from dustsep.settings import Array
-from dustsep.workflows.config import HotColdMixture, RunConfig
+from dustsep.workflows.config import Analysis, HotColdMixture
 from dustsep.workflows.context import Context
 from dustsep.workflows.populations.mixture import filter_mask, fit_pairs
 from dustsep.workflows.populations.pairs import Fit, PairAnalysis
@@ -37,18 +35,15 @@ def _brief_fit(job: MixtureJob) -> MixtureFit:
 class MixtureStage:
     """What follows the component fit at a point."""
 
-    def __init__(
-        self, config: RunConfig, problem: Problem, region: Array, context: Context
-    ) -> None:
+    def __init__(self, config: Analysis, problem: Problem, region: Array, context: Context) -> None:
         assert isinstance(config.model, HotColdMixture)
         self.config, self.model, self.problem, self.region = config, config.model, problem, region
         self.context = context
         self.filtered_on = filter_mask(self.model, problem.group, context)
 
-    def analysis(self, parameters: Mapping[str, float], fit: PointFit) -> PairAnalysis:
-        sky, config = self.problem.sky, self.config
-        design = sky.at(parameters).design(fit.gain, fit.monopole)
-        cleaned = CleanedSky(self.problem, with_parameters(sky.components, parameters), design)
+    def analysis(self, fit: PointFit) -> PairAnalysis:
+        """The mixture's pairs, on the bands as this fit cleans them."""
+        config, cleaned = self.config, CleanedSky(self.problem, fit.vector)
         axes = Axes(self.problem.group, cleaned, self.filtered_on)
         share = {HOT_SHARE: cleaned.share(self.model.hot_component)}
         return PairAnalysis(
@@ -62,12 +57,13 @@ class MixtureStage:
         )
 
     def labels(self) -> dict[str, Variable]:
+        """The labels of the dimensions that the scans gain."""
         populations = Variable(("population",), np.arange(self.model.populations))
         return labels("mixture_pair", [pair_name(*pair) for pair in self.model.pairs]) | {
             "population": populations
         }
 
-    def variables(self, parameters: Mapping[str, float], fit: PointFit) -> dict[str, Variable]:
+    def variables(self, fit: PointFit) -> dict[str, Variable]:
         """What the scans gain at this point; NaN if it has no component fit."""
         pairs = self.model.pairs
         evidence = np.full((2, len(pairs)), np.nan)
@@ -75,7 +71,7 @@ class MixtureStage:
         slope, slope_rms, fraction, with_hot = np.full(
             (4, len(pairs), self.model.populations), np.nan
         )
-        analysis = self.analysis(parameters, fit) if np.isfinite(fit.chi2) else None
+        analysis = self.analysis(fit) if np.isfinite(fit.chi2) else None
         for index, pair in enumerate(pairs if analysis else ()):
             assert analysis
             result = _brief_fit(analysis.job(Fit(pair, self.model.label)))
@@ -103,12 +99,10 @@ class MixtureStage:
             ),
         }
 
-    def store_best(
-        self, store: Store | None, parameters: Mapping[str, float], fit: PointFit
-    ) -> None:
+    def store_best(self, store: Store, fit: PointFit) -> None:
         """Every model of every pair at the best point. All ranks call this."""
-        analysis = self.analysis(parameters, fit)
-        if store:
+        analysis = self.analysis(fit)
+        if is_root := self.context.world.is_root:
             share = Variable(
                 ("pixel",),
                 analysis.extra_maps[HOT_SHARE].astype(np.float32),
@@ -116,4 +110,4 @@ class MixtureStage:
                 "of the dust at 545 GHz",
             )
             store.create(f"maps/{HOT_SHARE}", share, share.values.shape)[...] = share.values
-        fit_pairs(analysis, store, self.context)
+        fit_pairs(analysis, store if is_root else None, self.context)

@@ -8,20 +8,22 @@ import numpy as np
 
 from dustsep.inference.native import NativeFit, NotConvergedError, State
 from dustsep.inference.problem import Problem
+from dustsep.kernels.algebra import inverse_roots
 from dustsep.likelihood.harmonic.equations import Equations
 from dustsep.likelihood.harmonic.leftovers import Calibration
-from dustsep.likelihood.harmonic.settings import Native, Resolution
-from dustsep.results.run_folder import CHECKPOINTS
+from dustsep.likelihood.harmonic.settings import Resolution
+from dustsep.results.layout import BAND_UNIT
 from dustsep.results.store import MAP_CHUNK, Group, Store, Variable, labels, map_attributes
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
 from dustsep.workflows import checkpoints
 from dustsep.workflows.components.native_inputs import native_system
-from dustsep.workflows.components.nodes import BAND_UNIT, band_labels
+from dustsep.workflows.components.nodes import band_labels
 from dustsep.workflows.components.posteriors import BestPoint
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context
+from dustsep.workflows.run_store import Run
 
 _PROGRESS_SECONDS = 5.0
 _BY_BAND, _BY_COMPONENT = ("band",), ("component",)
@@ -33,8 +35,12 @@ class _NativeRun:
     def __init__(
         self, config: RunConfig, problem: Problem, best: BestPoint, context: Context
     ) -> None:
-        assert isinstance(config.sampler, Native)
-        self.config, self.settings, self.problem, self.best = config, config.sampler, problem, best
+        self.config, self.settings, self.problem, self.best = (
+            config,
+            config.component_sampler,
+            problem,
+            best,
+        )
         self.context, self._spoken = context, time.monotonic()
 
     def _progress(self, label: str, iteration: int, error: float) -> None:
@@ -44,19 +50,32 @@ class _NativeRun:
 
     @cached_property
     def fit(self) -> NativeFit:
-        system = native_system(self.config, self.settings, self.problem, self.best.parameters)
+        system = native_system(self.config, self.settings, self.problem, self.best.fit.vector)
         return NativeFit(system, self.settings, self._progress)
 
     def _start(self) -> State:
-        problem, sky, posterior = self.problem, self.problem.sky, self.best.posterior
-        basis = posterior.calibrator.basis
+        problem, sky, vector = self.problem, self.problem.sky, self.best.fit.vector
+        layout, space = sky.parameters, problem.space
+        places = np.append(np.r_[layout.monopole], layout.places("gain")).astype(int)
+        curvature = problem.calibrator.equations(problem.guide, vector[None])[1]
         # Directions that are independent at the common resolution, with the gains in the last few alone.
-        hessian = posterior.calibrator.jacobian(problem.skies, posterior.theta, False, problem.team)
-        basis = basis @ np.linalg.inv(np.linalg.cholesky(hessian)).T
-        return State(
-            self.fit.system.zeros(),
-            Calibration(posterior.theta, sky.start_gain, sky.gain_bands, basis),
+        steps = np.zeros((len(space), len(vector)))
+        steps[:, space.places[::-1]] = inverse_roots(
+            (curvature + curvature.swapaxes(1, 2))[:, ::-1, ::-1] / 2
+        )[0]
+        mean, precision = np.zeros((2, len(vector)))
+        mean[space.places], precision[space.places] = space.mean, space.precision
+        # The steps keep the zero levels of the common resolution.
+        moves = problem.levels.follow(vector + steps, vector) - vector
+        calibration = Calibration(
+            vector[places],
+            vector[layout.gain],
+            sky.gain_bands,
+            moves[:, places].T,
+            mean[places],
+            precision[places],
         )
+        return State(self.fit.system.zeros(), calibration)
 
     def solve(self, store: Store, saved: Path) -> State:
         state: State = checkpoints.load(saved) if saved.exists() else self._start()
@@ -132,17 +151,20 @@ class _NativeRun:
             | {"fwhm_by_map": dict(zip(sky.free, self.widths, strict=True))},
         )
 
-    def store_draws(self, store: Store | None, state: State, folder: Path) -> None:
+    def store_draws(self, store: Store, state: State, folder: Path) -> None:
         """Each is an independent solve, on whichever rank is free."""
         sky = self.problem.sky
         jobs = [f"draw-{n}" for n in range(self.config.component_sampler.map_draws)]
 
         def work(job: str) -> list[Array]:
             coefficients, theta = self.fit.draw(state, stream(self.config.seed, "native", job))
-            return [*self.maps(coefficients), sky.gains(theta)]
+            return [
+                *self.maps(coefficients),
+                state.calibration.split(theta, state.calibration.held_gain)[1],
+            ]
 
         paths = checkpoints.fill("Drawing native maps", jobs, work, folder, self.context)
-        if store is None:
+        if not self.context.world.is_root:
             return
         store.write("native/draws", {}, store.attributes("native"))
         count, arrays = sphere.pixel_count(self.fit.system.nside), []
@@ -164,16 +186,9 @@ class _NativeRun:
 
 
 def solve_native(
-    store: Store | None,
-    config: RunConfig,
-    problem: Problem,
-    best: BestPoint,
-    folder: Path,
-    context: Context,
+    run: Run, config: RunConfig, problem: Problem, best: BestPoint, context: Context
 ) -> None:
     """Every rank calls this. Rank 0 finds the best fit, on its threads."""
-    run = _NativeRun(config, problem, best, context)
-    saved = folder / CHECKPOINTS
-    state = context.world.from_root(lambda: store and run.solve(store, saved / "native"))
-    assert state
-    run.store_draws(store, state, saved)
+    native = _NativeRun(config, problem, best, context)
+    state = context.world.from_root(lambda: native.solve(run.store, run.checkpoints / "native"))
+    native.store_draws(run.store, state, run.checkpoints)

@@ -103,11 +103,11 @@ def _bands(
     return bands
 
 
-def native_system(
-    config: RunConfig, settings: Native, problem: Problem, parameters: dict[str, float]
-) -> System:
-    sky, model = problem.sky, problem.sky.at(parameters)
-    bands = _bands(config, settings, problem, model.template_response)
+def native_system(config: RunConfig, settings: Native, problem: Problem, vector: Array) -> System:
+    """The harmonic system of a dataset's native maps, with the spectra of one vector."""
+    sky = problem.sky
+    response, templates = np.split(sky.responses(vector[None])[0, :-1].T, [len(sky.free)], axis=1)
+    bands = _bands(config, settings, problem, templates)
     highest = _MODES_PER_NSIDE * max(sphere.nside_of(band.data) for band in bands)
     asked = [settings.components.get(name, Resolution()) for name in sky.free]
     for name, each in zip(sky.free, asked, strict=True):
@@ -120,11 +120,11 @@ def native_system(
     )
     white = whitened(
         np.array([band.window[: highest + 1] for band in bands]),
-        model.response,
+        response,
         np.array([band.weight.sum(dtype=float) for band in bands]),
         precision,
     )
     limits = band_limits(white, [each.lmax for each in asked])
     end = limits.max() + 1
     bands = [replace(band, window=band.window[:end]) for band in bands]
-    return System(bands, model.response, limits, precision[:, :end], problem.team.threads)
+    return System(bands, response, limits, precision[:, :end], problem.team.threads)

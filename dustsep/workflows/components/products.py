@@ -5,23 +5,23 @@ from itertools import combinations
 
 import numpy as np
 
-from dustsep.inference.problem import Problem
+from dustsep.inference.problem import PointFit, Problem
 from dustsep.inference.statistics import pearson
 from dustsep.likelihood.amplitudes import amplitudes
-from dustsep.likelihood.compression import band_rows
-from dustsep.likelihood.design import REGION
+from dustsep.likelihood.design import REGION, band_rows
 from dustsep.model.instrument import Instrument
-from dustsep.model.laws import Dust, Law, with_parameters
+from dustsep.model.laws import Law
+from dustsep.model.parameters import with_parameters
 from dustsep.products.cleaning import dust_shares
-from dustsep.products.maps import efficiency, emission
+from dustsep.products.maps import efficiency, emission, sources_of
+from dustsep.products.settings import Products
 from dustsep.products.single_dust import SingleDust, fit_single_dust
+from dustsep.results.layout import BAND_UNIT
 from dustsep.results.store import Store, Variable, labels, map_attributes, pair_name
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
 from dustsep.workflows.components.best_maps import MapSummary
-from dustsep.workflows.components.nodes import BAND_UNIT, band_labels
-from dustsep.workflows.components.posteriors import BestPoint
-from dustsep.workflows.config import RunConfig
+from dustsep.workflows.components.nodes import band_labels
 
 _SKY_FRACTIONS = (0.70, 0.94)
 _SINGLE_UNITS = {"amplitude": "uK_RJ", "T": "K"}
@@ -29,6 +29,7 @@ _BAND_MAP = ("band", "pixel")
 
 
 def single_dust_variables(fit: SingleDust) -> dict[str, Variable]:
+    """The maps of one modified blackbody's fit, as the result holds them."""
     return {
         name: Variable(("pixel",), values, _SINGLE_UNITS.get(name.removesuffix("_rms"), "1"))
         for name, values in fit._asdict().items()
@@ -63,17 +64,16 @@ def _store_residuals(store: Store, problem: Problem, gain: Array, summary: MapSu
     store.write("residuals", node, map_attributes(summary.nside))
 
 
-def _store_low_resolution(store: Store, problem: Problem, best: BestPoint) -> Array:
+def _store_low_resolution(store: Store, problem: Problem, best: PointFit) -> Array:
     """Returns those bands' efficiencies."""
-    pixels, count = problem.survey.low, problem.sky.main_count
+    pixels, count = problem.coverage.low, problem.sky.main_count
     if pixels is None or problem.low is None:
         return np.empty(0)
     # The amplitudes are fitted to all bands, so the residuals are those that χ² counts.
-    design = best.posterior.calibrator.design(best.posterior.theta, len(problem.sky.bands))
-    part = slice(0, len(pixels.flags))
-    dust, other = (
-        each[count:]
-        for each in emission(problem, design, amplitudes(pixels, design, part)[0], part, pixels)
+    matrix, part = problem.sky.matrix(best.vector), slice(0, len(pixels.flags))
+    amplitude = amplitudes(pixels, problem.exact.design(matrix, sky=1), part)[0]
+    dust, other = emission(
+        problem.sky, matrix[:, count:], sources_of(problem.sky, pixels, amplitude, part)
     )
     data, weight = (each[count:] for each in band_rows(pixels, part))
     data[(weight == 0) | (pixels.flags == 0)] = np.nan
@@ -106,7 +106,7 @@ def _coarse_map(values: Array, nside: int) -> Array:
 
 
 def _comparisons(
-    problem: Problem, best: BestPoint, summary: MapSummary, dust: dict[str, Law]
+    problem: Problem, best: PointFit, summary: MapSummary, dust: dict[str, Law]
 ) -> dict[str, Variable]:
     """The correlation matrix, and each free dust map at each tracer's resolution."""
     group = problem.group
@@ -126,7 +126,7 @@ def _comparisons(
     region = (
         _coarse_map(problem.pixels.flags[: group.pixel_count] & REGION > 0, summary.nside) > 0.5
     )
-    exact = dict(zip(problem.statistics.pairs, best.posterior.point.correlation, strict=True))
+    exact = dict(zip(problem.statistics.pairs, best.correlation, strict=True))
     matrix, seen = np.eye(len(maps)), {}
     for (i, first), (j, second) in combinations(enumerate(maps), 2):
         blur = max(blurs[first], blurs[second])
@@ -191,30 +191,36 @@ def _spectra(problem: Problem, summary: MapSummary, dust: dict[str, Law]) -> dic
 
 
 def store_products(
-    store: Store, config: RunConfig, problem: Problem, best: BestPoint, summary: MapSummary
+    store: Store, settings: Products, problem: Problem, best: PointFit, summary: MapSummary
 ) -> Array:
-    """Returns every band's efficiency."""
-    gain = best.posterior.point.gain[: problem.sky.main_count]
+    """Write the further products of the best fit, and return every band's efficiency."""
+    gain = best.gain[: problem.sky.main_count]
     attributes = map_attributes(summary.nside)
     _store_residuals(store, problem, gain, summary)
     dust = {
         name: law
-        for name, law in with_parameters(problem.sky.components, best.parameters).items()
-        if isinstance(law, Dust)
+        for name, law in with_parameters(
+            problem.sky.components, problem.sky.parameters.named(best.vector)
+        ).items()
+        if law.is_dust
     }
     if dust:
-        laws: dict[str, Law] = dict(dust)
         store.write(
             "dust",
-            _comparisons(problem, best, summary, laws) | _spectra(problem, summary, laws),
+            _comparisons(problem, best, summary, dust) | _spectra(problem, summary, dust),
             attributes,
         )
     if dust and len({band.frequency_ghz for band in problem.group.bands}) >= 3:
+        shifts = best.vector[problem.sky.parameters.shift]
+        shifted = [
+            band.shifted(shift) if shift else band
+            for band, shift in zip(problem.group.bands, shifts, strict=False)
+        ]
         cleaned, residual, variance = summary.bands
-        for source in config.component_model.products.single_dust:
+        for source in settings.single_dust:
             values = (cleaned - residual if source == "model" else cleaned) / gain[:, None]
             fit = fit_single_dust(
-                Instrument(problem.group.bands), values, variance / gain[:, None] ** 2, problem.team
+                Instrument(shifted), values, variance / gain[:, None] ** 2, problem.team
             )
             store.write(f"single_dust/{source}", single_dust_variables(fit), attributes)
     return np.append(efficiency(summary.band_sums), _store_low_resolution(store, problem, best))

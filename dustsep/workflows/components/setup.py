@@ -1,14 +1,14 @@
-"""From a config to a component fit that is ready on every rank, with every check made."""
+"""From settings to a component fit that is ready on every rank, with every check made."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from dustsep.inference.grid import Keep, Plan, Refine
-from dustsep.inference.joint import Joint
+from dustsep.errors import UserError
+from dustsep.inference.grid import Keep, Plan
 from dustsep.inference.problem import Problem
-from dustsep.inference.spectral import check_parameters, default_parameters
-from dustsep.likelihood.coverage import Survey, survey_sky
-from dustsep.likelihood.sky_model import SkyModel, check_model
+from dustsep.likelihood.assembly import check_model, sky_model_of
+from dustsep.likelihood.coverage import Coverage, find_coverage
+from dustsep.model.parameters import Bounds, spectral_parameters
 from dustsep.physics.bands import Band
 from dustsep.populations.pairs import check_pairs
 from dustsep.populations.settings import Mixture
@@ -16,7 +16,7 @@ from dustsep.settings import Array
 from dustsep.sky.layers import MapInfo
 from dustsep.sky.masks import Masks, build_masks
 from dustsep.sky.prepared import PreparedDataset
-from dustsep.workflows.config import RunConfig
+from dustsep.workflows.config import Analysis, RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.inspection import preview
 from dustsep.workflows.preparation import prepare
@@ -24,73 +24,120 @@ from dustsep.workflows.preparation import prepare
 
 @dataclass(frozen=True)
 class ComponentSetup:
+    """A dataset, the points to scan, and the fit that joins them."""
+
     dataset: PreparedDataset
     plan: Plan
     problem: Problem
-    masks: Masks | None  # on rank 0 alone
+    masks: Masks | None  # on rank 0 alone, as they are as large as a map
 
 
-def set_up(
-    config: RunConfig,
+def named_parameters(analysis: Analysis) -> tuple[list[str], dict[str, Bounds]]:
+    """The parameters that `grid=refine` and the joint sampler fit, and the bounds that they set.
+
+    Unless they name some, those are all of the dust's. A joint sampler with a model that has its
+    own `fit` keys adds none.
+    """
+    laws, sampler = analysis.component_model.components, analysis.component_sampler
+    known, names, bounds = spectral_parameters(laws), list[str](), dict[str, Bounds]()
+    own = [name for name, each in known.items() if each.is_fitted]
+    of_dust = [
+        name
+        for name, each in known.items()
+        if laws[each.owner].is_dust and each.is_fitted is not False
+    ]
+    for key, asked in (
+        ("grid.refine", analysis.grid.refine),
+        ("sampler", sampler.posterior == "joint" and sampler),
+    ):
+        if not asked:
+            continue
+        chosen = list(asked.parameters or (own if key == "sampler" and own else own + of_dust))
+        for name in sorted({*chosen, *asked.bounds} - {*known}):
+            raise UserError(
+                f"{key}.parameters: the model has no parameter {name}. It has: {', '.join(known)}."
+            )
+        if not chosen:
+            raise UserError(
+                f"{key}.parameters: name the parameters to fit. The model has: {', '.join(known)}."
+            )
+        for name, ends in asked.bounds.items():
+            law = laws[known[name].owner]
+            if ends[0] >= ends[1] or any(law.fault_in(known[name].key, end) for end in ends):
+                raise UserError(
+                    f"{key}.bounds.{name} must be [low, high], within the values that its law can take."
+                )
+        names, bounds = names + chosen, bounds | asked.bounds
+    return list(dict.fromkeys(names)), bounds
+
+
+def check_bands_and_maps(
+    analysis: Analysis, bands: Sequence[Band], maps: Mapping[str, MapInfo]
+) -> None:
+    """Refuse a model that does not suit these bands and maps."""
+    check_model(bands, maps, analysis.component_model.components)
+    if isinstance(analysis.model, Mixture):
+        check_pairs(analysis.model, bands, maps)
+
+
+def plan_of(analysis: Analysis) -> Plan:
+    """The grid's points, after the checks that need no dataset."""
+    named_parameters(analysis)
+    grid = analysis.grid  # those of `refine` are not known yet, so it cannot keep their maps
+    return Plan(
+        grid.model_copy(update={"keep": Keep()}) if grid.refine else grid,
+        analysis.component_model.components,
+    )
+
+
+def join(
+    analysis: Analysis,
+    dataset: PreparedDataset,
+    plan: Plan,
     context: Context,
-    given: PreparedDataset | None = None,
     region: Array | None = None,
 ) -> ComponentSetup:
-    """Cheap checks come first, so that a mistake costs no long work.
+    """Set up the fit of a prepared dataset. A `region` narrows the masks."""
+    model, world, team = analysis.component_model, context.world, context.team
+    sky = sky_model_of(dataset.main, model.components, dataset.low, model.physical.temperatures)
+    masks = problem = None
 
-    A dataset that is `given` replaces the config's, and a `region` narrows its masks.
-    """
-    components, world = config.component_model.components, context.world
-
-    def check_bands_and_maps(bands: Sequence[Band], maps: Mapping[str, MapInfo]) -> None:
-        check_model(bands, maps, components)
-        if isinstance(config.model, Mixture):
-            check_pairs(config.model, bands, maps)
-
-    def check_without_pixels() -> Plan:
-        refine = config.grid.refine
-        plan = Plan(
-            config.grid.model_copy(update={"keep": Keep()}) if refine else config.grid, components
-        )
-        for key, freed in (("sampler", config.sampler), ("grid.refine", refine)):
-            if isinstance(freed, Joint | Refine):
-                names = freed.parameters or default_parameters(
-                    components, templates=key != "sampler"
-                )
-                check_parameters(names, freed.bounds, components, f"{key}.parameters")
-        if given:
-            check_bands_and_maps(given.main.bands, given.main.map_info)
-        else:
-            preview(config, check_bands_and_maps)
-        return plan
-
-    plan = world.from_root(check_without_pixels)
-    dataset = given or prepare(config, context)
-    sky = world.from_root(lambda: SkyModel(dataset.main, components, dataset.low))
-    masks = None
-
-    def survey() -> Survey:
-        nonlocal masks
-        masks = build_masks(config.mask, dataset.main, context.team.threads, dataset.low)
+    def cover() -> Coverage:
+        nonlocal masks, problem
+        masks = build_masks(analysis.mask, dataset.main, team.threads, dataset.low)
         if region is not None:
             masks = Masks(masks.region & region, masks.gain & region, masks.monopole & region)
-        surveyed = survey_sky(dataset.main, sky, masks, context.team, dataset.low)
-        problem = Problem(
-            dataset.main, sky, surveyed, config.component_model.physical, context.team
-        )
+        coverage = find_coverage(dataset.main, sky, masks, team, dataset.low)
+        problem = Problem(dataset.main, sky, coverage, model.physical, team, dataset.low)
         problem.check_constrained()
         if world.size > 1:  # one rank fills the compile cache, and the others then read it
-            problem.fit({})
-        return surveyed
+            problem.fit_points(problem.start[None], problem.gibbs(1, 10, 0))
+        return coverage
 
-    surveyed = world.from_root(survey)
-    problem = Problem(
-        dataset.main, sky, surveyed, config.component_model.physical, context.team, dataset.low
-    )
+    coverage = world.from_root(cover)
+    problem = problem or Problem(dataset.main, sky, coverage, model.physical, team, dataset.low)
     return ComponentSetup(dataset, plan, problem, masks)
 
 
+def set_up(config: RunConfig, context: Context) -> ComponentSetup:
+    """Prepare a run's dataset and set up its fit. Cheap checks come first, so a mistake costs little."""
+
+    def check_without_pixels() -> Plan:
+        plan = plan_of(config)
+        preview(config, lambda bands, maps: check_bands_and_maps(config, bands, maps))
+        return plan
+
+    plan = context.world.from_root(check_without_pixels)
+    dataset = prepare(config, context)
+    if context.world.size > 1:  # so that a refusal is one that all ranks share
+        context.world.from_root(
+            lambda: bool(sky_model_of(dataset.main, config.component_model.components, dataset.low))
+        )
+    return join(config, dataset, plan, context)
+
+
 def describe_plan(plan: Plan) -> list[str]:
+    """A line for each scan, and one that counts the points."""
     lines = [
         f"Scan {scan.name}: "
         + " × ".join(

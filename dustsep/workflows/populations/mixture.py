@@ -145,5 +145,5 @@ def mixture(config: RunConfig, context: Context) -> Path:
     context.say(describe_fits(analysis))
     with run_store(config, dataset, context, unfitted_gains(dataset.main)) as run:
         if not run.is_complete:
-            fit_pairs(analysis, run.store, context)
+            fit_pairs(analysis, run.store if context.world.is_root else None, context)
     return run.folder

@@ -184,6 +184,6 @@ def multiband(config: RunConfig, context: Context) -> Path:
     with run_store(config, analysis.dataset, context, unfitted_gains(analysis.group)) as run:
         if not run.is_complete:
             node = analysis.fit(run.folder / CHECKPOINTS)
-            if run.store and node:
+            if node:
                 run.store.write_group("multiband", node)
     return run.folder

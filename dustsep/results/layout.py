@@ -1,0 +1,12 @@
+"""Names in the result that its writers and its readers must agree on."""
+
+BAND_UNIT = "band_unit"  # the `units` of what is in each band's own unit, and the variable to read
+OWN_UNIT = "the parameter's"  # the `units` of an array over parameters
+
+BY_BAND, BY_PARAMETER = ("band",), ("parameter",)
+
+# These name variables and dimensions beside the components, so no component can have them.
+RESERVED_NAMES = frozenset(
+    {"chi2", "pixel", "draw", "draws", "band", "hot_share", "gain", "monopole", "component"}
+    | {"lmax", "fwhm", "converged", "iterations", "residual"}
+)
