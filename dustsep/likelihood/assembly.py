@@ -7,7 +7,7 @@ import numpy as np
 from dustsep.errors import UserError, concerning
 from dustsep.likelihood.design import MAX_FREE, MAX_TEMPLATES
 from dustsep.model.instrument import Instrument
-from dustsep.model.laws import QUADRUPOLE, Law, Line, with_quadrupole
+from dustsep.model.laws import QUADRUPOLE, Cmb, Law, Line, with_quadrupole
 from dustsep.model.parameters import Bounds, band_parameters
 from dustsep.model.sky_model import SkyModel, Template
 from dustsep.physics.bands import Band
@@ -42,6 +42,12 @@ def _check_bands(bands: Sequence[Band], components: Mapping[str, Law], free: lis
             raise UserError(
                 f"model.components.{name}: its law is not finite in every band, or is zero at its "
                 "`reference_ghz`."
+            )
+        law = components[name]
+        if isinstance(law, Cmb) and (name in free or law.fit) and not column.any():
+            raise UserError(
+                f"every band has `has_cmb: false`, so none can measure the component {name}. "
+                f"Drop it with '~model.components.{name}'."
             )
         if name in free and not column.any():
             raise UserError(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from dustsep.model.laws import Law, Line
+from dustsep.model.laws import Cmb, Law, Line
 from dustsep.physics.bands import MAX_SHIFT, Band
 from dustsep.physics.emission import MICRO, modified_blackbody
 from dustsep.settings import Array
@@ -53,11 +53,15 @@ class Instrument:
         values = spectra(nodes)
         return (weights @ values.reshape(-1, len(nodes)).T).T.reshape(*values.shape[:-1], -1)
 
+    def holds(self, law: Law) -> Array:
+        """Whether each band's map holds a component. Only the CMB can have been taken off."""
+        return np.array([band.has_cmb or not isinstance(law, Cmb) for band in self.bands])
+
     def column(self, name: str, law: Law) -> Array:
         """Each band's reading for one unit of a component's amplitude, without its scale."""
         if isinstance(law, Line):
             return np.array([band.line_response(name, law.frequency_ghz) for band in self.bands])
-        return self.read(law.spectrum, is_smooth=law.is_smooth)
+        return np.where(self.holds(law), self.read(law.spectrum, is_smooth=law.is_smooth), 0.0)
 
     def mixing_matrix(self, components: Mapping[str, Law]) -> Array:
         """(band, component), in each band's unit, at unit gain, with templates' scales applied."""

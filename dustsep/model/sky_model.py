@@ -144,7 +144,7 @@ class SkyModel:
                 return self._own[name][None, None, None]
             return self.instrument.read(spectra, is_smooth=law.is_smooth)[None]
         readings = self._shiftable.read(spectra, is_smooth=law.is_smooth)
-        return self._shiftable.interpolate(readings, weights)
+        return self._shiftable.interpolate(readings * self._shiftable.holds(law), weights)
 
     def _unit_mixing(self, vectors: Array, space: Space | None) -> Mixing:
         """The mixing at unit gain and with no monopole, and its derivatives in all but those."""

@@ -92,6 +92,8 @@ class Band:
     A `gain` or `monopole` of None is fitted, the gain under `gain_prior`. `shift` is the fraction
     by which the true frequencies lie above the stated ones. A number holds it and a prior fits it.
     With None, it is fitted if the band has a bandpass and the data ask for that.
+
+    `has_cmb` is false if the CMB's fluctuations have been taken off the map. That changes no unit.
     """
 
     name: str
@@ -103,6 +105,7 @@ class Band:
     line_responses: Mapping[str, float] = field(default_factory=dict)
     gain_prior: Prior | None = None
     shift: float | Prior | None = None
+    has_cmb: bool = True
 
     def __post_init__(self) -> None:
         if isinstance(self.unit, str):  # as a caller may well give it

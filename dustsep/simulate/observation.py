@@ -136,7 +136,14 @@ class Observation:
         band = self.settings.bands[name]
         bandpass = band.edges_ghz and horn_bandpass(name, *band.edges_ghz)
         unit = parse_unit(band.unit)
-        return Band(name, band.frequency_ghz, unit, bandpass, line_responses=band.co_response)
+        return Band(
+            name,
+            band.frequency_ghz,
+            unit,
+            bandpass,
+            line_responses=band.co_response,
+            has_cmb=band.has_cmb,
+        )
 
     def _true_band(self, band: Band) -> Band:
         if band.bandpass is None:

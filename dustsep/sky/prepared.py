@@ -160,7 +160,7 @@ def _mapped(path: Path, dataset: Any) -> Array:
 
 
 def calibrated(band: Band, settings: BandCalibration) -> Band:
-    """The band with what the config says of its gain, shift, monopole and lines."""
+    """The band with what the config says of its gain, shift, monopole, lines and CMB."""
     gain, shift = settings.gain, settings.shift
     return replace(
         band,
@@ -169,6 +169,7 @@ def calibrated(band: Band, settings: BandCalibration) -> Band:
         shift={"auto": None, "fit": Prior()}[shift] if isinstance(shift, str) else shift,
         monopole=None if settings.monopole == "fit" else settings.monopole,
         line_responses=settings.co_response,
+        has_cmb=settings.has_cmb,
     )
 
 

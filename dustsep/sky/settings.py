@@ -154,6 +154,7 @@ class BandCalibration(Settings):
     shift: Shift = "auto"
     monopole: Annotated[Fit | float, BeforeValidator(_fit_or_number)] = "fit"
     co_response: dict[Name, float] = {}
+    has_cmb: bool = True  # false if the CMB's fluctuations have been taken off the map
     fwhm_arcmin: NonNegative | None = None
     nside: Nside | None = None  # of a band that keeps its own, lower resolution
 

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     from dustsep.sky.loading import Files
 
 _SHAPING_PACKAGES = ("physics", "model", "sky", "simulate", "sampling")
-_FIT_ONLY: Any = {"bands": {"__all__": {"gain", "shift", "monopole", "co_response"}}, "root": True}
+_FIT_ONLY: Any = {
+    "bands": {"__all__": {"gain", "shift", "monopole", "co_response", "has_cmb"}},
+    "root": True,
+}
 
 
 def _present_maps(dataset: FileDataset, notes: list[str]) -> dict[str, AuxiliaryMap]:

@@ -62,6 +62,8 @@ def _write_layer(observation: Observation, folder: Path, key: str) -> dict[str, 
     entry = observation.settings.bands[name].model_dump(
         include={"frequency_ghz", "gain", "monopole", "co_response", "nside", "fwhm_arcmin"}
     )
+    if not about.has_cmb:
+        entry["has_cmb"] = False
     entry["fwhm_arcmin"] = observation.widths[name]
     entry["map"] = {"file": file, "column": "I_STOKES"}
     entry["noise"] = {"file": file, "column": "II_COV", "kind": "variance"}
