@@ -8,10 +8,14 @@ from functools import cached_property
 import numpy as np
 
 from dustsep.errors import UserError, concerning
-from dustsep.model.instrument import Instrument
-from dustsep.model.laws import QUADRUPOLE, Cmb, Law, with_quadrupole
+from dustsep.model.laws import Cmb
 from dustsep.physics.bands import Band
 from dustsep.physics.units import MJY_PER_SR
+from dustsep.populations.cleaning.cmb import CmbContent, cmb_content
+from dustsep.populations.cleaning.gains import settled_gains
+from dustsep.populations.cleaning.priors import assumed_gain
+from dustsep.populations.cleaning.sample import SkySample
+from dustsep.populations.cleaning.templates import TemplateCleaner
 from dustsep.populations.settings import Mixture
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
@@ -27,11 +31,16 @@ Cleaner = Callable[[Array], tuple[Array, Array]]
 
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """A whole-sky map, NaN where missing."""
+    """A whole-sky map, NaN where missing.
+
+    `gain_rms` is the relative rms of its calibration, which scales every pixel alike and so is no
+    part of `variance`.
+    """
 
     values: Array
     variance: Array
     unit: str
+    gain_rms: float = 0.0
 
 
 def members_of(name: str, bands: Sequence[Band], maps: Mapping[str, MapInfo]) -> list[int]:
@@ -82,25 +91,19 @@ def check_cmb(maps: Mapping[str, MapInfo]) -> None:
         maps[CMB_MAP].template_factor(Cmb.unit)
 
 
-def template_cleaner(group: ResolutionGroup, *, subtract_cmb: bool) -> Cleaner:
-    """Undo known gains and monopoles, and take off the CMB map, whose noise adds."""
-    laws: dict[str, Law] = {CMB_MAP: Cmb()} if subtract_cmb else {}
-    laws = with_quadrupole(laws, QUADRUPOLE in group.map_info)
-    responses = Instrument(group.bands).mixing_matrix(laws)
-
-    def clean(factors: Array) -> tuple[Array, Array]:
-        values, variance = np.zeros((2, group.pixel_count))
-        for index in np.flatnonzero(factors).tolist():
-            band, (data, noise) = group.bands[index], group.band_map(index)
-            values += factors[index] / (band.gain or 1) * (data - (band.monopole or 0))
-            variance += (factors[index] / (band.gain or 1)) ** 2 * noise
-        for (name, law), response in zip(laws.items(), factors @ responses, strict=True):
-            scale = np.float64(response * group.map_info[name].template_factor(law.unit))
-            values -= scale * group.map(name)
-            variance += scale**2 * group.map_variances.get(name, 0)
-        return values, variance
-
-    return clean
+def template_cleaner(group: ResolutionGroup, *, subtract_cmb: bool) -> TemplateCleaner:
+    """Check the bands against the CMB map, settle their gains, and return what cleans them."""
+    sample = SkySample(group)
+    gains = [assumed_gain(band) for band in group.bands]
+    cmb = cmb_content(sample, gains) if subtract_cmb else CmbContent.left_in(group.bands)
+    gains, gain_notes = settled_gains(sample, gains, cmb)
+    return TemplateCleaner(
+        group,
+        gains=np.array([gain.value for gain in gains]),
+        gain_rms=np.array([gain.relative_rms for gain in gains]),
+        cmb_responses=cmb.responses,
+        notes=cmb.notes + gain_notes,
+    )
 
 
 def high_pass(axis: Axis, kept: Array, threads: int = 1) -> Axis:
@@ -127,6 +130,10 @@ class Axes:
         self, group: ResolutionGroup, clean: Cleaner, filtered_on: Array | None = None
     ) -> None:
         self.group, self.clean, self.filtered_on = group, clean, filtered_on
+        # Each band's relative rms. Any other cleaner has fitted the gains.
+        self.gain_rms = (
+            clean.gain_rms if isinstance(clean, TemplateCleaner) else np.zeros(len(group.bands))
+        )
 
     @cached_property
     def _to_mjy(self) -> Array:
@@ -142,7 +149,9 @@ class Axes:
 
     def __getitem__(self, name: str) -> Axis:
         if (factors := self.factors(name)).any():
-            axis = Axis(*self.clean(factors), MJY_PER_SR.name)
+            # The horns' errors add linearly, as they may well share their cause.
+            gain_rms = float(factors / self._to_mjy @ self.gain_rms)
+            axis = Axis(*self.clean(factors), MJY_PER_SR.name, gain_rms)
         else:
             values = self.group.map(name).astype(float)
             info = self.group.map_info[name]

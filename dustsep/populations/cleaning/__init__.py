@@ -1,0 +1,1 @@
+"""Take the CMB and the calibration off the bands without a component fit."""
