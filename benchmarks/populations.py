@@ -1,20 +1,21 @@
 """The mixture fit, beside NumPyro's NUTS and dynesty. It needs the `bench` extra."""
 
+import math
 import os
 import time
 import tracemalloc
 
 import numpy as np
-from harness import Row, fastest
+from harness import Row, configured, fastest
 
 import dustsep
-from dustsep.populations.fit import MixtureJob
+from dustsep.populations.analysis import MixtureAnalysis
+from dustsep.populations.fit import diagnose_draws
 from dustsep.populations.points import Points
-from dustsep.populations.posterior import LinePosterior
 from dustsep.populations.settings import Lines
-from dustsep.sampling.diagnostics import diagnose
 from dustsep.sampling.hmc import Hmc
 from dustsep.sampling.nested import Dynesty
+from dustsep.workflows.populations.mixture import set_up_mixtures
 
 POINTS = 19_660
 
@@ -28,8 +29,9 @@ def two_lines(count, seed=0):
     return random.normal(x, sigma_x), random.normal(y, sigma_y), sigma_x, sigma_y
 
 
-def job_for(arrays, sampler):
-    return MixtureJob(LinePosterior(Points.checked(*arrays), Lines()), sampler, 0, "benchmark")
+def job_for(arrays, sampler, **options):
+    model = Lines(**options)
+    return MixtureAnalysis(Points.of_arrays(*arrays), model, sampler, 0, "benchmark").job(model)
 
 
 def nuts_sampler(potential, size, draws=1000):
@@ -65,80 +67,100 @@ def one_thread_jax():
     return jax
 
 
-def numpyro_potential(job, shape):
-    """The same posterior in JAX, whitened by the same curvature."""
+def numpyro_potential(posterior, shape):
+    """The same posterior in JAX. Its Cholesky is written out, as LAPACK's for each pixel is slower."""
     jax = one_thread_jax()
-    jnp, points, layout = jax.numpy, job.posterior.points, job.coordinates.layout
-    ratio = points.variance_y / points.variance_x
+    jnp, frame, size = jax.numpy, posterior.frame, posterior.bands
+    places, u = np.tril_indices(size), frame.shared_response
+    (levels, counts), (mean, width) = posterior.layout.levels, posterior.layout.prior
+
+    def covariance(root, entries):
+        factor = jnp.zeros((size, size)).at[places].set(entries)
+        factor = root @ jnp.where(np.eye(size, dtype=bool), jnp.exp(factor), factor)
+        return factor @ factor.T
+
+    def log_density(row):
+        offset, turn = row[: 2 * size].reshape(2, size) @ frame.roots[2].T
+        faint, bright = map(covariance, frame.roots[:2], row[2 * size : -2].reshape(2, -1))
+        slope, growth, factor, white = frame.rough_slope + turn, bright - faint, {}, []
+        for i in range(size):
+            for j in range(i + 1):
+                value = faint[i, j] + frame.growth * growth[i, j] + frame.shared * (u[i] * u[j])
+                value += frame.x_variance * (slope[i] * slope[j])
+                value -= sum(factor[i, k] * factor[j, k] for k in range(j))
+                factor[i, j] = jnp.sqrt(value + frame.noise[i]) if i == j else value / factor[j, j]
+            residual = frame.residuals[i] - offset[i] - turn[i] * frame.x
+            white.append((residual - sum(factor[i, k] * white[k] for k in range(i))) / factor[i, i])
+        log_root = jnp.log(math.prod(factor[i, i] for i in range(size)))
+        return row[-2] + row[-1] * frame.level - sum(each**2 for each in white) / 2 - log_root
 
     def potential(white):
-        z = (shape.centre + shape.root @ white).reshape(2, 4)
-        bounded = layout.low[:3] + (layout.high - layout.low)[:3] * jax.nn.sigmoid(z[:, :3])
-        m, b, variance = jnp.tan(bounded[:, :1]), bounded[:, 1:2], bounded[:, 2:]
-        log_fraction = jax.nn.log_softmax(z[:, 3])
-        stretch = (m**2 + ratio**2) / (ratio + m**2) ** 2
-        total = stretch * (points.variance_y + m**2 * points.variance_x) + variance
-        terms = -0.5 * (stretch * (points.y - b - m * points.x) ** 2 / total + jnp.log(total))
-        terms += log_fraction[:, None]
-        prior = (jax.nn.log_sigmoid(z[:, :3]) + jax.nn.log_sigmoid(-z[:, :3])).sum()
-        prior += log_fraction.sum() - (b**2).sum() / 2 - z[:, 3].mean() ** 2
-        return -jnp.logaddexp(terms[0], terms[1]).sum() - prior
+        z = shape.centre + shape.root @ white
+        rows = z.reshape(2, -1)
+        odds = counts @ jax.nn.logsumexp(rows[:, -2:-1] + rows[:, -1:] * levels, axis=0)
+        likelihood = jnp.logaddexp(*map(log_density, rows)).sum() - odds
+        return (((z - mean) / width) ** 2).sum() / 2 - likelihood
 
-    first, second = np.zeros(8), np.ones(8)
-    ours = job.posterior(shape.centre + shape.root @ second)[0] - job.posterior(shape.centre)[0]
-    assert abs(potential(first) - potential(second) - ours) < 1e-5
+    step = np.ones(len(shape.centre))
+    ours = posterior(shape.centre + shape.root @ step)[0] - posterior(shape.centre)[0]
+    assert abs(jax.jit(potential)(0 * step) - jax.jit(potential)(step) - ours) < 1e-3
     return potential
 
 
-def effective_draws(job, positions):
-    values = job.coordinates.values(positions)
-    return diagnose(np.concatenate(list(values.values()), axis=2)).effective_draws.min()
+def rates(job, draws):
+    """The effective draws a second of four chains with their warm-up, and of NUTS without its own."""
+    posterior, shape, drawn = job.posterior, job.found.maxima[0].shape, {}
+    nuts = nuts_sampler(numpyro_potential(posterior, shape), posterior.size, draws)
 
+    def theirs():
+        drawn["theirs"] = shape.centre + nuts()[None] @ shape.root.T
 
-def against_numpyro():
-    arrays = two_lines(POINTS)
-    job = job_for(arrays, Hmc())
-    found = job.search()
-    shape = found.maxima[0].shape
-    nuts = nuts_sampler(numpyro_potential(job, shape), 8)
+    def ours():
+        drawn["ours"] = np.array([job.chain(index).positions for index in range(4)])
 
-    def chains():
-        return np.array([job.chain(found, index).positions for index in range(4)])
-
-    def whole():
-        return dustsep.fit_mixture(*arrays)
-
-    def gradients():
-        return [job.posterior(shape.centre) for _ in range(1000)]
-
-    seconds = fastest(3, nuts=nuts, chains=chains, whole=whole, gradients=gradients)
-    theirs = effective_draws(job, (shape.centre + nuts() @ shape.root.T)[None]) / seconds["nuts"]
-    ours = effective_draws(job, chains()) / seconds["chains"]
-    overall = float(whole()["effective_draws"]) / seconds["whole"]
+    seconds = fastest(2, ours=ours, theirs=theirs)
     return [
-        Row(
-            "Mixture HMC against whitened NumPyro NUTS, effective draws a second",
-            f"{ours / theirs:.0f}× ({ours:,.0f} against {theirs:,.0f}; "
-            f"{1e3 * seconds['gradients']:.0f} µs a gradient)",
-            "25×",
-        ),
-        Row(
-            "The whole `fit_mixture` call against that",
-            f"{overall / theirs:.0f}× ({seconds['whole']:.2f} s)",
-            "10×",
-        ),
+        diagnose_draws(posterior.values(drawn[name]), posterior.fitted, 0).effective_draws.min()
+        / each
+        for name, each in seconds.items()
     ]
+
+
+def pair_against_numpyro():
+    arrays = two_lines(POINTS)
+    ours, theirs = rates(job_for(arrays, Hmc()), 2000)
+    yield Row(
+        "A pair's HMC against whitened NumPyro NUTS, effective draws a second",
+        f"{ours / theirs:.0f}× ({ours:,.0f} against {theirs:,.0f})",
+        "50×",
+    )
+    seconds = fastest(3, whole=lambda: dustsep.fit_mixture(*arrays))["whole"]
+    overall = float(dustsep.fit_mixture(*arrays)["effective_draws"]) / seconds
+    yield Row(
+        "The whole `fit_mixture` call against that, with its search and verdict",
+        f"{overall / theirs:.0f}× ({seconds:.2f} s)",
+        "10×",
+    )
+
+
+def multiband_against_numpyro():
+    analysis = set_up_mixtures(*configured("model=multiband"))[1].analysis("multiband")
+    ours, theirs = rates(analysis.job(analysis.model), 1000)
+    yield Row(
+        "Multiband HMC against whitened NumPyro NUTS, effective draws a second",
+        f"{ours / theirs:.0f}× ({ours:,.0f} against {theirs:,.1f})",
+        "50×",
+    )
 
 
 def against_dynesty():
     arrays = two_lines(POINTS)
-    job = job_for(arrays, Hmc())
-    seconds = fastest(3, ours=lambda: job.evidence(job.search()))["ours"]
-    ours = job.evidence(job.search())
+    seconds = fastest(3, ours=lambda: job_for(arrays, Hmc()).evidence())["ours"]
+    ours = job_for(arrays, Hmc()).evidence()
     # The fewest live points that reach ±0.5, as the error goes as one over their root.
     nested = job_for(arrays, Dynesty(live_points=240, remaining_evidence=0.5, guided=False))
-    found, start = nested.search(), time.perf_counter()
-    theirs = nested.nested(found)[1]
+    start = time.perf_counter()
+    theirs = nested.nested()[1]
     ratio = (time.perf_counter() - start) / seconds
     agreement = f"±{ours.error:.2f} against ±{theirs.error:.2f}; "
     agreement += f"they differ by {abs(ours[0] - theirs[0]):.2f}"
@@ -167,4 +189,4 @@ def scaling():
     return [Row("`fit_mixture`, cost a point at 2,000,000 against 200,000", measured, "1×")]
 
 
-BENCHMARKS = [against_numpyro, against_dynesty, scaling]
+BENCHMARKS = [pair_against_numpyro, multiband_against_numpyro, against_dynesty, scaling]

@@ -12,10 +12,12 @@ TABLES = {  # by page and heading
     ("performance.md", "The hot loops"): ["components", "peers", "populations"],
     ("performance.md", "Each feature through each interface"): ["features"],
     ("errors.md", "How well they hold"): ["accuracy"],
+    ("populations.md", "How often the verdict is right"): ["verdicts"],
+    ("populations.md", "How often the slopes' intervals hold"): ["slope_coverage"],
     ("performance.md", "Other targets"): [
         "start_up",
         "spectral",
-        "multiband",
+        "spatial",
         "preparation",
         "native",
         "cluster",

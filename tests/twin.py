@@ -72,3 +72,20 @@ def lines(seed, counts, slopes, *, offsets=0.0, scatters=0.0, sigma=(0.01, 0.005
     sigma_x, sigma_y = (each * random.lognormal(0, uneven, len(x)) for each in sigma)
     y = random.normal(slope * x + offset, scatter)
     return random.normal(x, sigma_x), random.normal(y, sigma_y), sigma_x, sigma_y, labels
+
+
+SLOPES = np.array([[0.020, 0.10, 0.40, 1.00], [0.024, 0.11, 0.42, 0.94]])
+SCATTER = np.array([0.0024, 0.006, 0.012, 0.036])
+
+
+def band_sky(seed, count, x_noise=0.002, missing=0.0):
+    """Values and variances with the reference first, and the labels."""
+    random = np.random.default_rng(seed)
+    x, label = random.lognormal(0.2, 0.4, count), (random.random(count) < 0.3).astype(int)
+    scatter = SCATTER * (
+        0.8 * random.normal(size=(count, 4)) + 0.4 * random.normal(size=(count, 1))
+    )
+    rms = np.append(x_noise * x.std(), SCATTER / 3)[:, None] * random.uniform(0.7, 1.3, (5, count))
+    values = random.normal(np.vstack([x, (SLOPES[label] * x[:, None] + 0.01 + scatter).T]), rms)
+    values[random.random(values.shape) < missing] = np.nan
+    return values, rms**2, label

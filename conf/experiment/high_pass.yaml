@@ -4,6 +4,7 @@ defaults:
   - override /model: mixture
 
 model:
+  likelihood: paper
   pairs: [[ghz857, ghz353]]
   offset: false
   compare: []

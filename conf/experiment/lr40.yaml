@@ -3,4 +3,4 @@
 defaults:
   - override /model: mixture
 
-model: {compare: []}
+model: {likelihood: paper, compare: []}

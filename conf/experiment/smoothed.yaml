@@ -3,4 +3,4 @@
 defaults:
   - override /model: mixture
 
-model: {pairs: [[ghz857, ghz353]], populations: 3, scatter: none, compare: [], smoothing_arcmin: 60}
+model: {likelihood: paper, pairs: [[ghz857, ghz353]], populations: 3, scatter: none, compare: [], smoothing_arcmin: 60}

@@ -3,4 +3,4 @@
 defaults:
   - override /model: mixture
 
-model: {pairs: [[ghz857, ghz353]], compare: [], spectra: {min_significance: 3}}
+model: {likelihood: paper, pairs: [[ghz857, ghz353]], compare: [], spectra: {min_significance: 3}}

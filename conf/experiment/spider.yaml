@@ -6,5 +6,6 @@ defaults:
 
 dataset: {nside: 128}
 model:
+  likelihood: paper
   pairs: [[ghz857, ghz217], [ghz857, ghz353], [ghz857, ghz545], [ghz857, iras100]]
   compare: []

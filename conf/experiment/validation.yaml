@@ -6,6 +6,7 @@ defaults:
   - override /mask: full
 
 model:
+  likelihood: paper
   pairs: [[x, y]]
   scatter: none
   offset: false

@@ -10,4 +10,4 @@ model:
   kind: hotcold_mixture
   pairs: [[ghz857, ghz353], [hi, ghz857]]
   populations: 2
-  scatter: constant
+  likelihood: conditional

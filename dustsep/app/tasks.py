@@ -147,8 +147,6 @@ def _do_task(run: RunConfig, context: Context) -> Path | None:
         return simulate(run, context)
     if isinstance(run.model, Components):
         from dustsep.workflows.components.grid_search import grid_search as analysis
-    elif run.model.kind == "multiband":
-        from dustsep.workflows.populations.multiband import multiband as analysis
     else:
         from dustsep.workflows.populations.mixture import mixture as analysis
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import erfc
+from scipy.special import chdtrc
 
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
@@ -23,9 +23,9 @@ def significance(probability: Array, confidence: Array | float = 1.0) -> Array:
     return np.sqrt(probability * confidence / np.where(others > 0, others, np.nan))
 
 
-def cdf_factor(chi2: Array) -> Array:
+def cdf_factor(chi2: Array, bands: int) -> Array:
     """Eq. 7: the chance of lying farther from the line than the point does."""
-    return erfc(np.sqrt(chi2 / 2))
+    return np.asarray(chdtrc(bands, chi2))
 
 
 def on_sky(values: Array, used: Array) -> Array:

@@ -1,110 +1,122 @@
-"""The points of a scatter plot, checked, with a first look at the line through them."""
+"""The pixels that a mixture is fitted to, each with a value in two or more maps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
 
 from dustsep.errors import UserError
+from dustsep.populations.brightness import true_brightness
 from dustsep.settings import Array
 from dustsep.sky.arrays import numbers
 
-_SAMPLE = 20_000
-_LEVELS = 64
+_MIN_SHARED = 50  # pixels that each of many bands must share with the reference
 _MAD_TO_SIGMA = 1.4826
 
 
-def brightness_level(deviation: Array) -> Array:
-    """What a population's log odds follow: brightness in σ, kept within ±3 against bright outliers."""
-    return deviation / np.sqrt(1 + deviation**2 / 9)
+def spread_sample(count: int, size: int) -> Array:
+    """Return at most `size` indices below `count`, in order, with no regard to any pattern."""
+    if count <= size:
+        return np.arange(count)
+    return np.sort(np.random.default_rng(0).choice(count, size, replace=False))
 
 
-def typical_levels(levels: Array) -> Array:
-    """A few that stand for all the points' in an average."""
-    return np.quantile(levels, (np.arange(_LEVELS) + 0.5) / _LEVELS)
+def robust_line(
+    x: Array, y: Array, floor: float, *, offset: bool, rms: Array | float = 1.0
+) -> tuple[float, float, float]:
+    """Return the slope, the offset and the scatter of a line that outliers hardly move.
 
-
-def mean_fractions(log_odds: Array, tilt: Array, typical: Array) -> Array:
-    """Over (..., population): the fractions averaged over the typical levels."""
-    return softmax(log_odds[..., None] + tilt[..., None] * typical, axis=-2).mean(axis=-1)
+    The scatter is in units of `rms`, and is at least `floor`.
+    """
+    columns = np.column_stack([x / rms, np.full(len(x), float(offset)) / rms])
+    weights = np.ones(len(x))
+    for _ in range(8):
+        normal = columns.T * weights
+        slope, level = np.linalg.lstsq(normal @ columns, normal @ (y / rms))[0]
+        residual = (y - slope * x - level) / rms
+        scatter = _MAD_TO_SIGMA * float(np.median(np.abs(residual))) + floor
+        weights = 1 / (1 + (residual / (2.4 * scatter)) ** 2)
+    return float(slope), float(level), scatter
 
 
 @dataclass(frozen=True, eq=False)
 class Points:
-    x: Array
-    y: Array
-    variance_x: Array
-    variance_y: Array
-    used: Array  # which of the values given these are
-    weight: float = 1.0  # of each in ln L: below 1 where neighbours share a beam
+    """The first axis is the reference, whose brightness the other axes follow."""
+
+    values: Array  # (axis, point), NaN where missing
+    variance: Array  # likewise, with the shared noise in it
+    used: Array  # which of the pixels that were given these points are
+    pair: tuple[int, int] | None  # the axes x and y of the slope to quote; None quotes every band's
+    is_map: bool = False  # whether `used` is a NESTED map
+    weight: float = 1.0  # of each point in ln L, which is below 1 where neighbours share a beam
+    gain_rms: tuple[float, ...] = ()  # the relative error of each axis's calibration
+    shared_variance: Array | float = 0.0  # of a map that was subtracted from every axis
+    shared_response: Array | float = 0.0  # how much of that map each axis lost
 
     @classmethod
-    def checked(cls, x: Any, y: Any, sigma_x: Any, sigma_y: Any) -> "Points":
-        """Leave out what is missing. A noise may be one number for all."""
+    def of_arrays(cls, x: Any, y: Any, sigma_x: Any, sigma_y: Any) -> "Points":
+        """Check a user's pair of arrays. Each noise may be one number for all points."""
         named = {"x": x, "y": y, "sigma_x": sigma_x, "sigma_y": sigma_y}
         arrays = {key: numbers(values, key) for key, values in named.items()}
         shape = arrays["x"].shape
         for key, values in arrays.items():
-            if len(shape) != 1 or (
-                values.shape != shape and not (key[0] == "s" and values.ndim == 0)
-            ):
+            is_one_noise = key.startswith("sigma") and values.ndim == 0
+            if len(shape) != 1 or (values.shape != shape and not is_one_noise):
                 raise UserError(
                     f"x has shape {shape} and {key} {values.shape}: they need one length."
                 )
         table = np.array(np.broadcast_arrays(*arrays.values()))
-        used = np.isfinite(table).all(axis=0)
-        table = table[:, used]
-        if (table[2:] < 0).any():
+        if (table[2:, np.isfinite(table).all(axis=0)] < 0).any():
             raise UserError("the noise is negative in places. sigma_x and sigma_y are rms values.")
-        if (table[2:] == 0).all(axis=0).any():
+        return cls.of_axes(table[:2], table[2:] ** 2, (0, 1))
+
+    @classmethod
+    def of_axes(
+        cls, values: Array, variance: Array, pair: tuple[int, int] | None, **details: Any
+    ) -> "Points":
+        """Keep the usable pixels of arrays over (axis, pixel). `details` are the other fields.
+
+        A pair needs every axis in a pixel. With many bands, two are enough.
+        """
+        present = np.isfinite(values + variance)
+        used = present.sum(axis=0) >= (len(values) if pair else 2)
+        values, variance = np.where(present, values, np.nan)[:, used], variance[:, used]
+        if not pair and (present & present[0]).sum(axis=1).min() < _MIN_SHARED:
+            raise UserError(
+                f"a band shares fewer than {_MIN_SHARED} pixels with the reference. Check model.bands."
+            )
+        if used.sum() < 2:
+            raise UserError(f"{used.sum()} usable points are too few for a line.")
+        if (variance == 0).all(axis=0).any():
             raise UserError(
                 "some points have no noise in either x or y. One of the two needs some."
             )
-        for key, values in zip("xy", table, strict=False):
-            if len(values) > 1 and values.min() == values.max():
-                raise UserError(f"{key} is constant, so there is no slope to fit.")
-        return cls(table[0].copy(), table[1].copy(), table[2] ** 2, table[3] ** 2, used)
+        names = dict(zip(pair or (), "xy", strict=False))
+        for axis in np.flatnonzero(np.nanmin(values, axis=1) == np.nanmax(values, axis=1)):
+            raise UserError(
+                f"{names.get(int(axis), 'a band')} is constant, so there is no slope to fit."
+            )
+        if np.ndim(shared := details.get("shared_variance", 0.0)):
+            details["shared_variance"] = np.nan_to_num(shared[used])
+        return cls(values, variance, used, pair, **details)
 
     def __len__(self) -> int:
-        return len(self.x)
-
-    def thinned(self, count: int) -> "Points":
-        """At most `count` of them, chosen with no regard to any pattern in their order."""
-        if len(self) <= count:
-            return self
-        chosen = np.sort(np.random.default_rng(0).choice(len(self), count, replace=False))
-        arrays = (self.x, self.y, self.variance_x, self.variance_y)
-        x, y, variance_x, variance_y = (values[chosen] for values in arrays)
-        return Points(x, y, variance_x, variance_y, np.ones(count, bool), self.weight)
-
-    def stretch(self, slope: float | Array) -> Array:
-        """t² / r²: the squared distance along the noise's direction, over that along y."""
-        across = slope**2 * self.variance_x
-        return (across * self.variance_x + self.variance_y**2) / (across + self.variance_y) ** 2
-
-    def with_noise_along(self, axis: str, slope: float) -> "Points":
-        """The noise about a line of this slope, moved into "x" or "y". The scatter follows it."""
-        whole = self.variance_y + slope**2 * self.variance_x
-        none = np.zeros(len(self))
-        in_x, in_y = (whole / slope**2, none) if axis == "x" else (none, whole)
-        return Points(self.x, self.y, in_x, in_y, self.used, self.weight)
-
-    def rough_line(self, *, offset: bool) -> tuple[float, float, float]:
-        """Slope, offset and the scatter in y, which outliers hardly move."""
-        sample = self.thinned(_SAMPLE)
-        columns = np.column_stack([sample.x, np.full(len(sample), float(offset))])
-        weights = np.ones(len(sample))
-        floor = float(np.sqrt(np.median(sample.variance_y))) / 10 + 1e-12 * float(sample.y.std())
-        for _ in range(8):
-            normal = columns.T * weights
-            slope, level = np.linalg.lstsq(normal @ columns, normal @ sample.y)[0]
-            residual = sample.y - slope * sample.x - level
-            scatter = _MAD_TO_SIGMA * float(np.median(np.abs(residual))) + floor
-            weights = 1 / (1 + (residual / (2.4 * scatter)) ** 2)
-        return float(slope), float(level), scatter
+        return self.values.shape[1]
 
     @cached_property
-    def total_variance(self) -> float:
-        return float(self.x.var() + self.y.var())
+    def brightness(self) -> tuple[Array, Array]:
+        """The mean and the variance of the reference's true value at each point."""
+        return true_brightness(self.values[0], self.variance[0])
+
+    def thinned(self, count: int) -> "Points":
+        """Return at most `count` of the points."""
+        chosen = spread_sample(len(self), count)
+        return replace(
+            self,
+            values=self.values[:, chosen],
+            variance=self.variance[:, chosen],
+            used=np.ones(len(chosen), bool),
+            is_map=False,
+            shared_variance=np.broadcast_to(self.shared_variance, len(self))[chosen],
+        )

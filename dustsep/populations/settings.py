@@ -1,7 +1,7 @@
 """A mixture of lines and its priors."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -10,10 +10,11 @@ from dustsep.sky.settings import Cut
 
 Populations = Annotated[int, Field(ge=1, le=5)]
 Scatter = Literal["constant", "proportional", "none"]
+Likelihood = Literal["conditional", "paper"]
 
 
 class Priors(Settings):
-    """Offsets are in y's unit. The variance's limit is a multiple of var x + var y."""
+    """The paper's priors. Offsets are in y's unit, and the variance's limit in var x + var y."""
 
     slope_angle: tuple[float, float] = (0.0, math.pi / 2)  # flat in arctan(slope)
     offset_mean: float = 0.0
@@ -35,16 +36,38 @@ class Priors(Settings):
 
 
 class Lines(Settings):
-    """One model of the points."""
+    """One model of the points. The defaults of `scatter` and `fraction_trend` follow the likelihood."""
 
     populations: Populations = 2
-    scatter: Scatter = "constant"
+    likelihood: Likelihood = "conditional"
+    scatter: Scatter = "proportional"
     offset: bool = True
     fit_fractions: bool = True
-    fraction_trend: bool = False
+    fraction_trend: bool = True
     outliers: bool = False
     noise_projection: Literal["exact", "paper"] = "exact"  # `paper` is its Eq. 4
     priors: Priors = Priors()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_likelihood(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        if values.get("likelihood") == "paper":
+            return {"scatter": "constant", "fraction_trend": False} | values
+        return {"fraction_trend": False} | values if values.get("spatial") else values
+
+    @model_validator(mode="after")
+    def _suits_the_likelihood(self) -> Self:
+        if self.likelihood != "paper" and (self.priors, self.noise_projection) != (
+            Priors(),
+            "exact",
+        ):
+            raise ValueError(
+                "`priors` and `noise_projection` belong to likelihood=paper. The default likelihood "
+                "scales its priors to the points, so leave them out, or set likelihood=paper"
+            )
+        return self
 
     @property
     def has_trend(self) -> bool:
@@ -53,20 +76,23 @@ class Lines(Settings):
 
     @property
     def label(self) -> str:
-        scatter = {"constant": "", "proportional": "_proportional", "none": "_noscatter"}
-        is_equal = self.populations > 1 and not self.fit_fractions
-        extras = "_nooffset" * (not self.offset) + "_equal" * is_equal + "_outliers" * self.outliers
-        return f"k{self.populations}{scatter[self.scatter]}{extras}{'_trend' * self.has_trend}"
+        """The number of populations, and each way in which this is not its likelihood's usual model."""
+        usual = Lines(likelihood=self.likelihood)
+        is_mixed = self.populations > 1 and self.fit_fractions
+        departures = {
+            "noscatter" if self.scatter == "none" else self.scatter: self.scatter != usual.scatter,
+            "nooffset": not self.offset,
+            "equal": self.populations > 1 and not self.fit_fractions,
+            "outliers": self.outliers,
+            "trend" if self.has_trend else "notrend": is_mixed
+            and self.has_trend != usual.has_trend,
+        }
+        return "_".join([f"k{self.populations}", *filter(departures.get, departures)])
 
-    @property
-    def rival(self) -> "Lines":
-        """One population whose slope varies, which must be beaten before several are claimed."""
-        return self.model_copy(update={"populations": 1, "scatter": "proportional"})
-
-    @property
-    def with_trend(self) -> "Lines":
-        """It shows whether constant fractions have biased the lines."""
-        return self.model_copy(update={"fraction_trend": True})
+    def with_populations(self, count: int) -> "Lines":
+        """The same model with another number of populations."""
+        own = {name: getattr(self, name) for name in Lines.model_fields}
+        return Lines.model_validate(own | {"populations": count})
 
 
 class Variation(Settings):
@@ -81,6 +107,8 @@ class Variation(Settings):
 
 
 class SpectrumRanges(Settings):
+    """The limits within which a population's modified blackbody is sought."""
+
     T_range: tuple[Positive, Positive] = (10.0, 40.0)
     beta_range: tuple[float, float] = (0.5, 3.0)
 
@@ -98,14 +126,42 @@ class Spectra(SpectrumRanges):
     min_significance: Positive = 3.0
 
 
-class Mixture(Lines):
+class SkyMixture(Lines):
+    """What a mixture on the sky has, be it of pairs or of all bands."""
+
+    fit_rival: bool = True
+    spatial: bool = False
+    smoothing_arcmin: Positive = 60.0
+
+    @model_validator(mode="after")
+    def _suits_the_spatial_prior(self) -> Self:
+        if self.spatial and (self.outliers or self.fraction_trend or self.populations == 1):
+            raise ValueError(
+                "`spatial` needs two or more populations, with no `outliers` or `fraction_trend`"
+            )
+        return self
+
+    @property
+    def main(self) -> Lines:
+        """The model that is asked for."""
+        return self.with_populations(self.populations)
+
+
+class Multiband(SkyMixture):
+    """The analysis of all bands at once."""
+
+    likelihood: Literal["conditional"] = "conditional"
+    bands: tuple[Name, ...] | None = None
+    reference: Name | None = None
+    spectra: SpectrumRanges = SpectrumRanges()
+
+
+class Mixture(SkyMixture):
     """The analysis of pairs of maps."""
 
     pairs: Annotated[tuple[tuple[Name, Name], ...], Field(min_length=1)]
     compare: tuple[Variation, ...] = ()
-    fit_rival: bool = True
-    spatial: bool = False
-    smoothing_arcmin: Positive = 60.0
+    use_reference: bool = True
     high_pass: Cut | None = None  # the pixels on which Eq. 9's filter is applied
     spectra: Spectra | None = Spectra()
 
@@ -115,33 +171,13 @@ class Mixture(Lines):
             raise ValueError("each of `pairs` needs two different maps, and may be listed once")
         if self.spectra and self.spectra.pair and self.spectra.pair not in self.pairs:
             raise ValueError("spectra.pair must be one of `pairs`")
-        if self.spatial and (self.outliers or self.fraction_trend or self.populations == 1):
-            raise ValueError(
-                "`spatial` needs two or more populations, with no `outliers` or `fraction_trend`"
-            )
         return self
 
     @property
-    def main(self) -> Lines:
-        return Lines(**{name: getattr(self, name) for name in Lines.model_fields})
-
-    def _asked(self) -> dict[str, Lines]:
-        main = self.main
-        others = [
-            main.model_copy(update=each.model_dump(exclude_none=True)) for each in self.compare
-        ]
-        return {model.label: model for model in (main, *others)}
-
-    def models(self) -> dict[str, Lines]:
-        """The main model, those to compare with it, and the rivals, by their labels."""
-        rivals = (self.main.rival, self.main.with_trend) if self.fit_rival else ()
-        return self._asked() | {model.label: model for model in rivals}
-
-    @property
-    def trend_rival(self) -> str | None:
-        """Its label, if the model with a trend is there only as a rival."""
-        label = self.main.with_trend.label
-        return None if label in self._asked() else label
+    def compared(self) -> list[Lines]:
+        """The models to fit beside the main one."""
+        changes = (each.model_dump(exclude_none=True) for each in self.compare)
+        return [self.main.model_copy(update=each) for each in changes]
 
     @property
     def featured_pair(self) -> tuple[str, str]:

@@ -10,12 +10,8 @@ import numpy as np
 
 from dustsep.cluster.team import stop_if_abandoned
 from dustsep.kernels.jit import inline, kernel
-from dustsep.kernels.lanes import WIDTH
-from dustsep.populations.coordinates import chain_rule
-from dustsep.populations.fit import MixtureFit
-from dustsep.populations.likelihood import COLUMNS, COUNTS, FRACTION, log_likelihood
-from dustsep.populations.posterior import LinePosterior
-from dustsep.sampling.diagnostics import diagnose
+from dustsep.populations.fit import MixtureFit, diagnose_draws, with_gain_errors
+from dustsep.populations.posterior import Posterior
 from dustsep.sampling.hmc import Hmc, Walker
 from dustsep.sampling.maxima import climb
 from dustsep.settings import Array
@@ -83,8 +79,10 @@ def _draw_potts(features: Array, tally: Array, peak: Array, normals: Array) -> A
 
 
 class SpatialChain:
+    """One Gibbs chain over the labels, the Potts prior's parameters and the lines."""
+
     def __init__(
-        self, posterior: LinePosterior, around: Array, start: Array, random: np.random.Generator
+        self, posterior: Posterior, around: Array, start: Array, random: np.random.Generator
     ) -> None:
         self.posterior, self.around, self.random, self.z = posterior, around, random, start
         count, points = posterior.model.populations, len(around)
@@ -99,25 +97,13 @@ class SpatialChain:
         self._peak, self.potts = np.zeros((2, count))
         self.labels = np.append(np.zeros(points, np.uint8), np.uint8(count))
         self.shares = np.zeros((count, points))
-        self._samples = [
-            posterior.sample._replace(values=posterior.sample.values.copy()) for _ in range(count)
-        ]
-
-    def _given_labels(self, z: Array) -> tuple[float, Array]:
-        coordinates = self.posterior.coordinates
-        table, out = coordinates.tables(z), np.empty((2, COLUMNS))
-        sums = np.zeros_like(table)
-        for line, sample in enumerate(self._samples):
-            log_likelihood(sample, table[[line, -1]], 0, len(sample.values), out)
-            sums[line] = out[0]
-            sums[-1] += out[1]
-        return chain_rule(z, coordinates.layout, table, sums, 1.0)
+        self._given_labels, self._set_labels = posterior.given_labels()
 
     def relabel(self) -> None:
+        """Draw the labels and the coupling a few times, with the lines held."""
         posterior, points = self.posterior, len(self.around)
         likelihood = (
-            posterior.shares(self.z[None])[0]
-            / posterior.coordinates.tables(self.z)[:-1, FRACTION, None]
+            posterior.shares(self.z[None])[0] / posterior.values(self.z)["fraction"][:, None]
         )
         likelihood = np.ascontiguousarray(likelihood**posterior.points.weight)
         for _ in range(_SWEEPS):
@@ -127,11 +113,7 @@ class SpatialChain:
             self.potts = _draw_potts(
                 self._features, tally, self._peak, self.random.standard_normal(len(self.potts))
             )
-        padded = np.pad(
-            self.labels[:-1], (0, -points % WIDTH), constant_values=len(self.potts)
-        ).reshape(-1, WIDTH)
-        for line, sample in enumerate(self._samples):
-            sample.values[:, COUNTS] = padded == line
+        self._set_labels(self.labels[:-1])
 
     @np.errstate(over="ignore", invalid="ignore")
     def run(self, settings: Hmc, widths: Array) -> tuple[Array, Array, int]:
@@ -159,7 +141,7 @@ class SpatialChain:
 
 
 def with_spatial_prior(
-    fit: MixtureFit, posterior: LinePosterior, settings: Hmc, random: np.random.Generator
+    fit: MixtureFit, posterior: Posterior, settings: Hmc, random: np.random.Generator
 ) -> MixtureFit:
     """The draws and probabilities under the Potts prior. The evidence and maxima stay as they were."""
     around = sphere.neighbour_places(posterior.points.used)
@@ -171,16 +153,13 @@ def with_spatial_prior(
         lambda chain: chain.run(settings, fit.shape.root), chains
     )
     positions, couplings, divergences = map(np.array, zip(*runs, strict=True))
-    draws = posterior.coordinates.values(positions) | {"coupling": couplings}
+    draws = posterior.values(positions) | {"coupling": couplings}
     fitted = [*fit.fitted, "coupling"]
-    quantities = np.concatenate(
-        [draws[name].reshape(*couplings.shape, -1) for name in fitted], axis=2
-    )
-    diagnostics = diagnose(quantities, int(divergences.sum()))
+    diagnostics = diagnose_draws(draws, fitted, int(divergences.sum()))
     shares = np.sum([chain.shares for chain in chains], axis=0)
     return replace(
         fit,
-        draws=draws,
+        draws=with_gain_errors(draws, posterior.points, random),
         fitted=fitted,
         diagnostics=diagnostics,
         converged=diagnostics.converged,

@@ -9,6 +9,7 @@ from dustsep.report.mixture_findings import add_mixture_findings
 from dustsep.report.multiband_findings import add_multiband_findings
 from dustsep.report.native_findings import add_native_findings
 from dustsep.report.text import Findings
+from dustsep.report.verdict_findings import add_verdict_findings
 
 
 def findings_of(tree: DataTree) -> Findings:
@@ -21,6 +22,7 @@ def findings_of(tree: DataTree) -> Findings:
         )
     add_component_findings(tree, findings)
     add_native_findings(tree, findings)
+    add_verdict_findings(tree, findings)
     add_mixture_findings(tree, findings)
     add_multiband_findings(tree, findings)
     findings.statements += tree.attrs["notes"]

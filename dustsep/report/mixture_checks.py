@@ -1,11 +1,7 @@
-"""A result's mixture fits: which there are, their faults, and which to quote."""
-
-from itertools import combinations
+"""A result's mixture fits: which there are, and their faults."""
 
 import numpy as np
 from xarray import Dataset, DataTree
-
-from dustsep.report.claims import stored_evidence, verdict
 
 _OUTLIER_VARIANCE, _OUTLIER_FRACTION = 25.0, 0.1
 
@@ -19,7 +15,7 @@ def _finished(tree: DataTree, path: str) -> dict[str, DataTree]:
 
 
 def pairs_in(tree: DataTree) -> dict[str, DataTree]:
-    """The main model's node for each pair, in the order of the config."""
+    """The quoted model's node for each pair, in the order of the config."""
     nodes = _finished(tree, "mixture")
     names = ["_x_".join(pair) for pair in tree.attrs["config"]["model"].get("pairs", ())]
     return {name: nodes[name] for name in names if name in nodes}
@@ -31,47 +27,21 @@ def models_of(tree: DataTree, pair: str) -> dict[str, DataTree]:
     return {name: nodes[name] for name in sorted(nodes, key=lambda name: name.partition("_")[::-1])}
 
 
-def _slopes_differ(draws: Dataset) -> bool:
-    slopes = draws["slope"].values.reshape(-1, draws.sizes["population"]).T
-    return any(abs((a - b).mean()) > 3 * (a - b).std() for a, b in combinations(slopes, 2))
+def is_paper_fit(node: DataTree) -> bool:
+    """Whether a pair's node has the paper's likelihood, which was the only one before 0.4.0."""
+    return bool(node.attrs.get("likelihood", "paper") == "paper")
 
 
 def _outlier_like(own: Dataset) -> np.ndarray:
     """The populations that are small, and far broader than the main one."""
     variance, fraction = own["ml_variance"].values, own["ml_fraction"].values
-    is_broad = variance > _OUTLIER_VARIANCE * variance[fraction.argmax()]
+    is_broad = variance > _OUTLIER_VARIANCE * abs(variance[fraction.argmax()])
     return np.flatnonzero(is_broad & (fraction < _OUTLIER_FRACTION) & ~own["empty"].values)
 
 
-def claim(node: DataTree, models: dict[str, DataTree]) -> tuple[bool, str]:
-    """Whether the pair shows several populations, and why or why not."""
-    singles = {
-        name: stored_evidence(each)
-        for name, each in models.items()
-        if each.sizes["population"] == 1
-    }
-    doubts = {
-        "a population is empty": node["empty"].any(),
-        "the fit has not converged": not node["converged"],
-        "a prior bound is reached": node.attrs["at_bounds"],
-        "a population may be outliers": len(_outlier_like(node.to_dataset())),
-        "there is one slope, with scatter that is not Gaussian": not _slopes_differ(
-            node["posterior"].to_dataset()
-        ),
-    }
-    return verdict(node.sizes["population"], stored_evidence(node), singles, doubts)
-
-
-def preferred(node: DataTree, models: dict[str, DataTree]) -> DataTree:
-    """The fit to quote: that with fractions that follow x, if it is sound and wins."""
-    trend = models.get(f"{node.attrs['label']}_trend")
-    if trend is None or "coupling" in node or not trend["converged"] or trend["empty"].any():
-        return node
-    return trend if trend["ln_evidence"] > node["ln_evidence"] else node
-
-
 def faults_of(node: DataTree) -> list[str]:
-    own, faults = node.to_dataset(), list(node.attrs["at_bounds"])
+    """Describe whatever makes a fit less than sound."""
+    own, faults = node.to_dataset(), list(node.attrs.get("at_bounds", ()))
     if not own["converged"] and "r_hat" not in own:
         faults.append("nested sampling disagrees with importance sampling, so it has not converged")
     elif not own["converged"]:
@@ -79,14 +49,18 @@ def faults_of(node: DataTree) -> list[str]:
             f"not converged (R̂ = {float(own['r_hat']):.3f}, {float(own['effective_draws']):.0f} "
             f"effective draws, {int(own['divergences'])} divergences); raise the sampler's draws"
         )
-    faults += [f"population {index} is empty" for index in np.flatnonzero(own["empty"].values)]
+    faults += [f"population {index} is empty" for index in np.flatnonzero(own.get("empty", []))]
+    if "band" in own.dims:
+        return faults + ["another maximum lies within 10 of the best in ln Z"] * bool(
+            own["rival_maxima"]
+        )
     if own["rival_maxima"]:
         slopes = ", ".join(f"{slope:.4g}" for slope in own["maximum_slope"].values[1])
         faults.append(
             f"a rival maximum, with slopes {slopes}, "
             f"lies {-float(own['maximum_log_mass'][1]):.1f} lower in ln Z"
         )
-    if np.isfinite(own["flat_excess"]):
+    if np.isfinite(own.get("flat_excess", np.nan)):
         faults.append(
             f"with one line flat, ln L is {float(own['flat_excess']):,.0f} higher; that maximum is left "
             "out of the draws and the evidence, as its scatter is measured in another direction"

@@ -9,7 +9,7 @@ from xarray import Dataset, DataTree
 
 from dustsep.report.chain_figures import corner_figure, trace_figure
 from dustsep.report.drawing import COLOURS, Picture, log_axis, picture
-from dustsep.report.mixture_checks import models_of, pairs_in, preferred
+from dustsep.report.mixture_checks import is_paper_fit, models_of, pairs_in
 from dustsep.report.mixture_findings import HOT_SHARE_CAUTION
 from dustsep.report.sky_figures import displayed, map_figure
 from dustsep.report.text import pair_label, with_unit
@@ -54,6 +54,13 @@ def _scatter(title: str, data: Dataset, node: DataTree) -> Figure:
     top.set(title=title, ylabel=with_unit(data.attrs["y"], data["y"].units), xticklabels=[])
     bottom.set(xlabel=with_unit(data.attrs["x"], data["x"].units), ylabel="less the main line")
     return figure
+
+
+def label_caption(node: DataTree) -> str:
+    """Say how to read a map of the labels, and whether they are a claim."""
+    caption = "The line that each pixel belongs to, where 3σ means a probability of 0.9."
+    is_claim = node.to_dataset().get("populations_found", 0) > 1
+    return caption if is_claim else f"{caption} These lines are not claimed as populations."
 
 
 def population_map(title: str, significance: Any) -> Figure:
@@ -151,7 +158,7 @@ def _featured(tree: DataTree, name: str, node: DataTree) -> list[Picture]:
         ):
             figure = population_map(f"{label}, {title}", own[f"significance_{key}"])
             pictures.append(picture(f"{key}_{name}", f"Significance {title}.", figure))
-    for variant, other in models_of(tree, name).items():
+    for variant, other in models_of(tree, name).items() if is_paper_fit(node) else ():
         if variant != node.attrs["label"] and other.sizes["population"] > 1:
             figure = population_map(f"{label}, {variant}", other["significance"])
             pictures.append(
@@ -178,6 +185,7 @@ def _featured(tree: DataTree, name: str, node: DataTree) -> list[Picture]:
 
 
 def mixture_sections(tree: DataTree) -> dict[str, list[Picture]]:
+    """Draw the quoted model of each pair, and more of the featured one."""
     pairs, lines, maps = pairs_in(tree), [], []
     for name, node in pairs.items():
         own, label = node.to_dataset(), pair_label(name)
@@ -188,11 +196,11 @@ def mixture_sections(tree: DataTree) -> dict[str, list[Picture]]:
             picture(
                 f"lines_{name}",
                 caption,
-                _scatter(label, own, preferred(node, models_of(tree, name))),
+                _scatter(label, own, node),
             )
         )
         if node.sizes["population"] > 1:
-            caption = "Significance by Eq. 6: 3σ means a probability of 0.9."
+            caption = label_caption(node)
             maps.append(
                 picture(f"populations_{name}", caption, population_map(label, own["significance"]))
             )

@@ -1,11 +1,11 @@
-"""The findings of a mixture fit: the mixture paper's Tables 2 and 3, and what they allow one to claim."""
+"""The findings of the pairs' mixtures: the lines, the mixture paper's Table 3, and the spectra."""
 
 from itertools import combinations
 
 import numpy as np
 from xarray import Dataset, DataTree
 
-from dustsep.report.mixture_checks import claim, faults_of, models_of, pairs_in, preferred
+from dustsep.report.mixture_checks import faults_of, is_paper_fit, models_of, pairs_in
 from dustsep.report.text import Findings, TextTable, pair_label, with_error
 
 _COHERENT_COUPLING = 0.05
@@ -16,6 +16,7 @@ HOT_SHARE_CAUTION = (
 
 
 def summary(draws: np.ndarray) -> str:
+    """Format a parameter's mean and rms, or its value if it was held."""
     return (
         with_error(float(draws.mean()), float(draws.std()))
         if np.ptp(draws)
@@ -30,17 +31,19 @@ def _parameter_rows(name: str, node: DataTree) -> list[list[str]]:
     for population in own["population"].values:
         one = draws.sel(population=population)
         slope = one["slope"].values
-        ends = [float(own[f"slope_along_{axis}"][population]) for axis in "xy"]
-        is_wide = max(abs(end - slope.mean()) for end in ends) > slope.std()
+        ends = [
+            float(own[key][population]) for key in ("slope_along_x", "slope_along_y") if key in own
+        ]
+        is_wide = any(abs(end - slope.mean()) > slope.std() for end in ends)
         rows.append(
             [
                 pair_label(name) * (population == 0).item(),
                 node.attrs["label"] * (population == 0).item(),
                 str(population),
                 summary(slope),
-                f"{min(ends):.4g} to {max(ends):.4g}" * bool(is_wide),
+                f"{min(ends):.4g} to {max(ends):.4g}" if is_wide else "",
                 summary(one["offset"].values),
-                summary(np.sqrt(one["variance"].values)),
+                summary(np.sqrt(one["variance"].values.clip(min=0))),
                 summary(one["fraction"].values),
             ]
         )
@@ -73,8 +76,16 @@ def _evidence_tables(tree: DataTree, pairs: list[str]) -> tuple[TextTable, TextT
             )
     unsure = " (?: not converged)" * any("?" in cell for row in brief for cell in row)
     return (
-        TextTable(f"Evidence, as ln Z less the pair's highest{unsure}", ["pair", *names], brief),
-        TextTable("Evidence", ["pair", "model", "ln Z", "log₁₀ Z", "notes"], full),
+        TextTable(
+            f"The paper's evidence, as ln Z less the pair's highest{unsure}",
+            ["pair", *names],
+            brief,
+        ),
+        TextTable(
+            "Evidence of the models that were sampled",
+            ["pair", "model", "ln Z", "log₁₀ Z", "notes"],
+            full,
+        ),
     )
 
 
@@ -103,13 +114,6 @@ def _add_sky_tests(name: str, own: Dataset, findings: Findings, rows: list[list[
         rows.append([pair_label(name), tracer, *(f"{value:.2f}" for value in values)])
 
 
-def _coherence_text(own: Dataset) -> str:
-    if "coherence" not in own or np.isnan(own["coherence"]):
-        return ""
-    shuffled = with_error(float(own["coherence_shuffled"]), float(own["coherence_shuffled_rms"]))
-    return f"{float(own['coherence']):.3f} (shuffled: {shuffled})"
-
-
 def _add_spectra(name: str, spectra: Dataset, findings: Findings) -> None:
     columns = (
         spectra[key].values for key in ("population", "confident_pixels", "best_T", "best_beta")
@@ -127,9 +131,13 @@ def _add_spectra(name: str, spectra: Dataset, findings: Findings) -> None:
         TextTable(f"Spectra, with the labels of {pair_label(name)}", headings, rows)
     )
     for i, j in combinations(range(len(rows)), 2):
-        if np.isfinite(separation := float(spectra["separation"][i, j])):
+        if "separation_one_population" in spectra and np.isfinite(spectra["separation"][i, j]):
+            own, by_chance = (
+                float(spectra[key][i, j]) for key in ("separation", "separation_one_population")
+            )
             findings.statements.append(
-                f"In (T, β), populations {i} and {j} touch at {separation:.1f}σ of their own spread."
+                f"In (T, β), populations {i} and {j} touch at {own:.1f}σ of their own spread. A sky "
+                f"with one population, cut in the same way, gives {by_chance:.1f}σ."
             )
     for key in ("T", "beta"):
         if np.isin(spectra[f"best_{key}"], spectra[key][[0, -1]]).any():
@@ -139,24 +147,15 @@ def _add_spectra(name: str, spectra: Dataset, findings: Findings) -> None:
 
 
 def add_mixture_findings(tree: DataTree, findings: Findings) -> None:
+    """Add the lines, the evidence and the spectra of each pair's quoted model."""
     pairs = pairs_in(tree)
     if not pairs:
         return
-    verdicts, parameters, correlations = [], [], list[list[str]]()
-    replaced: list[list[str]] = []
+    parameters, correlations = [], list[list[str]]()
     for name, node in pairs.items():
-        own, models = node.to_dataset(), models_of(tree, name)
-        verdicts.append([pair_label(name), claim(node, models)[1], _coherence_text(own)])
-        quoted, faults = preferred(node, models), faults_of(node)
-        parameters += _parameter_rows(name, quoted)
-        if quoted is not node:
-            replaced += _parameter_rows(name, node)
-            findings.cautions += [
-                f"{pair_label(name)}, with a trend: {fault}."
-                for fault in faults_of(quoted)
-                if fault not in faults
-            ]
-        findings.cautions += [f"{pair_label(name)}: {fault}." for fault in faults]
+        own = node.to_dataset()
+        parameters += _parameter_rows(name, node)
+        findings.cautions += [f"{pair_label(name)}: {fault}." for fault in faults_of(node)]
         _add_sky_tests(name, own, findings, correlations)
     if (share := float(own["independent_points"] / own["points"])) < 0.99:
         findings.statements.append(
@@ -164,16 +163,12 @@ def add_mixture_findings(tree: DataTree, findings: Findings) -> None:
         )
     brief, full = _evidence_tables(tree, list(pairs))
     headings = ["pair", "model", "pop.", "slope", "scatter in x or y", "offset", "√V", "fraction"]
-    findings.tables += [
-        TextTable("Populations", ["pair", "finding", "coherence of neighbours"], verdicts),
-        TextTable("Lines", headings, parameters),
-        brief,
-    ]
-    if replaced:
-        findings.details.append(TextTable("Lines with constant fractions", headings, replaced))
-        findings.statements.append(
-            "In a _trend model the fractions follow x. Where it has the higher evidence, constant "
-            "fractions bias the slopes, so the lines shown are its own, from /mixture_models."
+    findings.tables.append(TextTable("Lines", headings, parameters).without_empty_columns())
+    if is_paper_fit(node):
+        findings.tables.append(brief)
+        findings.cautions.append(
+            "These lines and their evidence have the paper's likelihood, which can bias slopes and "
+            "favour populations that are not there. No verdict rests on them."
         )
     findings.details.append(full)
     if correlations:

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from xarray import Dataset, DataTree
 
 from dustsep.report.drawing import COLOURS, Picture, picture
-from dustsep.report.mixture_figures import population_map
+from dustsep.report.mixture_figures import label_caption, population_map
 
 _POINTS, _COLUMNS = 4000, 3
 
@@ -59,9 +59,10 @@ def _spectra(draws: Dataset) -> Figure:
 
 
 def multiband_pictures(tree: DataTree) -> list[Picture]:
+    """Draw the lines in each band, any spectra, and the map of the labels."""
     if "multiband" not in tree.children:
         return []
-    own = tree["multiband"].to_dataset()
+    own = tree.children["multiband"].to_dataset()
     draws = tree["multiband/posterior"].to_dataset()
     pictures = [
         picture(
@@ -69,11 +70,13 @@ def multiband_pictures(tree: DataTree) -> list[Picture]:
             "Each band, with pixels coloured by their probabilities.",
             _lines(own, draws),
         ),
-        picture("multiband_spectra", "Draws of each population's mean spectrum.", _spectra(draws)),
     ]
+    if "T" in draws:
+        caption = "Draws of each population's mean spectrum."
+        pictures.append(picture("multiband_spectra", caption, _spectra(draws)))
     if own.sizes["population"] > 1:
         figure = population_map("All bands", own["significance"])
         pictures.append(
-            picture("multiband_populations", "Significance: 3σ means a probability of 0.9.", figure)
+            picture("multiband_populations", label_caption(tree.children["multiband"]), figure)
         )
     return pictures

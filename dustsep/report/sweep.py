@@ -8,9 +8,8 @@ import matplotlib
 from matplotlib.figure import Figure
 from xarray import DataTree
 
-from dustsep.report.claims import stored_evidence
 from dustsep.report.drawing import COLOURS, STYLE, Picture, picture
-from dustsep.report.mixture_checks import models_of, pairs_in, preferred
+from dustsep.report.mixture_checks import pairs_in
 from dustsep.report.page import write_page
 from dustsep.report.text import Findings, TextTable, unit_label, with_error
 from dustsep.results.export import write_csv
@@ -43,18 +42,18 @@ def _measures(tree: DataTree) -> dict[str, Measure]:
                 float(best[name]), float(best.get("parameter_error", best["parameter_rms"])[index])
             )
             found[f"{name} [{unit}]" if unit else name] = measure
-    for pair, node in pairs_in(tree).items():
-        found[f"{pair} ln Z"] = Measure(*stored_evidence(node))
-        quoted = preferred(node, models_of(tree, pair))
-        for index, draws in enumerate(quoted["posterior"].to_dataset()["slope"].values.T):
-            found[f"{pair} slope {index}"] = Measure(float(draws.mean()), float(draws.std()))
-    if "multiband" in tree.children:
-        own = tree["multiband"].to_dataset()
-        posterior = tree["multiband/posterior"].to_dataset()
-        found["ln Z"] = Measure(*stored_evidence(own))
-        for name in ("T", "beta"):
+    mixtures = {f"{pair} ": (node, ["slope"]) for pair, node in pairs_in(tree).items()}
+    mixtures |= (
+        {"": (tree.children["multiband"], ["T", "beta"])} if "multiband" in tree.children else {}
+    )
+    for prefix, (node, names) in mixtures.items():
+        own, posterior = node.to_dataset(), node["posterior"].to_dataset()
+        if "populations_found" in own:
+            found[f"{prefix}populations found"] = Measure(float(own["populations_found"]))
+        found[f"{prefix}ln Z"] = Measure(float(own["ln_evidence"]), float(own["ln_evidence_error"]))
+        for name in filter(posterior.__contains__, names):
             for index, draws in enumerate(posterior[name].values.T):
-                found[f"{name} {index}"] = Measure(float(draws.mean()), float(draws.std()))
+                found[f"{prefix}{name} {index}"] = Measure(float(draws.mean()), float(draws.std()))
     return found
 
 

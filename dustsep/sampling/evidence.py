@@ -13,7 +13,6 @@ from dustsep.settings import Array
 # (share, degrees of freedom, scale).
 _TAILS = ((0.85, 30.0, 1.0), (0.15, 3.0, 1.3))
 _BATCH = 500
-_MAX_DRAWS = 24_000
 
 
 class Evidence(NamedTuple):
@@ -89,8 +88,9 @@ def importance_evidence(
     *,
     posterior: tuple[Array, Array] | None = None,
     target_error: float = 0.02,
+    max_draws: int = 24_000,
 ) -> Evidence:
-    """Estimate ln Z, drawing until its error is below `target_error` or the budget is spent.
+    """Estimate ln Z, drawing until its error is below `target_error` or `max_draws` are spent.
 
     `log_densities` gives the unnormalised log posterior at points of shape (point, coordinate), and
     Z is the mean over the draws of the posterior divided by the proposal.
@@ -115,7 +115,7 @@ def importance_evidence(
         if checks is not None:
             variance = max(variance, float(np.exp(np.minimum(checks - log_value, 50)).mean()) - 1)
         error = math.sqrt(math.log1p(variance / len(log_weights)))
-        if error < target_error or len(log_weights) >= _MAX_DRAWS:
+        if error < target_error or len(log_weights) >= max_draws:
             return Evidence(log_value, error)
 
 

@@ -99,7 +99,8 @@ def shape_at(
     return Gaussian(position, root)
 
 
-def _glide(density: Density, shape: Gaussian, steps: int) -> Array:
+def glide(density: Density, shape: Gaussian, steps: int) -> Array:
+    """Return the position after some steps of L-BFGS from `shape`'s centre, in units of its σ."""
     from scipy.optimize import minimize
 
     def loss(white: Array) -> tuple[float, Array]:
@@ -119,13 +120,13 @@ def climb(
     tolerance: float = 1e-3,
     reach: float = 3.0,
     max_steps: int = 100,
-    glide: int = 0,
+    glide_steps: int = 0,
 ) -> Maximum:
     """Climb from `start` until a Newton step promises less than `tolerance` in log density.
 
     `widths` is a first guess at how far each coordinate may move before the density changes shape,
     or else a square root of the covariance. No Newton step moves a coordinate by more than `reach`.
-    Where many coordinates make the curvature costly, up to `glide` steps of L-BFGS follow each of
+    Where many coordinates make the curvature costly, up to `glide_steps` of L-BFGS follow each of
     Newton's.
 
     The climb also ends after `max_steps`, or when no step gains, and returns the point reached.
@@ -148,7 +149,7 @@ def climb(
             break
         if promise < tolerance:
             break
-        if glide:
-            position = _glide(density, Gaussian(position, root), glide)
+        if glide_steps:
+            position = glide(density, Gaussian(position, root), glide_steps)
             value, gradient = density(position)
     return Maximum(value if np.isfinite(value) else -np.inf, Gaussian(position, root))

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from rich.table import Table
@@ -12,15 +13,15 @@ from dustsep.settings import Prior
 from dustsep.sky.prepared import PreparedDataset
 from dustsep.workflows.components.scanning import Scanner
 from dustsep.workflows.components.setup import describe_plan, set_up
-from dustsep.workflows.config import RunConfig
+from dustsep.workflows.config import Components, RunConfig
 from dustsep.workflows.context import Context, duration
 from dustsep.workflows.inputs import resolved
-from dustsep.workflows.populations.mixture import describe_fits, set_up_mixture
-from dustsep.workflows.populations.multiband import MultibandAnalysis
-from dustsep.workflows.populations.pairs import PairAnalysis
+from dustsep.workflows.populations.mixture import describe_mixtures, set_up_mixtures
+from dustsep.workflows.populations.sky import SkyMixtures
 
 _BEST_POINT_COST = 50  # the search, and the best point's draws and maps, in grid points
 _REFINE_POINTS = 2000
+_SEARCH_GRADIENTS = 5000
 _COMPRESSED_SECONDS = 3e-4
 
 
@@ -69,14 +70,18 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _mixture_seconds(analysis: PairAnalysis, fits: int) -> float:
-    job, sampler = analysis.job(analysis.fits[0]), analysis.sampler
-    gradients = (
+def _mixture_seconds(sky: SkyMixtures) -> float:
+    sampler, seconds = sky.sampler, 0.0
+    gradients = _SEARCH_GRADIENTS + (
         sampler.chains * sampler.draws * 3
         if isinstance(sampler, Hmc)
         else sampler.live_points * 2000
     )
-    return fits * gradients * _seconds(lambda: job.posterior(np.zeros(job.coordinates.size)))
+    for analysis in map(sky.analysis, sky.targets):
+        posterior = analysis.posterior(analysis.model)
+        each = _seconds(partial(posterior, np.zeros(posterior.size)))
+        seconds += (1 + len(analysis.compare)) * gradients * each
+    return seconds
 
 
 def _check_components(
@@ -95,8 +100,7 @@ def _check_components(
             -(-sampler.chains // context.world.size) * (sampler.draws + sampler.warmup) * point
         )
     if search.mixture:
-        analysis = search.mixture.analysis(problem.fit({}))
-        seconds += points * _mixture_seconds(analysis, len(analysis.model.pairs))
+        seconds += points * _mixture_seconds(search.mixture.cleaned_by(problem.fit({})))
     region = (
         f"{problem.coverage.region_pixels:,} pixels in the region at nside {problem.group.nside}"
     )
@@ -104,31 +108,15 @@ def _check_components(
 
 
 def _check_mixture(config: RunConfig, context: Context) -> tuple[PreparedDataset, list[str], float]:
-    dataset, analysis = set_up_mixture(config, context)
-    region = f"{analysis.region.sum():,} pixels in the region at nside {dataset.main.nside}"
-    seconds = _mixture_seconds(analysis, len(analysis.fits)) / context.world.size
-    return dataset, [describe_fits(analysis), region], seconds
-
-
-def _check_multiband(
-    config: RunConfig, context: Context
-) -> tuple[PreparedDataset, list[str], float]:
-    analysis = MultibandAnalysis(config, context)
-    posterior = analysis.posterior(analysis.label)
-    gradients = 10 * analysis.sampler.chains * analysis.sampler.draws * len(analysis.labels)
-    seconds = gradients * _seconds(lambda: posterior(posterior.prior_mean)) / context.world.size
-    return (
-        analysis.dataset,
-        [f"{len(analysis.points):,} pixels in {', '.join(analysis.names)}"],
-        seconds,
-    )
+    dataset, sky, notes = set_up_mixtures(config, context)
+    region = f"{sky.region.sum():,} pixels in the region at nside {dataset.main.nside}"
+    lines = [*notes, describe_mixtures(sky), region]
+    return dataset, lines, _mixture_seconds(sky) / context.world.size
 
 
 def check(config: RunConfig, context: Context) -> None:
     """Print the bands, the work and its cost, after every check that a fit would make."""
-    analyse = {"mixture": _check_mixture, "multiband": _check_multiband}.get(
-        config.model.kind, _check_components
-    )
+    analyse = _check_components if isinstance(config.model, Components) else _check_mixture
     dataset, lines, seconds = analyse(config, context)
     context.console.print(_band_table(config, dataset))
     for line in (*resolved(config)[1], *dataset.notes, *lines):

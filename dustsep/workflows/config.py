@@ -10,7 +10,7 @@ from dustsep.inference.grid import Grid
 from dustsep.inference.settings import Cg, ComponentSampler, GibbsPlain, Joint, Moments, Physicality
 from dustsep.model.laws import QUADRUPOLE, Dust
 from dustsep.model.registry import Component, UserLaw
-from dustsep.populations.settings import Mixture, Populations, SpectrumRanges
+from dustsep.populations.settings import Mixture, Multiband
 from dustsep.products.settings import Products
 from dustsep.results.layout import RESERVED_NAMES
 from dustsep.results.run_folder import Recorded
@@ -64,16 +64,11 @@ class MixtureModel(Mixture):
     subtract_cmb: bool = True
 
 
-class MultibandModel(Settings):
+class MultibandModel(Multiband):
     """One mixture over all bands at once."""
 
     kind: Literal["multiband"] = "multiband"
-    bands: tuple[Name, ...] | None = None
-    reference: Name | None = None
-    populations: Populations = 2
-    fit_rival: bool = True
     subtract_cmb: bool = True
-    spectra: SpectrumRanges = SpectrumRanges()
 
 
 class HotColdMixture(Components, Mixture):

@@ -18,7 +18,7 @@ from dustsep.model.instrument import Instrument
 from dustsep.model.laws import Cmb, Dust, KinematicQuadrupole
 from dustsep.model.sky_model import SkyModel
 from dustsep.physics.bands import Band, Bandpass
-from dustsep.populations.pairs import Axes, template_cleaner
+from dustsep.populations.axes import Axes, template_cleaner
 from dustsep.settings import Prior
 from dustsep.sky.layers import MapInfo
 from dustsep.sky.prepared import ResolutionGroup, to_blocks

@@ -1,17 +1,24 @@
 """`dustsep.fit_mixture` on simulated points: recovery, coverage, evidence and refusals."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy import stats
 from scipy.special import logsumexp
 from twin import line_densities, lines
 
-from dustsep import UserError, fit_mixture
-from dustsep.populations.fit import MixtureJob
+import dustsep
+from dustsep.populations.analysis import MixtureAnalysis
+from dustsep.populations.paper.points import Plane
 from dustsep.populations.points import Points
-from dustsep.populations.posterior import LinePosterior
 from dustsep.populations.settings import Lines
+from dustsep.sampling.hmc import Hmc
 from dustsep.sampling.nested import Dynesty
+
+fit_mixture = partial(dustsep.fit_mixture, fit_rival=False)
+paper_fit = partial(fit_mixture, likelihood="paper")
+either_likelihood = pytest.mark.parametrize("likelihood", ["conditional", "paper"])
 
 TWO = {
     "counts": [700, 300],
@@ -31,7 +38,7 @@ def test_the_papers_section_3():
     for seed in range(10):
         arrays = lines(seed, [2000, 200], [0.10, 0.12])[:4]
         for is_fitted, slopes in found.items():
-            fit = fit_mixture(
+            fit = paper_fit(
                 *arrays, scatter="none", offset=False, fit_fractions=is_fitted, draws=200
             )
             slopes.append(mean(fit, "slope"))
@@ -40,11 +47,18 @@ def test_the_papers_section_3():
     assert np.mean(found[False], axis=0) == pytest.approx([0.097, 0.107], abs=0.001)
 
 
-def test_layout_labels_and_missing_points():
+@either_likelihood
+def test_layout_labels_and_missing_points(likelihood):
     x, y, sigma_x, sigma_y, labels = lines(0, **TWO)
     x[:3], sigma_y[3] = np.nan, np.inf
     fit = fit_mixture(
-        x, np.ma.masked_array(y, np.arange(1000) == 4), sigma_x, sigma_y, chains=2, draws=300
+        x,
+        np.ma.masked_array(y, np.arange(1000) == 4),
+        sigma_x,
+        sigma_y,
+        chains=2,
+        draws=300,
+        likelihood=likelihood,
     )
     assert fit["posterior"]["slope"].sizes == {"chain": 2, "draw": 300, "population": 2}
     assert (fit["points"], fit["missing_points"], fit["converged"]) == (995, 5, True)
@@ -59,7 +73,7 @@ def test_layout_labels_and_missing_points():
 
 def test_evidence_of_one_line_matches_quadrature():
     arrays = lines(1, [300], [0.3], offsets=0.1, scatters=0.02, uneven=0.3)[:4]
-    fit, points = fit_mixture(*arrays, populations=1), Points.checked(*arrays)
+    fit, points = paper_fit(*arrays, populations=1), Plane.of(Points.of_arrays(*arrays))
     draws = fit["posterior"]
     draws = np.arctan(draws["slope"].values), draws["offset"].values, draws["variance"].values
     axes = [
@@ -81,8 +95,8 @@ def test_evidence_of_one_line_matches_quadrature():
 def test_evidence_of_two_overlapping_lines_matches_quadrature():
     """The two labellings run into each other here, so neither 1 nor 2! is the right factor."""
     arrays = lines(2, [30, 30], [0.10, 0.108])[:4]
-    fit = fit_mixture(*arrays, scatter="none", offset=False, fit_fractions=False)
-    points = Points.checked(*arrays)
+    fit = paper_fit(*arrays, scatter="none", offset=False, fit_fractions=False)
+    points = Plane.of(Points.of_arrays(*arrays))
     angles = np.linspace(0.07, 0.14, 200)
     each = line_densities(points, np.tan(angles), np.zeros(200), 0.0)
     exact = logsumexp(np.log((each[:, None] + each) / 2).sum(axis=2)) + 2 * np.log(
@@ -99,7 +113,7 @@ def test_evidence_of_two_overlapping_lines_matches_quadrature():
 def test_evidence_prefers_the_true_number(truth):
     arrays, true = lines(3, **truth)[:4], len(truth["counts"])
     fits = {
-        count: fit_mixture(*arrays, populations=count, draws=400)
+        count: paper_fit(*arrays, populations=count, draws=400)
         for count in (1, 2, 3, 4)
         if count <= true + 1
     }
@@ -110,10 +124,12 @@ def test_evidence_prefers_the_true_number(truth):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("truth", "count"), [(TWO, 2), (THREE, 3), (TWO, 3)])
-def test_the_two_methods_agree(truth, count):
+@either_likelihood
+def test_the_two_methods_agree(truth, count, likelihood):
     arrays = lines(4, **truth)[:4]
     hmc, nested = (
-        fit_mixture(*arrays, populations=count, sampler=name) for name in ("hmc", "dynesty")
+        fit_mixture(*arrays, populations=count, sampler=name, likelihood=likelihood)
+        for name in ("hmc", "dynesty")
     )
     error = np.hypot(hmc["ln_evidence_error"], nested["ln_evidence_error"])
     print(count, float(hmc["ln_evidence"]), float(nested["ln_evidence"]), float(error))
@@ -130,15 +146,17 @@ def test_the_two_methods_agree(truth, count):
     [({"counts": [300], "slopes": [0.1], "scatters": 0.005}, True), (THREE, False)],
 )
 def test_dynesty_from_the_prior_is_right_or_says_that_it_is_not(truth, is_found):
-    points, model = Points.checked(*lines(4, **truth)[:4]), Lines(populations=len(truth["counts"]))
-    job = MixtureJob(
-        LinePosterior(points, model), Dynesty(guided=False, live_points=100), 0, "test"
+    points = Points.of_arrays(*lines(4, **truth)[:4])
+    model = Lines(populations=len(truth["counts"]), likelihood="paper")
+    job = MixtureAnalysis(points, model, Dynesty(guided=False, live_points=100), 0, "test").job(
+        model
     )
     assert job.run().converged == is_found
 
 
 @pytest.mark.slow
-def test_intervals_cover_as_often_as_they_claim():
+@either_likelihood
+def test_intervals_cover_as_often_as_they_claim(likelihood):
     truth = {
         "slope": [0.1, 0.16],
         "offset": [0.02, 0.0],
@@ -150,7 +168,9 @@ def test_intervals_cover_as_often_as_they_claim():
         counts = np.random.default_rng(seed).multinomial(2000, truth["fraction"])
         # x is far less noisy than its spread: the paper's likelihood is biased otherwise.
         arrays = lines(seed, **TWO | {"counts": counts}, sigma=(0.002, 0.004), uneven=0.2)[:4]
-        posterior = fit_mixture(*arrays, chains=2, draws=200, seed=seed)["posterior"]
+        posterior = fit_mixture(*arrays, chains=2, draws=200, seed=seed, likelihood=likelihood)[
+            "posterior"
+        ]
         ranks.append(
             [(posterior[name].values < true).mean(axis=(0, 1)) for name, true in truth.items()]
         )
@@ -161,11 +181,13 @@ def test_intervals_cover_as_often_as_they_claim():
     assert (distance < 0.68).mean() == pytest.approx(0.68, abs=0.05)
 
 
-def test_outliers_do_not_capture_a_population():
+@either_likelihood
+def test_outliers_do_not_capture_a_population(likelihood):
     x, y, sigma_x, sigma_y, _ = lines(5, [1500, 500], [0.1, 0.125], scatters=0.003)
     y[::25] += np.random.default_rng(0).exponential(0.5, 80)
     captured, guarded = (
-        fit_mixture(x, y, sigma_x, sigma_y, outliers=on, draws=300) for on in (False, True)
+        fit_mixture(x, y, sigma_x, sigma_y, outliers=on, draws=300, likelihood=likelihood)
+        for on in (False, True)
     )
     assert mean(captured, "variance").max() > 0.01
     assert mean(guarded, "slope") == pytest.approx([0.1, 0.125], abs=0.004)
@@ -174,7 +196,7 @@ def test_outliers_do_not_capture_a_population():
 
 def test_scatter_along_x_and_y_gives_the_two_regressions():
     x, y, sigma_x, sigma_y, _ = lines(6, [3000], [0.5], scatters=0.1)
-    fit, covariance = fit_mixture(x, y, sigma_x, sigma_y, populations=1, draws=100), np.cov(x, y)
+    fit, covariance = paper_fit(x, y, sigma_x, sigma_y, populations=1, draws=100), np.cov(x, y)
     assert fit["slope_along_y"].item() == pytest.approx(
         covariance[0, 1] / covariance[0, 0], rel=2e-3
     )
@@ -185,22 +207,36 @@ def test_scatter_along_x_and_y_gives_the_two_regressions():
 
 def test_a_posterior_against_its_bound_is_named():
     x, y, sigma_x, sigma_y, _ = lines(7, [500], [0.3], offsets=2.05, scatters=0.02)
-    assert fit_mixture(x, y, sigma_x, sigma_y, populations=1).attrs["at_bounds"] == [
+    assert paper_fit(x, y, sigma_x, sigma_y, populations=1).attrs["at_bounds"] == [
         "offset of population 0 is at its upper prior bound"
     ]
-    freed = fit_mixture(x, y, sigma_x, sigma_y, populations=1, priors={"offset_limit": 5})
+    freed = paper_fit(x, y, sigma_x, sigma_y, populations=1, priors={"offset_limit": 5})
     assert freed.attrs["at_bounds"] == []
     assert mean(freed, "offset") == pytest.approx(2.05, abs=0.01)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_rival_maximum_is_kept_in_view(seed):
+@either_likelihood
+def test_a_rival_maximum_is_kept_in_view(seed, likelihood):
     """Three parallel lines, mirrored about the middle one, which two can share in either way."""
     x, y, *_ = lines(8, [60, 60], [0.1, 0.1], offsets=[0.0, 0.1], sigma=(1e-4, 0.005))
     mirrored = np.concatenate([x, x]), np.concatenate([y, 0.2 * x - y])
-    fit = fit_mixture(*mirrored, 1e-4, 0.005, draws=200, seed=seed)
+    fit = fit_mixture(*mirrored, 1e-4, 0.005, draws=200, seed=seed, likelihood=likelihood)
     assert fit["rival_maxima"] >= 1
     assert fit["maximum_log_mass"][1] > -10
+
+
+def test_the_conditional_evidence_matches_quadrature():
+    x, y, *_ = lines(1, [200], [0.3], offsets=0.1, sigma=(0, 0.02))
+    model = Lines(populations=1, scatter="none")
+    job = MixtureAnalysis(Points.of_arrays(x, y, 0, 0.02), model, Hmc(), 0, "").job(model)
+    steps = np.linspace(-0.6, 0.6, 121)
+    grid = np.dstack(np.meshgrid(steps, steps)).reshape(-1, 2)
+    line = job.posterior.values(grid)
+    values = stats.norm(line["offset"] + line["slope"] * x, 0.02).logpdf(y).sum(axis=1)
+    exact = logsumexp(values + stats.norm(0, 3).logpdf(grid).sum(axis=1)) + 2 * np.log(0.01)
+    for evidence in (job.run().evidence, job.rough_evidence()):
+        assert evidence.log_value == pytest.approx(exact, abs=3 * evidence.error)
 
 
 X = np.linspace(0, 1, 50)
@@ -209,7 +245,8 @@ X = np.linspace(0, 1, 50)
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        ((X[:7], X[:7], 0.1, 0.1), {}, "7 usable points cannot constrain 7 parameters"),
+        ((X[:7], X[:7], 0.1, 0.1), {}, "7 usable points cannot constrain 12 parameters"),
+        ((X, X, 0.1, 0.1), {"priors": {"offset_limit": 5}}, "belong to likelihood=paper"),
         ((X * np.nan, X, 0.1, 0.1), {}, "0 usable points"),
         ((X, X[1:], 0.1, 0.1), {}, "one length"),
         ((X, X, X[1:], 0.1), {}, "one length"),
@@ -222,5 +259,5 @@ X = np.linspace(0, 1, 50)
     ],
 )
 def test_bad_input_is_named(arguments, options, message):
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(dustsep.UserError, match=message):
         fit_mixture(*arguments, **options)

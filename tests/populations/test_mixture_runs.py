@@ -11,10 +11,10 @@ from helpers import assert_same_bits, configured, launch, needs_mpi
 import dustsep
 from dustsep.model.laws import Dust
 from dustsep.populations import membership
-from dustsep.populations.pairs import Axes, Axis, high_pass, template_cleaner
+from dustsep.populations.axes import Axes, Axis, high_pass, template_cleaner
 from dustsep.products.cleaning import CleanedSky
 from dustsep.report.findings import findings_of
-from dustsep.report.mixture_checks import claim, models_of
+from dustsep.report.mixture_checks import models_of
 from dustsep.simulate.skies import observation_of
 from dustsep.sky.masks import build_masks
 from dustsep.workflows.components.setup import set_up
@@ -47,7 +47,12 @@ def observed(run, data, *overrides):
 )
 def test_observed_maxima(run, data, seed):
     tree = observed(
-        run, data, f"seed={seed}", "model.compare=[{populations:1}]", "sampler.draws=400"
+        run,
+        data,
+        f"seed={seed}",
+        "model.likelihood=paper",
+        "model.compare=[{populations:1}]",
+        "sampler.draws=400",
     )
     answers = json.loads((data / "observed/answers.json").read_text())
     for pair, by_count in answers["mixture_maximum_likelihood_inside_prior"].items():
@@ -70,7 +75,7 @@ def test_observed_maxima(run, data, seed):
 def test_two_true_populations_are_found(run, cache):
     tree = run(*ONE_PAIR, "dataset.nside=64")
     node, config = tree["mixture"][PAIR], configured(cache, "model=mixture")[0]
-    assert claim(node, models_of(tree, PAIR))[0]
+    assert (node["populations_found"], node.attrs["verdict"]) == (2, "2 populations")
     assert node["ml_slope"].values == pytest.approx([0.093, 0.110], rel=0.06)
     assert node["ml_fraction"].values == pytest.approx([0.78, 0.22], abs=0.04)
     label = observation_of(config.dataset).fields["label"]
@@ -84,33 +89,62 @@ def test_two_true_populations_are_found(run, cache):
     spectra, truth = node["spectra"], config.dataset.truth.populations.values()
     assert spectra["best_T"].values == pytest.approx([each.T for each in truth], abs=0.6)
     assert spectra["best_beta"].values == pytest.approx([each.beta for each in truth], abs=0.05)
-    assert spectra["separation"][0, 1] > 2
+    assert spectra["separation"][0, 1] > 2 * spectra["separation_one_population"][0, 1] > 2
 
 
-def test_fractions_that_follow_brightness_do_not_bias_the_quoted_slopes(run, cache):
+def test_fractions_that_follow_brightness_do_not_bias_the_slopes():
     random = np.random.default_rng(0)
     x = random.lognormal(0.2, 0.5, 20_000)
     label = random.random(len(x)) < 1 / (1 + np.exp(1 + 2 * (x - 1.3)))
     y = np.where(label, 0.11, 0.10) * x + random.normal(0, 0.006, len(x))
     pulls = []
     for has_trend in (False, True):
-        fit = dustsep.fit_mixture(x, y, 0, 0.003, fraction_trend=has_trend, draws=250)
+        fit = dustsep.fit_mixture(
+            x, y, 0, 0.003, fraction_trend=has_trend, draws=250, fit_rival=False
+        )
         slope = fit["posterior/slope"].values.reshape(-1, 2)
         pulls.append(np.abs((slope.mean(axis=0) - [0.10, 0.11]) / slope.std(axis=0)).max())
     assert pulls[0] > 8
     assert pulls[1] < 3
     assert fit["posterior/fraction"][..., 1].mean() == pytest.approx(label.mean(), abs=0.03)
 
-    tree = run(*ONE_PAIR, "dataset.nside=64", "model.pairs=[[ghz545,ghz217]]", "model.spectra=null")
-    rows = next(table for table in findings_of(tree).tables if table.title == "Lines").rows
-    value, rms = map(float, rows[1][3].split(" ± "))
+
+def true_slopes(cache, x, y):
     bands = {band.name: band for band in prepare(*configured(cache, "model=mixture")).main.bands}
-    low, high = (
-        band.response(Dust(T=21.5, beta=1.32).spectrum) * band.conversion(band.unit, "MJy/sr")
-        for band in (bands["hfi217"], bands["hfi545"])
+    readings = [
+        [b.response(law.spectrum) * b.conversion(b.unit, "MJy/sr") for b in (bands[x], bands[y])]
+        for law in (Dust(T=22.0, beta=1.50), Dust(T=21.5, beta=1.32))
+    ]
+    return np.array([up / across for across, up in readings])
+
+
+@pytest.mark.parametrize(("x", "y"), [(545, 353), (353, 857)])
+def test_scatter_in_x_does_not_bias_the_slopes(run, cache, x, y):
+    job, pulls = (*ONE_PAIR, "dataset.nside=64", f"model.pairs=[[ghz{x},ghz{y}]]"), []
+    for uses in (True, False):
+        tree = run(
+            *job, "model.spectra=null", "model.fit_rival=false", f"model.use_reference={uses}"
+        )
+        slopes = np.concatenate(tree[f"mixture/ghz{x}_x_ghz{y}/posterior/slope"].values)
+        truth = np.sort(true_slopes(cache, f"hfi{x}", f"hfi{y}"))
+        pulls.append(np.abs((slopes.mean(axis=0) - truth) / slopes.std(axis=0)).max())
+    assert pulls[0] < 3 < pulls[1]
+
+
+@pytest.mark.parametrize("job", [ONE_PAIR, ("model=multiband", "sampler.draws=300")])
+def test_a_gain_that_is_not_known_widens_every_slope_alike(run, job):
+    known, loose = (
+        run(*job, "model.fit_rival=false", *gain)
+        for gain in ([], ["dataset.bands.hfi857.gain=fit"])
     )
-    assert (rows[0][1], value) == ("k2_trend", pytest.approx(low / high, abs=3 * rms))
-    assert tree["mixture/ghz545_x_ghz217/ml_slope"][1] > low / high + 4 * rms
+    path = "multiband" if "multiband" in known.children else f"mixture/{PAIR}"
+    before, after = (
+        np.concatenate(tree[path]["posterior/slope"].values) for tree in (known, loose)
+    )
+    factors = np.log(np.abs(after / before)).reshape(len(after), -1)
+    assert factors.std(axis=0) == pytest.approx(0.1, rel=0.1)
+    assert np.ptp(factors, axis=1).max() < 1e-6
+    assert any("hfi857" in note for note in loose.attrs["notes"])
 
 
 def test_threads_change_no_bit(run):
@@ -125,14 +159,18 @@ def test_one_population_with_a_varying_slope_is_not_called_two(run, seed):
     # A change of 0.056 in β moves this slope by 5%.
     truth = ("~dataset.truth.populations.clouds", "dataset.truth.beta_variation=0.056")
     tree = run(
-        *ONE_PAIR, *truth, "dataset.nside=64", f"seed={seed}", "model.compare=[{populations:1}]"
+        *ONE_PAIR,
+        *truth,
+        "dataset.nside=64",
+        f"seed={seed}",
+        "model.compare=[{populations:1}]",
+        "model.likelihood=paper",
     )
     models = models_of(tree, PAIR)
     assert (
         models["k2"]["ln_evidence"] > models["k1"]["ln_evidence"] + 20
     )  # the paper's test is fooled
-    is_claimed, text = claim(tree["mixture"][PAIR], models)
-    assert not is_claimed, text
+    assert tree["mixture"][PAIR]["populations_found"] < 2
 
 
 def test_labels_that_follow_brightness_alone_are_not_coherent():
@@ -191,20 +229,16 @@ def test_cleaned_bands_have_the_noise_that_they_claim(cache, cleaning):
         )
 
 
-def test_the_default_run_gives_table_3(run, tmp_path):
-    tree = run("model=mixture", "sampler.draws=100", "report=true", f"output={tmp_path}")
+def test_the_evidence_recipe_gives_table_3(run, tmp_path):
+    tree = run("+experiment=evidence", "sampler.draws=100", "report=true", f"output={tmp_path}")
     assert len(tree["mixture"].children) == 5
     for pair in tree["mixture"].children:
-        main = tree["mixture"][pair]
-        is_sound = bool(main["converged"] and not main["empty"].any())
         assert list(models_of(tree, pair)) == [
             "k1",
             "k2",
             "k1_noscatter",
             "k2_noscatter",
             "k3_noscatter",
-            "k1_proportional",
-            *["k2_trend"] * is_sound,
         ]
     assert all(
         "units" in variable.attrs for node in tree.subtree for variable in node.variables.values()
@@ -235,7 +269,8 @@ HOTCOLD = (
 
 
 def test_hotcold_mixture(run, tmp_path):
-    tree = run(*HOTCOLD, "grid.polish=false", "report=true", f"output={tmp_path}")
+    two = (*HOTCOLD, "model.fit_rival=false")
+    tree = run(*two, "grid.polish=false", "report=true", f"output={tmp_path}")
     scan = tree["scans/cold"].to_dataset()
     assert scan["slope"].dims == ("cold_T", "mixture_pair", "population")
     best = scan.sel(cold_T=11, mixture_pair=PAIR)
@@ -249,15 +284,28 @@ def test_hotcold_mixture(run, tmp_path):
     )
     assert "by construction" in (tmp_path / "report.html").read_text()
     # After the search, the mixture is fitted at its minimum, which lies just off the grid.
-    searched = run(*HOTCOLD)["mixture"][PAIR]["ln_evidence"].item()
+    searched = run(*two)["mixture"][PAIR]["ln_evidence"].item()
     assert searched != best["ln_evidence"]
     assert searched == pytest.approx(best["ln_evidence"].item(), rel=0.01)
+
+
+def test_the_scans_hold_the_model_that_won(run):
+    tree = run(*HOTCOLD, "grid.polish=false")
+    best, node = (
+        tree["scans/cold"].to_dataset().sel(cold_T=11, mixture_pair=PAIR),
+        tree["mixture"][PAIR],
+    )
+    assert (node.sizes["population"], best["false_alarm"]) == (1, node["false_alarm"])
+    assert best["populations_found"] == node["populations_found"]
+    assert best["slope"].values == pytest.approx(
+        [node["posterior/slope"].mean(), np.nan], nan_ok=True
+    )
 
 
 @needs_mpi
 @pytest.mark.parametrize("job", [ONE_PAIR, HOTCOLD])
 def test_ranks_change_no_bit(run, tmp_path, cache, job):
-    """Three ranks outnumber one pair's two fits, so they share its chains."""
+    """Three ranks share one pair's chains."""
     done = launch(3, *job, "dataset.nside=16", "report=false", cache, f"output={tmp_path}")
     assert (done.returncode, done.stderr) == (0, "")
     assert_same_bits(dustsep.open_result(tmp_path), run(*job))

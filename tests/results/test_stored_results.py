@@ -54,10 +54,15 @@ def test_it_opens_whole_and_its_command_finds_it_complete(cli, tmp_path, release
     }
     assert set(read) >= {path.parent.relative_to(store) for path in store.rglob("c")}
     status, output, errors = cli(*RUNS[release, name].split(), f"output={name}")
-    assert (status, errors, "already holds this run" in output) == (0, "", True)
+    if name == "mixture":  # its command now asks for another likelihood
+        assert (status, "model.scatter was constant" in errors) == (2, True)
+        assert cli("task=report", f"output={name}")[::2] == (0, "")
+    else:
+        assert (status, errors, "already holds this run" in output) == (0, "", True)
     page = (tmp_path / name / "report.html").read_text()
     assert "Findings" in page
     assert ("from before dustsep 0.3.0" in page) == ("best" in tree.children)
+    assert ("before dustsep 0.4.0" in page) == ("best" not in tree.children)
     assert cli("task=export", f"output={name}")[::2] == (0, "")
     assert snapshot(store) == before
 

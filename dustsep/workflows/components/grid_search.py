@@ -40,7 +40,7 @@ def fit_components(
     if scanned and explored and summary:
         store_best_point(store, analysis, setup, scanned, explored.best, best, summary)
     if scanner.mixture:
-        scanner.mixture.store_best(store, best.fit)
+        scanner.mixture.store_best(store, checkpoints, best.fit)
     return best
 
 

@@ -1,21 +1,22 @@
 """`model=hotcold_mixture`: the mixture, on bands that each grid point's component fit has cleaned."""
 
 from copy import copy
+from pathlib import Path
 
 import numpy as np
 
 from dustsep.inference.problem import PointFit, Problem
+from dustsep.populations.axes import Axes
 from dustsep.populations.fit import MixtureFit, MixtureJob
 from dustsep.populations.membership import correlation
-from dustsep.populations.pairs import Axes
 from dustsep.products.cleaning import CleanedSky
 from dustsep.results.store import Store, Variable, labels, pair_name
 from dustsep.sampling.hmc import Hmc
 from dustsep.settings import Array
 from dustsep.workflows.config import Analysis, HotColdMixture
 from dustsep.workflows.context import Context
-from dustsep.workflows.populations.mixture import filter_mask, fit_pairs
-from dustsep.workflows.populations.pairs import Fit, PairAnalysis
+from dustsep.workflows.populations.mixture import filter_mask, fit_mixtures
+from dustsep.workflows.populations.sky import SkyMixtures
 
 HOT_SHARE = "hot_share"
 _SCAN_DRAWS = 250  # of each chain; a scan keeps only means and widths
@@ -23,13 +24,12 @@ _SCAN_DRAWS = 250  # of each chain; a scan keeps only means and widths
 
 def _brief_fit(job: MixtureJob) -> MixtureFit:
     """With short chains, unless they fail to converge."""
-    found = job.search()
     if isinstance(job.sampler, Hmc) and job.sampler.draws > _SCAN_DRAWS:
         brief = copy(job)
         brief.sampler = job.sampler.model_copy(update={"draws": _SCAN_DRAWS})
-        if (fit := brief.run(found)).converged:
+        if (fit := brief.run()).converged:
             return fit
-    return job.run(found)
+    return job.run()
 
 
 class MixtureStage:
@@ -41,12 +41,12 @@ class MixtureStage:
         self.context = context
         self.filtered_on = filter_mask(self.model, problem.group, context)
 
-    def analysis(self, fit: PointFit) -> PairAnalysis:
+    def cleaned_by(self, fit: PointFit) -> SkyMixtures:
         """The mixture's pairs, on the bands as this fit cleans them."""
         config, cleaned = self.config, CleanedSky(self.problem, fit.vector)
         axes = Axes(self.problem.group, cleaned, self.filtered_on)
         share = {HOT_SHARE: cleaned.share(self.model.hot_component)}
-        return PairAnalysis(
+        return SkyMixtures(
             axes,
             self.region,
             self.model,
@@ -71,18 +71,23 @@ class MixtureStage:
         slope, slope_rms, fraction, with_hot = np.full(
             (4, len(pairs), self.model.populations), np.nan
         )
-        analysis = self.analysis(fit) if np.isfinite(fit.chi2) else None
-        for index, pair in enumerate(pairs if analysis else ()):
-            assert analysis
-            result = _brief_fit(analysis.job(Fit(pair, self.model.label)))
-            share = analysis.extra_maps[HOT_SHARE][analysis.points(pair).used]
-            evidence[:, index] = result.evidence
-            converged[index] = result.converged
-            slope[index] = result.draws["slope"].mean((0, 1))
-            slope_rms[index] = result.draws["slope"].std((0, 1))
-            fraction[index] = result.draws["fraction"].mean((0, 1))
-            with_hot[index] = [
-                correlation(row, share) for row in result.probability[: self.model.populations]
+        found, false_alarm = np.zeros(len(pairs), int), np.full(len(pairs), np.nan)
+        sky = self.cleaned_by(fit) if np.isfinite(fit.chi2) else None
+        for index, name in enumerate(sky.targets if sky else ()):
+            assert sky
+            analysis = sky.analysis(name)
+            decision = analysis.decide()
+            result = _brief_fit(analysis.quoted_job(decision))
+            verdict = decision.verdict.if_converged(result.converged)
+            found[index], false_alarm[index] = verdict.populations_found, verdict.false_alarm
+            evidence[:, index], converged[index] = result.evidence, result.converged
+            count = result.draws["slope"].shape[2]  # any further populations stay NaN
+            slope[index, :count] = result.draws["slope"].mean((0, 1))
+            slope_rms[index, :count] = result.draws["slope"].std((0, 1))
+            fraction[index, :count] = result.draws["fraction"].mean((0, 1))
+            share = sky.extra_maps[HOT_SHARE][analysis.points.used]
+            with_hot[index, :count] = [
+                correlation(row, share) for row in result.probability[:count]
             ]
         by_pair = ("mixture_pair",)
         by_population = ("mixture_pair", "population")
@@ -91,6 +96,8 @@ class MixtureStage:
             "ln_evidence": Variable(by_pair, evidence[0]),
             "ln_evidence_error": Variable(by_pair, evidence[1]),
             "mixture_converged": Variable(by_pair, converged),
+            "populations_found": Variable(by_pair, found),
+            "false_alarm": Variable(by_pair, false_alarm),
             "slope": Variable(by_population, slope, own),
             "slope_rms": Variable(by_population, slope_rms, own),
             "fraction": Variable(by_population, fraction),
@@ -99,15 +106,15 @@ class MixtureStage:
             ),
         }
 
-    def store_best(self, store: Store, fit: PointFit) -> None:
+    def store_best(self, store: Store, checkpoints: Path | None, fit: PointFit) -> None:
         """Every model of every pair at the best point. All ranks call this."""
-        analysis = self.analysis(fit)
-        if is_root := self.context.world.is_root:
+        sky = self.cleaned_by(fit)
+        if self.context.world.is_root:
             share = Variable(
                 ("pixel",),
-                analysis.extra_maps[HOT_SHARE].astype(np.float32),
+                sky.extra_maps[HOT_SHARE].astype(np.float32),
                 "1",
                 "of the dust at 545 GHz",
             )
             store.create(f"maps/{HOT_SHARE}", share, share.values.shape)[...] = share.values
-        fit_pairs(analysis, store if is_root else None, self.context)
+        fit_mixtures(sky, store, checkpoints, self.context)

@@ -10,7 +10,6 @@ from dustsep.likelihood.assembly import check_model, sky_model_of
 from dustsep.likelihood.coverage import Coverage, find_coverage
 from dustsep.model.parameters import Bounds, spectral_parameters
 from dustsep.physics.bands import Band
-from dustsep.populations.pairs import check_pairs
 from dustsep.populations.settings import Mixture
 from dustsep.settings import Array
 from dustsep.sky.layers import MapInfo
@@ -19,6 +18,7 @@ from dustsep.sky.prepared import PreparedDataset
 from dustsep.workflows.config import Analysis, RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.inspection import preview
+from dustsep.workflows.populations.targets import targets_of
 from dustsep.workflows.preparation import prepare
 
 
@@ -77,7 +77,7 @@ def check_bands_and_maps(
     """Refuse a model that does not suit these bands and maps."""
     check_model(bands, maps, analysis.component_model.components)
     if isinstance(analysis.model, Mixture):
-        check_pairs(analysis.model, bands, maps)
+        targets_of(analysis.model, bands, maps)
 
 
 def plan_of(analysis: Analysis) -> Plan:

@@ -1,38 +1,44 @@
 """A mixture's nodes in the result."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 
 from dustsep.populations import membership
 from dustsep.populations.fit import RIVAL_LOG_MASS, MixtureFit
 from dustsep.populations.points import Points
 from dustsep.populations.settings import Lines
-from dustsep.populations.spectra import PopulationSpectra
+from dustsep.populations.verdict import Verdict
 from dustsep.results.store import Group, Variable, labels
-from dustsep.sampling.evidence import Evidence
 from dustsep.settings import Array
 from dustsep.workflows.chain_nodes import chain_checks, chain_counters
 
 POPULATION, PIXELS = ("population",), ("population", "pixel")
+DRAWS = ("chain", "draw", "population")
 
 
-def parameter_units(x_unit: str, y_unit: str) -> dict[str, str]:
+def parameter_units(x_unit: str, y_unit: str, model: Lines) -> dict[str, str]:
+    """Return the unit of each parameter that has one."""
     slope = "1" if x_unit == y_unit else f"({y_unit})/({x_unit})"
-    # The distance t is taken across both axes, so it has a unit only where they share one.
-    variance = f"({y_unit})^2" if x_unit == y_unit != "1" else "1"
-    units = {
+    # The paper's distance t is taken across both axes, so it has a unit only where they share one.
+    has_unit = y_unit != "1" and (x_unit == y_unit or model.likelihood != "paper")
+    variance = f"({y_unit})^2" if has_unit else "1"
+    return {
         "slope": slope,
         "offset": y_unit,
         "variance": variance,
+        "covariance": variance,
+        "variance_growth": "1" if slope == "1" else f"({slope})^2",
         "spread": slope,
         "pivot": x_unit,
     }
-    return units | {"fraction": "1", "outlier_fraction": "1"}
 
 
 def sky_variable(
     values: Array, points: Points, units: str = "1", description: str = ""
 ) -> Variable:
-    """Values at the points, as a map."""
+    """Return values at the points as a map."""
     dims = PIXELS[-values.ndim :]
     return Variable(dims, membership.on_sky(values, points.used), units, description)
 
@@ -40,17 +46,10 @@ def sky_variable(
 def _parameters(
     values: dict[str, Array], dims: tuple[str, ...], units: dict[str, str], prefix: str = ""
 ) -> dict[str, Variable]:
+    dims = (*dims, "population", "band", "other_band")
     return {
-        prefix + name: Variable((*dims, *POPULATION)[: np.ndim(array)], array, units.get(name, "1"))
+        prefix + name: Variable(dims[: np.ndim(array)], array, units.get(name, "1"))
         for name, array in values.items()
-    }
-
-
-def evidence_variables(evidence: Evidence) -> dict[str, Variable]:
-    return {
-        "ln_evidence": Variable((), evidence.log_value),
-        "ln_evidence_error": Variable((), evidence.error),
-        "log10_evidence": Variable((), evidence.log_value / np.log(10)),
     }
 
 
@@ -63,7 +62,7 @@ def _convergence(fit: MixtureFit) -> dict[str, Variable]:
 
 
 def _membership(fit: MixtureFit, points: Points, count: int) -> dict[str, Variable]:
-    confidence = membership.cdf_factor(fit.chi2)
+    confidence = membership.cdf_factor(fit.chi2, len(points.values) - 1)
     node = {
         "probability": sky_variable(fit.probability[:count], points),
         "significance": sky_variable(
@@ -79,17 +78,22 @@ def _membership(fit: MixtureFit, points: Points, count: int) -> dict[str, Variab
 
 
 def fit_group(
-    fit: MixtureFit, model: Lines, points: Points, units: dict[str, str], missing: int
+    fit: MixtureFit,
+    model: Lines,
+    points: Points,
+    units: dict[str, str],
+    missing: int,
+    bands: Sequence[str] = (),
 ) -> Group:
-    """What every fit stores, be it the main model's or a rival's."""
-    populations = {"population": Variable(POPULATION, np.arange(model.populations))}
+    """Return what every fit stores. `bands` names the slopes, where each band has its own."""
+    coordinates = {"population": Variable(POPULATION, np.arange(model.populations))}
+    coordinates |= labels("band", bands) | labels("other_band", bands) if bands else {}
     node = {
-        **populations,
-        **evidence_variables(fit.evidence),
-        "ln_likelihood": Variable((), fit.ln_likelihood, "1", "at its maximum inside the prior"),
-        "flat_excess": Variable(
-            (), fit.flat_excess, "1", "ln L above that with a flat line, if any"
-        ),
+        **coordinates,
+        "ln_evidence": Variable((), fit.evidence.log_value),
+        "ln_evidence_error": Variable((), fit.evidence.error),
+        "log10_evidence": Variable((), fit.evidence.log_value / np.log(10)),
+        "ln_likelihood": Variable((), fit.ln_likelihood, "1", "of the best fit"),
         "points": Variable((), len(points)),
         "independent_points": Variable(
             (), len(points) * points.weight, "1", "ln L is scaled to these"
@@ -99,51 +103,44 @@ def fit_group(
         "rival_maxima": Variable(
             (), np.count_nonzero(fit.maxima["log_mass"][1:] > -RIVAL_LOG_MASS)
         ),
-        "slope_along_x": Variable(
-            POPULATION, fit.slope_range[0], units["slope"], "with the scatter in x"
-        ),
-        "slope_along_y": Variable(
-            POPULATION, fit.slope_range[1], units["slope"], "with the scatter in y"
-        ),
         **_parameters(fit.likeliest, (), units, "ml_"),
         **_parameters(fit.maxima, ("maximum",), units, "maximum_"),
         **_convergence(fit),
         **_membership(fit, points, model.populations),
     }
-    posterior = (
-        chain_counters(fit.draws["slope"])
-        | populations
-        | _parameters(fit.draws, ("chain", "draw"), units)
-    )
+    if fit.slope_range is not None:
+        node["flat_excess"] = Variable(
+            (), fit.flat_excess, "1", "ln L above that with a flat line, if any"
+        )
+        for axis, slopes in zip("xy", fit.slope_range, strict=True):
+            node[f"slope_along_{axis}"] = Variable(
+                POPULATION, slopes, units["slope"], f"with the scatter in {axis}"
+            )
+    draws = _parameters(fit.draws, ("chain", "draw"), units)
     attributes = {
         "label": model.label,
+        "likelihood": model.likelihood,
         "scatter": model.scatter,
         "fitted": fit.fitted,
         "at_bounds": fit.at_bounds,
     }
-    return Group(node, attributes, {"posterior": Group(posterior)})
+    posterior = Group(chain_counters(fit.draws["slope"]) | coordinates | draws)
+    return Group(node, attributes, {"posterior": posterior})
 
 
-def spectra_group(
-    spectra: PopulationSpectra, names: list[str], ghz: list[float], reference: str
-) -> Group:
-    count, by_band = len(spectra.pixels), (*POPULATION, "band")
+def with_verdict(group: Group, verdict: Verdict) -> Group:
+    """Add the verdict, and the evidence of the models behind it, to the quoted fit's node."""
+    evidence = np.reshape(list(verdict.evidence.values()), (-1, 2)).T
     node = {
-        "population": Variable(POPULATION, np.arange(count)),
-        "other": Variable(("other",), np.arange(count)),
-        **labels("band", names),
-        "frequency": Variable(("band",), ghz, "GHz"),
-        "percentile": Variable(("percentile",), [16, 50, 84]),
-        "T": Variable(("T",), spectra.temperatures, "K"),
-        "beta": Variable(("beta",), spectra.betas),
-        "confident_pixels": Variable(POPULATION, spectra.pixels),
-        "ratio": Variable((*by_band, "percentile"), spectra.ratios),
-        "model_ratio": Variable(by_band, spectra.model_ratios),
-        "ln_likelihood_grid": Variable((*POPULATION, "T", "beta"), spectra.ln_likelihood),
-        "best_T": Variable(POPULATION, spectra.best[:, 0], "K"),
-        "best_beta": Variable(POPULATION, spectra.best[:, 1]),
-        "separation": Variable(
-            (*POPULATION, "other"), spectra.separation, "1", "σ at which contours touch"
+        "populations_found": Variable(
+            (), verdict.populations_found, "1", "0 if the data cannot tell"
         ),
+        "false_alarm": Variable(
+            (), verdict.false_alarm, "1", "the chance of so deep a valley from one population"
+        ),
+        **labels("model", list(verdict.evidence)),
+        "model_ln_evidence": Variable(("model",), evidence[0]),
+        "model_ln_evidence_error": Variable(("model",), evidence[1]),
     }
-    return Group(node, {"reference": reference})
+    attributes = {**group.attributes, "verdict": verdict.text, "verdict_reason": verdict.reason}
+    return replace(group, variables={**group.variables, **node}, attributes=attributes)

@@ -1,4 +1,4 @@
-"""The hot loop: the log likelihood of a mixture of lines, and its gradient.
+"""The paper's log likelihood of a mixture of lines, and its gradient.
 
 For slope m, with r = y - b - m x and noise variances a and c in x and y, let h = c + m²a and
 e = c² + m²a². A point's distance from the line is t² = r² e / h², and the variance of t is
@@ -31,6 +31,7 @@ from dustsep.kernels.lanes import (
     where,
     zeros,
 )
+from dustsep.populations.posterior import COUNTS
 from dustsep.settings import Array
 
 # The columns of a table with a row for each line. A last row holds the outliers' FRACTION.
@@ -38,7 +39,7 @@ SLOPE, OFFSET, VARIANCE, BRIGHT, LINK, FRACTION, TILT = range(7)
 COLUMNS = 7
 
 # A point's values, in the order in which `Sample.values` holds them.
-_X, _Y, _VARIANCE_X, _VARIANCE_Y, COUNTS, _OUTLIER, _LEVEL = range(7)
+_X, _Y, _VARIANCE_X, _VARIANCE_Y, _OUTLIER, _LEVEL = range(COUNTS + 1, COUNTS + 7)
 _ROWS = 7
 # For each line and group, a scratch holds three derivatives of ln L in their columns, then these.
 _CHI2, _HEIGHT, _ODDS = 3, 4, 5
@@ -50,6 +51,8 @@ _LN2, _LN_ROOT_TWO_PI = math.log(2), math.log(2 * math.pi) / 2
 
 
 class Sample(NamedTuple):
+    """The points, as the kernels read them. The outliers' density is multiplied by √2π."""
+
     values: Array  # (group of points, row, lane)
     weight: float
     has_spread: bool
@@ -58,21 +61,6 @@ class Sample(NamedTuple):
     has_outliers: bool
     has_trend: bool
     uses_paper_noise: bool
-
-
-def packed(
-    x: Array, y: Array, variance_x: Array, variance_y: Array, outlier_density: Array, level: Array
-) -> Array:
-    """`Sample.values`, padded with copies of the last point that count for nothing."""
-    rows = np.array([x, y, variance_x, variance_y, np.ones(len(x)), outlier_density, level])
-    rows[_OUTLIER] *= math.exp(_LN_ROOT_TWO_PI)
-    rows = np.pad(rows, ((0, 0), (0, -len(x) % WIDTH)), mode="edge")
-    rows[COUNTS, len(x) :] = 0
-    # On a cache line's edge, or every load would straddle two.
-    room = np.empty(rows.size + 8)
-    values = room[-room.ctypes.data % 64 // 8 :][: rows.size].reshape(-1, _ROWS, WIDTH)
-    values[:] = rows.reshape(_ROWS, -1, WIDTH).transpose(1, 0, 2)
-    return values
 
 
 @inline
@@ -232,7 +220,7 @@ def _add_gradient(
 
 
 @kernel
-def log_likelihood(sample: Sample, table: Array, first: int, last: int, out: Array) -> None:
+def likelihood_sums(sample: Sample, table: Array, first: int, last: int, out: Array) -> None:
     """Over a range of groups, put ∂ln L/∂table in `out`, by ln FRACTION in that column.
 
     ln L itself goes in `out[-1, 0]`, where the outliers have no slope.
@@ -270,7 +258,7 @@ def log_likelihood(sample: Sample, table: Array, first: int, last: int, out: Arr
 
 
 @kernel
-def mean_shares(
+def add_shares(
     sample: Sample, tables: Array, first: int, last: int, shares: Array, chi2: Array
 ) -> None:
     """Over some tables, average each point's responsibilities and its t² over its variance."""

@@ -16,7 +16,6 @@ from dustsep.populations.cleaning.gains import settled_gains
 from dustsep.populations.cleaning.priors import assumed_gain
 from dustsep.populations.cleaning.sample import SkySample
 from dustsep.populations.cleaning.templates import TemplateCleaner
-from dustsep.populations.settings import Mixture
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
 from dustsep.sky.layers import MapInfo
@@ -60,6 +59,7 @@ def members_of(name: str, bands: Sequence[Band], maps: Mapping[str, MapInfo]) ->
 
 
 def frequency_names(bands: Sequence[Band]) -> list[str]:
+    """Return a name such as `ghz857` for each nominal frequency."""
     return [f"ghz{ghz}" for ghz in sorted({round(band.frequency_ghz) for band in bands})]
 
 
@@ -71,17 +71,12 @@ def dust_frequencies(bands: Sequence[Band]) -> dict[str, int]:
 
 
 def usual_reference(ghz: Mapping[str, float]) -> str:
+    """Return the name whose frequency is nearest to 857 GHz."""
     return min(ghz, key=lambda name: abs(ghz[name] - _REFERENCE_GHZ))
 
 
-def check_pairs(model: Mixture, bands: Sequence[Band], maps: Mapping[str, MapInfo]) -> None:
-    with concerning("model.pairs"):
-        for x, y in model.pairs:
-            if set(members_of(x, bands, maps)) & set(members_of(y, bands, maps)):
-                raise UserError(f"{x} and {y} share a band, so their noise is not independent.")
-
-
 def check_cmb(maps: Mapping[str, MapInfo]) -> None:
+    """Refuse a dataset that has no usable CMB map to subtract."""
     if CMB_MAP not in maps:
         raise UserError(
             "model.subtract_cmb needs a map `cmb` under dataset.maps. Add one, or set "
@@ -146,6 +141,13 @@ class Axes:
         weights = np.zeros(len(self.group.bands))
         weights[members] = (self.group.typical_weights / self._to_mjy**2)[members]
         return weights * self._to_mjy / (weights.sum() or 1)
+
+    def shared_noise(self, names: Sequence[str]) -> tuple[Array | float, Array | float]:
+        """Return the variance of the subtracted CMB map, and how much of it each axis lost."""
+        if not isinstance(self.clean, TemplateCleaner) or self.filtered_on is not None:
+            return 0.0, 0.0
+        factors = np.array([self.factors(name) for name in names])
+        return self.group.map_variances.get(CMB_MAP, 0.0), factors @ self.clean.cmb_responses
 
     def __getitem__(self, name: str) -> Axis:
         if (factors := self.factors(name)).any():

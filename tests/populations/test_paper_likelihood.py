@@ -1,4 +1,6 @@
-"""The mixture's kernel and prior, against the paper's formulas in plain NumPy."""
+"""The paper's kernel and prior, against its formulas in plain NumPy."""
+
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,12 +10,13 @@ from scipy import stats
 from twin import line_densities, lines
 
 from dustsep.cluster.team import Team
+from dustsep.populations.paper.posterior import PaperPosterior
 from dustsep.populations.points import Points
-from dustsep.populations.posterior import LinePosterior
 from dustsep.populations.settings import Lines
 
+PaperLines = partial(Lines, likelihood="paper")
 models = st.builds(
-    Lines,
+    PaperLines,
     populations=st.integers(1, 4),
     scatter=st.sampled_from(["constant", "proportional", "none"]),
     offset=st.booleans(),
@@ -27,12 +30,12 @@ models = st.builds(
 
 def posterior_and_position(model, seed, count=301, team=None):
     arrays = lines(seed, [count], [0.5], scatters=0.05, sigma=(0.1, 0.05), uneven=0.4)[:4]
-    posterior = LinePosterior(Points.checked(*arrays), model, team or Team())
+    posterior = PaperPosterior(Points.of_arrays(*arrays), model, team or Team())
     random, size = np.random.default_rng(seed), model.populations
     ranges = [(0.4, 0.6), (-0.05, 0.05), (1e-3, 5e-3), (1e-3, 9e-3), (-0.5, 0.9), (0.2, 1)]
-    z = posterior.coordinates.position(np.transpose([random.uniform(*r, size) for r in ranges]))
+    z = posterior.priors.position(np.transpose([random.uniform(*r, size) for r in ranges]))
     if model.has_trend:
-        posterior.coordinates.by_line(z)[:, -2] = random.normal(size=size)
+        posterior.by_line(z)[:, -2] = random.normal(size=size)
     return posterior, z
 
 
@@ -40,7 +43,7 @@ def posterior_and_position(model, seed, count=301, team=None):
 @given(models, st.integers(0, 1000))
 def test_likelihood_and_shares_are_the_papers(model, seed):
     posterior, z = posterior_and_position(model, seed)
-    values, points = posterior.coordinates.values(z), posterior.points
+    values, points = posterior.values(z), posterior.plane
     variance = values["variance"][:, None]
     if model.scatter == "proportional":
         stretch = np.median(
@@ -57,13 +60,13 @@ def test_likelihood_and_shares_are_the_papers(model, seed):
     if model.has_trend:
         low, high = np.quantile(points.x, [0.1, 0.9])
         deviation = (points.x - (low + high) / 2) / (high - low) * 2.563
-        tilt, log_odds = posterior.coordinates.by_line(z)[:, -2:].T[..., None]
+        tilt, log_odds = posterior.by_line(z)[:, -2:].T[..., None]
         odds = np.exp(log_odds + tilt * deviation / np.sqrt(1 + deviation**2 / 9))
         fractions = odds / odds.sum(axis=0) * fractions.sum()
         assert values["fraction"] == pytest.approx(fractions.mean(axis=1), abs=2e-3)
     densities *= fractions
     if model.outliers:
-        slope, offset, scatter = posterior.line
+        slope, offset, scatter = posterior.priors.rough_line
         stretch = np.sqrt(points.stretch(slope))
         cauchy = stats.cauchy.pdf(
             stretch * (points.y - offset - slope * points.x), scale=10 * scatter * stretch
@@ -91,21 +94,21 @@ def test_gradient_matches_differences(model, seed):
 @pytest.mark.parametrize(
     "model",
     [
-        Lines(),
-        Lines(populations=3, scatter="none", offset=False, outliers=True),
-        Lines(scatter="none", offset=False, fraction_trend=True),
+        PaperLines(),
+        PaperLines(populations=3, scatter="none", offset=False, outliers=True),
+        PaperLines(scatter="none", offset=False, fraction_trend=True),
     ],
 )
 def test_prior_is_normalised_and_is_what_the_cube_gives(model):
     posterior, _ = posterior_and_position(model, 0, count=20)
-    coordinates, random = posterior.coordinates, np.random.default_rng(0)
+    random = np.random.default_rng(0)
     wide = stats.logistic(scale=1.1)
-    z = wide.rvs((30_000, coordinates.size), random_state=random)
+    z = wide.rvs((30_000, posterior.size), random_state=random)
     log_prior = [posterior(each)[0] - posterior.likelihood(each)[0] for each in z]
     weights = np.exp(log_prior - wide.logpdf(z).sum(axis=1))
     assert weights.mean() == pytest.approx(1, abs=0.04)
-    cubes = random.random((4000, coordinates.parameter_count))
-    values = coordinates.values(np.array([coordinates.from_cube(cube) for cube in cubes]))
+    cubes = random.random((4000, posterior.parameter_count))
+    values = posterior.values(np.array([posterior.from_cube(cube) for cube in cubes]))
     shares = values["fraction"] / values["fraction"].sum(axis=1, keepdims=True)
     expected = [
         (np.arctan(values["slope"]), stats.uniform(0, np.pi / 2)),
@@ -121,11 +124,11 @@ def test_prior_is_normalised_and_is_what_the_cube_gives(model):
 
 def test_many_points_sum_in_pieces_that_threads_do_not_change():
     (one, z), (two, _) = (
-        posterior_and_position(Lines(), 0, 300_001, Team(threads)) for threads in (1, 2)
+        posterior_and_position(PaperLines(), 0, 300_001, Team(threads)) for threads in (1, 2)
     )
-    values = one.coordinates.values(z)
+    values = one.values(z)
     densities = line_densities(
-        one.points, values["slope"], values["offset"], values["variance"][:, None]
+        one.plane, values["slope"], values["offset"], values["variance"][:, None]
     )
     assert one.likelihood(z)[0] == pytest.approx(
         np.log(values["fraction"] @ densities).sum(), abs=1e-4

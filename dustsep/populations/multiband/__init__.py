@@ -1,1 +1,0 @@
-"""One mixture over all bands at once: each population is a line in band space."""
