@@ -79,11 +79,11 @@ def conditional(
         problem.exact, Calibrated(fit.vector, fit.chi2, fit.converged, jacobian, fit.passes)
     )
     gibbs = problem.gibbs(settings.chains, settings.draws, seed)
-    about = fit.vector, problem.sky.matrix(fit.vector), fit.vector, spread
-    chains, root = gibbs.run(*about), gibbs.roots(*about)[1][0]
+    chains = gibbs.run(fit.vector, problem.sky.matrix(fit.vector), fit.vector, spread)
+    root = chains.root[0]
     steps, draws = np.zeros((root.shape[1], len(vector))), np.tile(fit.vector[0], (*gibbs.shape, 1))
     steps[:, gibbs.places] = root.T
-    draws[..., gibbs.places] += np.moveaxis(chains.offsets[0], 0, 2)
+    draws[..., gibbs.places] += gibbs.offsets(chains, 0)
     level_steps = steps[len(problem.space) :]
     if chains.acceptance[0] < _GAUSSIAN_ACCEPTANCE:
         steps = (draws - fit.vector[0]).reshape(-1, len(vector)) / np.sqrt(np.prod(gibbs.shape))

@@ -53,9 +53,11 @@ class Calibrator:
         self.gain_count = len(sky.gain_bands)
         self.monopole_bands = space.among(sky.parameters.monopole)[1]
 
-    def objective(self, likelihood: Likelihood, vectors: Array) -> Objective:
+    def objective(
+        self, likelihood: Likelihood, vectors: Array, responses: Array | None = None
+    ) -> Objective:
         """The objective in the gains and monopoles about each of some vectors."""
-        return Objective(self.sky, likelihood, self.space, vectors, self.oversampling)
+        return Objective(self.sky, likelihood, self.space, vectors, self.oversampling, responses)
 
     def equations(self, likelihood: Likelihood, vectors: Array) -> tuple[Array, Array]:
         """The gradient that is to be zero, and its Jacobian, at each vector."""
@@ -88,10 +90,14 @@ class Calibrator:
         return inverse_roots(white.swapaxes(1, 2) @ white)
 
     def settle(
-        self, likelihood: Likelihood, vectors: Array, tolerance: float = TOLERANCE
+        self,
+        likelihood: Likelihood,
+        vectors: Array,
+        tolerance: float = TOLERANCE,
+        responses: Array | None = None,
     ) -> Calibrated:
-        """Solve from each vector, on one likelihood alone."""
-        objective, items = self.objective(likelihood, vectors), np.arange(len(vectors))
+        """Solve from each vector, on one likelihood alone. `responses` are as for `Objective`."""
+        objective, items = self.objective(likelihood, vectors, responses), np.arange(len(vectors))
         found = objective.minimise(self.space.position(vectors), tolerance, self.dof)
         chi2, jacobian = objective.chi2(found), found.curvature
         if self.is_split:  # after one mask, whose χ² can guard the early, long steps

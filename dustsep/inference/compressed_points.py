@@ -9,7 +9,7 @@ import numpy as np
 from dustsep.errors import UserError
 from dustsep.inference.calibration import Calibrated
 from dustsep.inference.gibbs import Gibbs
-from dustsep.inference.positivity import CoarseSky, add_to_cells
+from dustsep.inference.positivity import CoarseSky, add_to_cells, dust_weights
 from dustsep.inference.problem import PointFit, Problem
 from dustsep.likelihood.design import REGION, SOLVABLE, band_rows
 from dustsep.results.store import pair_name
@@ -106,24 +106,18 @@ class CompressedPoints:
     def fit_points(self, vectors: Array, gibbs: Gibbs) -> PointFit:
         """As `Problem.fit_points`."""
         problem, sky, sums = self.problem, self.problem.sky, self.sums
-        found, fits = (
-            problem.calibrator.settle(problem.guide, vectors),
-            problem.unfitted(len(vectors)),
-        )
-        matrices = sky.matrix(found.vectors)
+        responses, fits = sky.responses(vectors), problem.unfitted(len(vectors))
+        found = problem.calibrator.settle(problem.guide, vectors, responses=responses)
+        matrices = sky.matrix(found.vectors, responses)
         if not (good := sky.is_separable(matrices) & np.isfinite(found.chi2)).any():
             return fits
         found, matrices = Calibrated(*(each[good] for each in found)), matrices[good]
-        estimators, rows = sky.estimators(matrices), list(problem.statistics.dust.values())
+        estimators = sky.estimators(matrices)
         levels = problem.levels.estimate(matrices, estimators, sums.levels)
         levelled = problem.levels.apply(found.vectors, matrices, levels)[0]
-        by_known = -estimators[:, rows] @ matrices[:, len(sky.free) :, : sky.main_count].swapaxes(
-            1, 2
-        )
-        dust = np.concatenate([estimators[:, rows], by_known[..., :-1]], axis=2)
-        own = problem.assemble(
-            found, matrices, levelled, sums.coarse.negative_fractions(sky.matrix(levelled)), gibbs
-        )
-        own.correlation[:] = self._correlations(dust)
+        dust = dust_weights(problem, sky.matrix(levelled, responses[good]), estimators)
+        negative = sums.coarse.negative_fractions(dust)
+        own = problem.assemble(found, matrices, levelled, negative, gibbs)
+        own.correlation[:] = self._correlations(dust[..., :-1])
         fits[good] = own
         return fits

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dustsep.inference.zero_levels import ZeroLevels
-from dustsep.kernels.jit import kernel
-from dustsep.kernels.lanes import WIDTH
+from dustsep.kernels.algebra import multiply, pad, padded_zeros, transpose
+from dustsep.kernels.jit import inline, kernel
+from dustsep.kernels.lanes import WIDTH, Lanes, load, repeat, store
 from dustsep.likelihood.compressed import CompressedSky
 from dustsep.likelihood.gain_skew import beyond_parabola
 from dustsep.model.parameters import Space
@@ -22,43 +23,65 @@ from dustsep.settings import Array
 class Chains(NamedTuple):
     """The chains of several points. A row is a fitted gain, and after those each band's monopole."""
 
-    offsets: Array  # (point, row, chain, draw): from the best values, with the zero levels applied
+    root: Array  # columns that are independent 1σ steps of the rows, with the zero levels applied
+    held: Array  # (point, chain, draw): the number of a proposal, or -1 for the best values
     rms: Array  # (point, row)
     r_hat: Array  # the worst of any row, from split chains
     acceptance: Array
 
 
+@inline
+def _walk(excess: Array, thresholds: Array, held: Array) -> float:
+    """Fill `held` for one point, and return the share of its proposals that were accepted."""
+    (chains, draws), accepted = held.shape, 0
+    for chain in range(chains):
+        last, last_excess = -1, 0.0
+        for draw in range(draws):
+            step = chain * draws + draw
+            if excess[step] < thresholds[step] + last_excess:
+                last, last_excess, accepted = step, excess[step], accepted + 1
+            held[chain, draw] = last
+    return accepted / held.size
+
+
+@inline
+def _variances(proposals: Array, held: Array, start: int) -> tuple[Lanes, Lanes]:
+    """For some columns of `proposals`, the variance in all, and that within halves of chains."""
+    (chains, draws), half = held.shape, held.shape[1] // 2
+    means = squared_means = within = repeat(0.0)
+    for chain in range(chains):
+        for first in (0, draws - half):
+            total = squares = repeat(0.0)
+            for draw in range(first, first + half):
+                if held[chain, draw] >= 0:
+                    value = load(proposals, held[chain, draw] * proposals.shape[1] + start)
+                    total, squares = total + value, squares + value * value
+            mean = total / half
+            means, squared_means = means + mean, squared_means + mean * mean
+            within += (squares - total * mean) / (half - 1) / (2 * chains)
+    between = (squared_means - means * means / (2 * chains)) / (2 * chains - 1)
+    return within * (half - 1) / half + between, within
+
+
 @kernel
-def _run(proposals: Array, excess: Array, thresholds: Array, out: Chains) -> None:
+def _run(normals: Array, excess: Array, thresholds: Array, out: Chains) -> None:
     """`excess` is what each proposal's χ² has beyond that of the Gaussian that it was drawn from."""
-    points, rows, chains, draws = out.offsets.shape
-    held, half = np.empty(chains * draws, np.int64), draws // 2
+    points, rows, columns = out.root.shape
+    steps, proposals = padded_zeros(columns, rows), padded_zeros(normals.shape[1], rows)
+    variance, within = np.empty(steps.shape[1]), np.empty(steps.shape[1])
     for point in range(points):
-        for step in range(chains * draws):
-            last = held[step - 1] if step % draws else -1  # a chain starts at the best values
-            is_accepted = excess[point, step] < thresholds[step] + (
-                excess[point, last] if last >= 0 else 0
-            )
-            held[step] = step if is_accepted else last
-            out.acceptance[point] += is_accepted / len(held)
+        out.acceptance[point] = _walk(excess[point], thresholds, out.held[point])
+        transpose(out.root[point], steps)
+        multiply(normals.T, steps, proposals)
+        for start in range(0, rows, WIDTH):
+            both = _variances(proposals, out.held[point], start)
+            store(variance, start, both[0])
+            store(within, start, both[1])
         for row in range(rows):
-            own, means, squared_means, within = proposals[point, row], 0.0, 0.0, 0.0
-            for chain in range(chains):
-                values = out.offsets[point, row, chain]
-                for draw in range(draws):
-                    step = held[chain * draws + draw]
-                    values[draw] = own[step] if step >= 0 else 0.0
-                for part in (values[:half], values[draws - half :]):
-                    total = squares = 0.0
-                    for draw in range(half):
-                        total, squares = total + part[draw], squares + part[draw] ** 2
-                    means, squared_means = means + total / half, squared_means + (total / half) ** 2
-                    within += (squares - total**2 / half) / (half - 1) / (2 * chains)
-            between = (squared_means - means**2 / (2 * chains)) / (2 * chains - 1)
-            variance = within * (half - 1) / half + between
-            out.rms[point, row] = np.sqrt(variance) if np.isfinite(own[0]) else np.nan
-            if own[0] != 0 and not np.sqrt(variance / within) <= out.r_hat[point]:
-                out.r_hat[point] = np.sqrt(variance / within)
+            first, r_hat = proposals[0, row], np.sqrt(variance[row] / within[row])
+            out.rms[point, row] = np.sqrt(variance[row]) if np.isfinite(first) else np.nan
+            if first != 0 and not r_hat <= out.r_hat[point]:
+                out.r_hat[point] = r_hat
 
 
 class Gibbs:
@@ -80,7 +103,7 @@ class Gibbs:
         normals = np.hstack(
             [r.standard_normal((len(space) + len(self.sky.free), shape[1])) for r in randoms]
         )
-        self._normals = np.pad(normals, ((0, 0), (0, -normals.shape[1] % WIDTH)))
+        self._normals = pad(normals)
         self._thresholds = 2 * np.concatenate([r.standard_exponential(shape[1]) for r in randoms])
         gains = len(self.sky.gain_bands)
         self._rows = np.append(
@@ -89,8 +112,8 @@ class Gibbs:
         # Where each row of the chains is in the vector of parameters.
         self.places = np.append(space.places[:gains], np.r_[self.sky.parameters.monopole])
 
-    def levelling(self, matrices: Array, gains: Array, moved: Array) -> tuple[Array, Array]:
-        """Matrices from steps in the rows, and from standard normal values, to levelled rows.
+    def _levelled(self, steps: Array, matrices: Array, gains: Array, moved: Array) -> Array:
+        """Steps in the rows with the zero levels applied, and then those from the levels' noise.
 
         `moved` is what the zero levels have added to each point's monopoles.
         """
@@ -110,44 +133,38 @@ class Gibbs:
         to_rows[:, count:] = (matrices[:, :free] * sky.has_free_monopole).swapaxes(
             1, 2
         ) @ self.levels.shifters(matrices)
-        from_steps = to_rows @ by_step + np.eye(by_step.shape[2])
-        from_steps[:, count + bands, np.arange(count)] += moved[:, bands] / gains
         noise = self.levels.noise_roots(estimators).swapaxes(1, 2) * np.sqrt(self.oversampling)
-        return from_steps, to_rows @ noise
-
-    def roots(
-        self, vectors: Array, matrices: Array, levelled: Array, spread: Array
-    ) -> tuple[Array, Array]:
-        """Columns that are independent 1σ steps of the rows, before and after they are levelled."""
-        steps = np.zeros((len(vectors), len(self.places), len(self.space)))
-        steps[:, self._rows] = spread.swapaxes(1, 2)
-        gains = vectors[:, self.places[: len(self.sky.gain_bands)]]
-        moved = (levelled - vectors)[:, self.sky.parameters.monopole]
-        from_steps, from_noise = self.levelling(matrices, gains, moved)
-        return steps, np.concatenate([from_steps @ steps, from_noise], axis=2)
+        root = to_rows @ np.concatenate([by_step @ steps, noise], axis=2)
+        from_steps = root[..., : steps.shape[2]]
+        from_steps += steps
+        from_steps[:, count + bands] += (moved[:, bands] / gains)[..., None] * steps[:, :count]
+        return root
 
     def run(self, vectors: Array, matrices: Array, levelled: Array, spread: Array) -> Chains:
         """The chains about some solutions, with `Calibrator.spread` as their proposals."""
         count, gains = len(vectors), len(self.sky.gain_bands)
-        steps, root = self.roots(vectors, matrices, levelled, spread)
-        proposals, excess = root @ self._normals, np.zeros((count, self._normals.shape[1]))
+        steps = np.zeros((count, len(self.places), len(self.space)))
+        steps[:, self._rows] = spread.swapaxes(1, 2)
         best = vectors[:, self.places[:gains], None]
+        moved = (levelled - vectors)[:, self.sky.parameters.monopole]
+        root = self._levelled(steps, matrices, best[..., 0], moved)
+        excess = np.zeros((count, self._normals.shape[1]))
         if self.compressed and gains:
             steps[:, :gains] /= best
-            steps = steps @ self._normals[: len(self.space)]
-            excess = (
-                beyond_parabola(self.compressed, matrices, self.sky.gain_bands, steps)
-                / self.oversampling
-            )
-        drawn = best + proposals[:, :gains]
-        excess[
-            ((drawn <= self.space.low[:gains, None]) | (drawn > self.space.high[:gains, None])).any(
-                axis=1
-            )
-        ] = np.inf
-        rows = (count, len(self.places))
-        chains = Chains(
-            np.empty(rows + self.shape), np.empty(rows), np.ones(count), np.zeros(count)
+            normals = self._normals[: len(self.space)]
+            excess = beyond_parabola(self.compressed, matrices, self.sky.gain_bands, steps, normals)
+            excess /= self.oversampling
+        drawn = best + root[:, :gains] @ self._normals
+        is_outside = (drawn <= self.space.low[:gains, None]) | (
+            drawn > self.space.high[:gains, None]
         )
-        _run(proposals, excess, self._thresholds, chains)
+        excess[is_outside.any(axis=1)] = np.inf
+        held, rms = np.empty((count, *self.shape), int), np.empty(root.shape[:2])
+        chains = Chains(root, held, rms, np.ones(count), np.zeros(count))
+        _run(self._normals, excess, self._thresholds, chains)
         return chains
+
+    def offsets(self, chains: Chains, point: int) -> Array:
+        """How far one point's draws lie from its best values, over (chain, draw, row)."""
+        held = chains.held[point]
+        return np.where(held[..., None] >= 0, (chains.root[point] @ self._normals).T[held], 0)

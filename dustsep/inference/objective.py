@@ -35,11 +35,20 @@ class Objective:
     """
 
     def __init__(
-        self, sky: SkyModel, likelihood: Likelihood, space: Space, held: Array, temperature: float
+        self,
+        sky: SkyModel,
+        likelihood: Likelihood,
+        space: Space,
+        held: Array,
+        temperature: float,
+        responses: Array | None = None,
     ) -> None:
+        """For a linear space, the `responses` at `held` may be given if they are known."""
         self.sky, self.likelihood, self.space = sky, likelihood, space
         self.held, self.temperature = np.atleast_2d(held), temperature
-        self.responses = sky.responses(self.held) if space.is_linear else None
+        self.responses = (
+            sky.responses(self.held) if responses is None and space.is_linear else responses
+        )
 
     def _rows(self, positions: Array, items: Array | None) -> Array:
         return items if items is not None and len(self.held) > 1 else np.zeros(len(positions), int)

@@ -6,8 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dustsep.kernels.algebra import invert_root
+from dustsep.kernels.algebra import (
+    add_to_triangle,
+    invert_root,
+    multiply,
+    pad,
+    padded_zeros,
+    scale_rows,
+    take_product,
+    transpose,
+)
 from dustsep.kernels.jit import inline, kernel
+from dustsep.kernels.lanes import WIDTH, load, repeat, total
 from dustsep.likelihood.design import REGION
 from dustsep.likelihood.protocol import Derivatives
 from dustsep.model.sky_model import Mixing
@@ -27,49 +37,70 @@ class Groups(NamedTuple):
     sky: Array  # 0 at full resolution, and 1 at the low one
 
 
-@inline
-def _weigh(rows: Array, weight: Array, out: Array) -> None:
-    for i in range(len(rows)):
-        for band in range(len(weight)):
-            out[i, band] = rows[i, band] * weight[band]
+class Solution(NamedTuple):
+    """One group's fit, in padded matrices. A has the free components' responses, and AᵀWA = LLᵀ."""
 
-
-@inline
-def _take_from(whole: Array, part: Array) -> None:
-    """Replace `part` by `whole - part`."""
-    for i in range(len(part)):
-        for j in range(part.shape[1]):
-            part[i, j] = whole[i, j] - part[i, j]
+    root: Array  # L⁻¹
+    projector: Array  # L⁻¹AᵀW
+    sources: Array  # (component, point): the amplitudes, and then what is known
+    residuals: Array  # (band, point)
+    work: tuple[Array, Array, Array, Array]
 
 
 @kernel
-def solve_group(matrix: Array, data: Array, known: Array, weight: Array) -> tuple[Array, ...]:
-    """Solve for the amplitudes of a group's points.
-
-    With A the free components' responses and AᵀWA = LLᵀ, this returns L⁻¹ and L⁻¹AᵀW; the
-    sources, which are the amplitudes and then `known`; and the residuals, over (band, point).
-    """
-    free = len(matrix) - len(known)
-    weighted, root = np.empty((free, len(weight))), np.empty((free, free))
-    _weigh(matrix[:free], weight, weighted)
-    invert_root(np.dot(weighted, matrix[:free].T), root)
-    projector, sources = np.dot(root, weighted), np.empty((len(matrix), data.shape[1]))
-    cleaned = np.dot(matrix[free:].T, known)
-    _take_from(data, cleaned)
-    amplitudes = np.dot(root.T, np.dot(projector, cleaned))
-    for k in range(len(matrix)):
-        for point in range(data.shape[1]):
-            sources[k, point] = amplitudes[k, point] if k < free else known[k - free, point]
-    residuals = np.dot(matrix[:free].T, amplitudes)
-    _take_from(cleaned, residuals)
-    return root, projector, sources, residuals
+def empty_solution(groups: Groups, components: int) -> Solution:
+    """Room for `solve_group` to fill."""
+    free, (_, bands, points) = components - groups.known.shape[1], groups.data.shape
+    work = (
+        padded_zeros(bands, free),
+        padded_zeros(free, bands),
+        padded_zeros(free, free),
+        padded_zeros(free, points),
+    )
+    return Solution(
+        padded_zeros(free, free),
+        padded_zeros(free, bands),
+        padded_zeros(components, points),
+        padded_zeros(bands, points),
+        work,
+    )
 
 
 @inline
-def _add_products(sums: Array, factor: float, first: Array, second: Array) -> None:
-    for i in range(len(first)):
-        for j in range(first.shape[1]):
-            sums[i, j] += factor * first[i, j] * second[i, j]
+def solve_group(matrix: Array, groups: Groups, group: int, out: Solution) -> None:
+    """Solve for the amplitudes of a group's points, which must be padded."""
+    data, known, weight = groups.data[group], groups.known[group], groups.weight[group]
+    root, projector, sources, residuals, (responses, weighted, normal, whitened) = out
+    free = len(root)
+    for k in range(free):
+        for band in range(len(weight)):
+            weighted[k, band] = matrix[k, band] * weight[band]
+    transpose(matrix[:free], responses)
+    multiply(weighted, responses, normal)
+    invert_root(normal, root)
+    multiply(root, weighted, projector)
+    take_product(data, matrix[free:].T, known, residuals)
+    multiply(projector, residuals, whitened)
+    multiply(root.T, whitened, sources[:free])
+    take_product(residuals, responses, sources[:free], residuals)
+    for k in range(len(known)):
+        for point in range(known.shape[1]):
+            sources[free + k, point] = known[k, point]
+
+
+@kernel
+def _solved(matrix: Array, groups: Groups, group: int) -> Solution:
+    found = empty_solution(groups, len(matrix))
+    solve_group(matrix, groups, group, found)
+    return found
+
+
+@inline
+def _sum_of_products(first: Array, second: Array) -> float:
+    sums = repeat(0.0)
+    for start in range(0, first.size, WIDTH):
+        sums += load(first, start) * load(second, start)
+    return total(sums)
 
 
 @kernel
@@ -77,51 +108,57 @@ def _evaluate(
     groups: Groups, mixing: Mixing, coupled: int, chi2: Array, gradient: Array, curvature: Array
 ) -> None:
     """Only the first `coupled` parameters change a free component's response."""
-    free, size = mixing.matrix.shape[1] - groups.known.shape[1], gradient.shape[1]
-    weighted = np.empty((size, groups.weight.shape[1]))
-    by_free = np.empty((coupled, free))
+    size, components = mixing.by_component.shape[1:]
+    found, (_, bands, points) = empty_solution(groups, components), groups.data.shape
+    root, projector, sources, residuals, _ = found
+    free, pulls, by_point = len(root), padded_zeros(bands, points), padded_zeros(points, components)
+    gram, source_pulls = padded_zeros(components, components), padded_zeros(bands, components)
+    pulled, pulled_by_point = padded_zeros(coupled, points), padded_zeros(points, coupled)
+    # These have a column for each parameter.
+    by_component, by_band = padded_zeros(components, size), padded_zeros(bands, size)
+    by_pull, levers = padded_zeros(components, size), padded_zeros(components, size)
+    absorbed, amplitudes = padded_zeros(free, size), padded_zeros(free, size)
+    left, weighted = padded_zeros(bands, size), padded_zeros(bands, size)
+    noise, triangle = padded_zeros(free, coupled), padded_zeros(size, size)
     for item in range(len(chi2)):
-        matrix, by_component, by_band = (
-            mixing.matrix[item],
-            mixing.by_component[item],
-            mixing.by_band[item],
-        )
-        for i in range(coupled):
-            for k in range(free):
-                by_free[i, k] = by_component[i, k]
+        matrix = mixing.matrix[item]
+        transpose(mixing.by_component[item], by_component)
+        transpose(mixing.by_band[item], by_band)
+        triangle.fill(0)
         for group in range(len(groups.sign)):
             weight, sign = groups.weight[group], groups.sign[group]
-            root, projector, sources, pulls = solve_group(
-                matrix, groups.data[group], groups.known[group], weight
-            )
-            for band in range(len(weight)):
-                squares = 0.0
-                for point in range(pulls.shape[1]):
-                    squares += pulls[band, point] ** 2
-                    pulls[band, point] *= weight[band]
-                chi2[item] += sign * weight[band] * squares
+            solve_group(matrix, groups, group, found)
+            scale_rows(residuals, weight, pulls)
+            chi2[item] += sign * _sum_of_products(residuals, pulls)
             if size == 0:
                 continue
-            by_pull = np.dot(by_component, np.dot(sources, pulls.T))
-            for i in range(size):
-                for band in range(len(weight)):
-                    gradient[item, i] -= sign * by_pull[i, band] * by_band[i, band]
+            transpose(sources, by_point)
+            multiply(pulls, by_point, source_pulls)
+            multiply(source_pulls.T, by_band, by_pull)
+            for k in range(components):
+                for i in range(size):
+                    gradient[item, i] -= sign * by_pull[k, i] * by_component[k, i]
             # What the amplitudes cannot absorb of each derivative, times the sky that it multiplies.
-            absorbed = np.dot(by_band, projector.T)
-            left = np.dot(absorbed, np.dot(root, matrix[:free]))
-            _take_from(by_band, left)
-            _weigh(left, weight, weighted)
-            levers = np.dot(np.dot(by_component, np.dot(sources, sources.T)), by_component.T)
-            _add_products(curvature[item], sign, np.dot(weighted, left.T), levers)
+            multiply(projector, by_band, absorbed)
+            multiply(root.T, absorbed, amplitudes)
+            take_product(by_band, matrix.T, amplitudes, left)
+            scale_rows(left, weight, weighted)
+            multiply(sources, by_point, gram)
+            multiply(gram, by_component, levers)
+            add_to_triangle(triangle, sign, left.T, weighted, by_component.T, levers)
             # Noise in the fitted amplitudes is no information, and this takes it out again.
-            noise, pulled = np.dot(by_free, root.T), np.dot(by_band[:coupled], pulls)
-            _add_products(curvature[item], -sign, np.dot(noise, noise.T), np.dot(pulled, pulled.T))
+            multiply(root, by_component[:free], noise)
+            multiply(by_band.T, pulls, pulled)
+            transpose(pulled, pulled_by_point)
+            add_to_triangle(triangle[:coupled], -sign, noise.T, noise, pulled, pulled_by_point)
             if mixing.is_linear:
-                first, second = np.dot(noise, absorbed.T), np.dot(by_band[:coupled], by_pull.T)
-                for i in range(coupled):
-                    for j in range(size):
-                        curvature[item, i, j] += sign * first[i, j] * second[i, j]
-                        curvature[item, j, i] += sign * first[i, j] * second[i, j]
+                add_to_triangle(triangle, sign, absorbed.T, noise, by_component.T, by_pull)
+                add_to_triangle(
+                    triangle[:coupled], sign, noise.T, absorbed, by_pull.T, by_component
+                )
+        for i in range(size):
+            for j in range(i + 1):
+                curvature[item, i, j] = curvature[item, j, i] = triangle[i, j]
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,9 +171,10 @@ class CompressedSky:
 
     @cached_property
     def groups(self) -> Groups:
-        """The groups inside the mask."""
+        """The groups inside the mask, padded with points that are zero and so add nothing."""
         inside = self.all_groups.flags & self.mask == self.mask
-        return Groups(*(each[inside] for each in self.all_groups))
+        data, known, *others = (each[inside] for each in self.all_groups)
+        return Groups(pad(data), pad(known), *others)
 
     def on(self, mask: int) -> "CompressedSky":
         """The same sum over the pixels that have these flag bits."""
@@ -169,16 +207,14 @@ class CompressedSky:
             moved = members[groups.sign[members] > 0]
             total_weight = np.maximum(groups.weight[moved].sum(axis=0), np.finfo(float).tiny)
             for _ in range(_ANCHOR_ROUNDS if len(moved) > 1 else 1):
-                fits = {
-                    g: solve_group(matrix, *(each[g] for each in groups[:3]))[2:] for g in members
-                }
+                fits = {g: _solved(matrix, groups, g) for g in members}
                 lacking = wanted - sum(
-                    sources @ residuals.T * (groups.sign[g] * groups.weight[g])
-                    for g, (sources, residuals) in fits.items()
+                    fit.sources @ fit.residuals.T * (groups.sign[g] * groups.weight[g])
+                    for g, fit in fits.items()
                 )
                 for g in moved:
-                    lengths = np.linalg.norm(fits[g][0], axis=1, keepdims=True) + 1e-300
-                    inverse = np.linalg.pinv(np.nan_to_num(fits[g][0] / lengths), rcond=1e-7)
+                    lengths = np.linalg.norm(fits[g].sources, axis=1, keepdims=True) + 1e-300
+                    inverse = np.linalg.pinv(np.nan_to_num(fits[g].sources / lengths), rcond=1e-7)
                     change = inverse @ (lacking / lengths / total_weight * (groups.weight[g] > 0))
                     groups.data[g] += change.T
         moved_sky = CompressedSky(groups, self.mask)

@@ -6,109 +6,123 @@ on a pixel's amplitudes. All else in χ² is exactly quadratic. The lanes here h
 
 import numpy as np
 
+from dustsep.kernels.algebra import multiply, pad, padded_zeros
 from dustsep.kernels.jit import inline, kernel
 from dustsep.kernels.lanes import WIDTH, Lanes, Scratch, load, repeat, scratch, store
-from dustsep.likelihood.compressed import CompressedSky, Groups, solve_group
+from dustsep.likelihood.compressed import CompressedSky, Groups, empty_solution, solve_group
 from dustsep.settings import Array
 
 
 @inline
-def _absorbed(
-    whitened: Array, gram: Array, changes: Scratch, order: float, normal: Scratch, y: Scratch
-) -> Lanes:
-    """Σ yᵀN⁻¹y in full if `order` is 1, or to second order if it is 0.
-
-    `whitened` is L⁻¹AᵀW with a row for each fitted gain, and the bands' 1/weight in a last column.
-    `gram` has the sums of products of those bands' residuals, their signals, and the constant.
-    `changes` has their relative gains and monopoles, and then the pull of all monopoles together.
-    """
+def _factorise(whitened: Array, changes: Scratch, normal: Scratch) -> None:
+    """The changed normal matrix as U D Uᵀ: U below the diagonal, 1/D on it, and D Uᵀ above it."""
     gains, free = len(whitened), whitened.shape[1] - 1
     for i in range(free):
         for j in range(i + 1):
-            value = repeat(1.0 * (i == j))
-            for g in range(gains if order else 0):
-                size = whitened[g, i] * whitened[g, j] * whitened[g, free]
-                value += changes[g] * (changes[g] + 2.0) * size
+            normal[free * j + i] = repeat(1.0 * (i == j))
+        for g in range(gains):
+            growth = changes[g] * (changes[g] + 2.0) * (whitened[g, i] * whitened[g, free])
+            for j in range(i + 1):
+                normal[free * j + i] += growth * whitened[g, j]
+        for j in range(i + 1):
+            value = normal[free * j + i]
             for k in range(j):
-                value -= normal[free * i + k] * normal[free * j + k] * normal[free * k + k]
-            normal[free * i + j] = value / normal[free * j + j] if j < i else value
+                value -= normal[free * j + k] * normal[free * k + i]
+            normal[free * j + i] = value
+            normal[free * i + j] = value * normal[free * j + j] if j < i else repeat(1.0) / value
+
+
+@inline
+def _with_map(products: Array, changes: Scratch, h: int) -> Lanes:
+    """From a row of `gram`, the sum of its products with the changed map that pull `h` follows."""
+    gains = len(products) // 2
+    if h == gains:
+        return repeat(products[h])
+    return products[h] - changes[h] * products[gains + 1 + h] + changes[gains + h] * products[gains]
+
+
+@inline
+def _absorbed(whitened: Array, gram: Array, changes: Scratch, normal: Scratch, y: Scratch) -> Lanes:
+    """What Σ yᵀN⁻¹y has beyond second order.
+
+    A gain's pull follows the map residual - (1 + δg) signal - δm, and the monopoles' follows -1.
+    `gram` has the sums of products of those maps before any change, and then of the signals.
+    `whitened` is L⁻¹AᵀW with a row for each fitted gain, and the bands' 1/weight in a last column.
+    `changes` has their relative gains and monopoles, and then the pull of all monopoles together.
+    """
+    gains, free = len(whitened), whitened.shape[1] - 1
+    solved, scaled = free * (gains + 1), 2 * free * (gains + 1)  # where `y` has U⁻¹y and D⁻¹U⁻¹y
+    _factorise(whitened, changes, normal)
     total = repeat(0.0)
     for g in range(gains + 1):
         for i in range(free):
             value = changes[g] * whitened[g, i] if g < gains else changes[2 * gains + i]
-            for k in range(i if order else 0):
-                value -= normal[free * i + k] * y[2 * (free * g + k)]
-            y[2 * (free * g + i)] = value
-            y[2 * (free * g + i) + 1] = value / normal[free * i + i] if order else value
+            y[free * g + i] = value
+            for k in range(i):
+                value -= normal[free * i + k] * y[solved + free * g + k]
+            y[solved + free * g + i] = value
+            y[scaled + free * g + i] = value * normal[free * i + i]
         for h in range(g + 1):
-            overlap = sums = repeat(0.0)
+            plain = overlap = repeat(0.0)
             for i in range(free):
-                overlap += y[2 * (free * g + i)] * y[2 * (free * h + i) + 1]
-            for a in range(3 if g < gains else 1):
-                row, first = _term(changes, gains, g, a, order)
-                for b in range(3 if h < gains else 1):
-                    column, second = _term(changes, gains, h, b, order)
-                    sums += first * second * gram[row, column]
-            total += overlap * sums * (1.0 + (h < g))
+                plain += y[free * g + i] * y[free * h + i]
+                overlap += y[solved + free * g + i] * y[scaled + free * h + i]
+            sums = _with_map(gram[g], changes, h)
+            if g < gains:
+                sums -= changes[g] * _with_map(gram[gains + 1 + g], changes, h)
+                sums += changes[gains + g] * _with_map(gram[gains], changes, h)
+            total += (overlap * sums - plain * gram[g, h]) * (1.0 + (h < g))
     return total
 
 
-@inline
-def _term(changes: Scratch, gains: int, g: int, term: int, order: float) -> tuple[int, Lanes]:
-    """A gain's pull follows residual - (1 + δg) signal - δm. This gives a term's row and factor."""
-    if g == gains:
-        return 2 * gains, repeat(-1.0)
-    if term == 0:
-        return g, repeat(1.0)
-    if term == 1:
-        return gains + g, -1.0 - order * changes[g]
-    return 2 * gains, -order * changes[gains + g]
-
-
 @kernel
-def _skew(groups: Groups, matrices: Array, gain_bands: Array, steps: Array, out: Array) -> None:
-    free, gains = matrices.shape[1] - groups.known.shape[1], len(gain_bands)
-    bands, count = matrices.shape[2], out.shape[1]
-    changes, normal = scratch(2 * gains + free), scratch(free * free)
-    y = scratch(2 * free * (gains + 1))
-    whitened, rows = np.empty((gains, free + 1)), np.empty((2 * gains + 1, groups.data.shape[2]))
+def _skew(
+    groups: Groups, matrices: Array, gain_bands: Array, steps: Array, mixtures: Array, out: Array
+) -> None:
+    found, gains = empty_solution(groups, matrices.shape[1]), len(gain_bands)
+    root, projector, sources, residuals, _ = found
+    free, count, size = len(root), out.shape[1], 2 * gains + len(root)
+    changes, normal, y = scratch(size), scratch(free * free), scratch(3 * free * (gains + 1))
+    whitened, maps = np.empty((gains, free + 1)), np.empty((2 * gains + 1, groups.data.shape[2]))
+    by_step, mixed = padded_zeros(size, steps.shape[2]), padded_zeros(size, count)
     for item in range(len(matrices)):
+        matrix = matrices[item]
+        for g, band in enumerate(gain_bands):
+            for step in range(steps.shape[2]):
+                by_step[g, step] = steps[item, g, step]
+                by_step[gains + g, step] = steps[item, gains + band, step]
+        multiply(by_step, mixtures, mixed[: 2 * gains])
         for group in range(len(groups.sign)):
             data, weight = groups.data[group], groups.weight[group]
-            _, projector, sources, residuals = solve_group(
-                matrices[item], data, groups.known[group], weight
-            )
+            solve_group(matrix, groups, group, found)
             for g, band in enumerate(gain_bands):
                 for i in range(free):
                     whitened[g, i] = projector[i, band]
                 whitened[g, free] = 1 / weight[band] if weight[band] else 0.0
-                for point in range(rows.shape[1]):
+                for point in range(maps.shape[1]):
                     constant, residual = sources[-1, point], residuals[band, point]
-                    rows[g, point], rows[-1, point] = residual, constant
-                    rows[gains + g, point] = (
-                        data[band, point] - residual - matrices[item, -1, band] * constant
-                    )
-            gram, own = np.dot(rows, rows.T), steps[item]
-            pulls = np.dot(projector, own[gains : gains + bands])
+                    signal = data[band, point] - residual - matrix[-1, band] * constant
+                    maps[g, point], maps[gains + 1 + g, point] = residual - signal, signal
+                    maps[gains, point] = -constant
+            gram = np.dot(maps, maps.T)
+            multiply(projector, steps[item, gains:], by_step[2 * gains :])
+            multiply(by_step[2 * gains :], mixtures, mixed[2 * gains :])
             for start in range(0, count, WIDTH):
-                for g, band in enumerate(gain_bands):
-                    changes[g] = load(own, g * count + start)
-                    changes[gains + g] = load(own, (gains + band) * count + start)
-                for i in range(free):
-                    changes[2 * gains + i] = load(pulls, i * count + start)
-                value = load(out, item * count + start)
-                for order in range(2):
-                    absorbed = _absorbed(whitened, gram, changes, 1.0 * order, normal, y)
-                    value += absorbed * (groups.sign[group] * (1 - 2 * order))
-                store(out, item * count + start, value)
+                for i in range(size):
+                    changes[i] = load(mixed, i * count + start)
+                absorbed = _absorbed(whitened, gram, changes, normal, y)
+                place = item * count + start
+                store(out, place, load(out, place) - absorbed * groups.sign[group])
 
 
-def beyond_parabola(sky: CompressedSky, matrices: Array, gain_bands: Array, steps: Array) -> Array:
-    """What χ² has beyond second order about each matrix, over (point, step).
+def beyond_parabola(
+    sky: CompressedSky, matrices: Array, gain_bands: Array, steps: Array, mixtures: Array
+) -> Array:
+    """What χ² has beyond second order about each matrix, over (point, column of `steps @ mixtures`).
 
     `steps` is (point, row, step). Its rows are the relative changes of the fitted gains, and then
-    the changes of every monopole. The number of steps is a multiple of `WIDTH`.
+    the changes of every monopole. The number of mixtures is a multiple of `WIDTH`.
     """
-    out = np.zeros((len(steps), steps.shape[2]))
-    _skew(sky.groups, matrices, gain_bands, np.ascontiguousarray(steps), out)
+    out = np.zeros((len(steps), mixtures.shape[1]))
+    _skew(sky.groups, matrices, gain_bands, pad(steps), np.ascontiguousarray(mixtures), out)
     return out

@@ -126,6 +126,8 @@ class SkyModel:
         """
         law = self.components[name]
         values = {key: vectors[:, self._places[name, key], None] for key in law.spectral}
+        if len(vectors) > 1 and all((each == each[0]).all() for each in values.values()):
+            values = {key: each[:1] for key, each in values.items()}  # a scan holds most laws still
 
         def spectra(ghz: Array) -> Array:
             return np.stack(law.slopes(ghz, values, keys), axis=-2).reshape(

@@ -220,5 +220,8 @@ def test_the_skew_is_what_chi2_has_beyond_its_parabola(seed):
         sky.chi2(np.array([problem.matrix(theta + np.roll(step, -2)) for step in steps])) - parabola
     )
     steps[:, :2] /= theta[-2:]
-    found = beyond_parabola(sky, problem.matrix(theta)[None], np.array([3, 11]), steps.T[None])
+    basis = np.linalg.qr(steps.T)[0]
+    found = beyond_parabola(
+        sky, problem.matrix(theta)[None], np.array([3, 11]), basis[None], basis.T @ steps.T
+    )
     assert found[0] == pytest.approx(expected, abs=1e-7 * np.abs(expected).max())
