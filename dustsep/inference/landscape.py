@@ -62,7 +62,7 @@ class Landscape:
     def is_physical(self, positions: Array, margin: float = 1.0) -> Array:
         """Whether each position is physical, as far as the coarse sky tells."""
         return self._coarse.is_physical(
-            self.objective.vectors(positions), self.lowest.fit.vector, margin
+            self.problem, self.objective.vectors(positions), self.lowest.fit.vector, margin
         )
 
     def _slide(self, positions: Array, values: Array, margin: float) -> tuple[Array, Array]:

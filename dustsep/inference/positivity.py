@@ -65,7 +65,8 @@ class CoarseSky:
     """
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, group, sky = problem, problem.group, problem.sky
+        """It does not keep the `problem`, whose maps would then be sent to every rank with it."""
+        group, sky = problem.group, problem.sky
         size = sky.main_count + len(sky.template_rows) + 1
         sums = np.zeros(
             (size + sky.main_count, sphere.pixel_count(min(group.nside, POSITIVITY_NSIDE)))
@@ -92,12 +93,13 @@ class CoarseSky:
         _count_negative(weights, self._means, self._limits, self._counts, found.reshape(-1))
         return found / max(self._counts.sum(), 1)
 
-    def is_physical(self, vectors: Array, levelled: Array, margin: float = 1.0) -> Array:
+    def is_physical(
+        self, problem: Problem, vectors: Array, levelled: Array, margin: float = 1.0
+    ) -> Array:
         """Whether each vector is physical. `levelled` is one whose zero levels are exact.
 
         The negative fractions are multiplied by `margin` before they are judged.
         """
-        problem = self.problem
         matrices = problem.sky.matrix(problem.levels.follow(vectors, levelled))
         dust = dust_weights(problem, matrices, problem.sky.estimators(matrices))
         negative = self.negative_fractions(dust)

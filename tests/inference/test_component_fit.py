@@ -1,5 +1,6 @@
 """One point's fit on simulated skies: calibration, zero levels, statistics and error bars."""
 
+import pickle
 from dataclasses import replace
 
 import healpy
@@ -10,6 +11,7 @@ from twin import best_calibration, best_monopoles, pixel_fits
 
 from dustsep.cluster.team import SERIAL
 from dustsep.inference.best import conditional
+from dustsep.inference.compressed_points import LinearSums
 from dustsep.inference.problem import Problem
 from dustsep.inference.settings import ComponentSampler, Physicality
 from dustsep.likelihood.assembly import sky_model_of
@@ -242,3 +244,8 @@ def test_errors_over_many_seeds_have_the_reported_widths(run, cache, mask):
         assert widths["monopole"] == pytest.approx(1, abs=0.12)
         # All of a dust map's pixels share the gain's error, so they do not average it down.
         assert [widths[name] for name in FREE] == pytest.approx([1] * 6, abs=0.08)
+
+
+def test_the_sums_that_every_rank_is_sent_hold_no_maps(cache):
+    problem = set_up(*configured(cache, "dataset.nside=64", NO_FIRAS)).problem
+    assert len(pickle.dumps(LinearSums(problem))) < problem.pixels.blocks.nbytes / 4
