@@ -21,7 +21,7 @@ JOBS = {
     "`sampler=cg`, one point": "sampler=cg grid=single",
     "`model=hotcold_mixture`, 25 points": "model=hotcold_mixture grid=single "
     "grid.scans.cold.cold.T=${linspace:10.5,11.5,25}",
-    "`model=mixture`: 5 pairs by 7 models": "model=mixture",
+    "`model=mixture`: 5 pairs, with their verdicts": "model=mixture",
     **{f"One pair, K = {k}": f"{PAIR} model.populations={k}" for k in (1, 2, 3, 4)},
     "One pair, K = 2, with 16 times the pixels": f"{PAIR} dataset.nside=256",
     "One pair, K = 2, with the spatial prior": f"{PAIR} model.spatial=true",

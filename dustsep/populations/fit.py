@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from dustsep.sampling.diagnostics import EMPTY_POINTS, Diagnostics, diagnose
 from dustsep.sampling.evidence import Evidence, Proposal, importance_evidence
 from dustsep.sampling.hmc import Chain, Hmc, run_chain
 from dustsep.sampling.nested import Dynesty, Guide, nested_sample
+from dustsep.sampling.warp import Warp
 from dustsep.settings import Array
 
 RIVAL_LOG_MASS = 10.0  # a maximum within this of the best is a rival
@@ -76,11 +78,15 @@ class MixtureJob:
     ) -> None:
         self.posterior, self.found, self.sampler, self.streams = posterior, found, sampler, streams
 
+    @cached_property
+    def _warp(self) -> Warp:
+        return Warp.about(self.posterior, self.found.maxima[0].shape, self.streams("warp"))
+
     def chain(self, index: int) -> Chain:
         """Run one HMC chain about the maximum with the most mass."""
         assert isinstance(self.sampler, Hmc)
-        shape = self.found.maxima[0].shape
-        return run_chain(self.posterior, shape, self.sampler, self.streams("chain", index))
+        posterior, random = self.posterior, self.streams("chain", index)
+        return run_chain(posterior, posterior.log_density, self._warp, self.sampler, random)
 
     def _proposal(self, draws: Array | None = None) -> Proposal:
         """About each maximum that matters, in every labelling."""
@@ -96,7 +102,9 @@ class MixtureJob:
     def _densities(self, positions: Array) -> Array:
         team = self.posterior.team_for(self.posterior.team.threads)
         parts = np.array_split(positions, team.threads)
-        return np.concatenate(team.map(lambda part: [self.posterior(z)[0] for z in part], parts))
+        return np.concatenate(
+            team.map(lambda part: [self.posterior.log_density(z) for z in part], parts)
+        )
 
     def rough_evidence(self) -> Evidence:
         """Estimate ln Z by importance sampling about the maxima, with no chain."""
@@ -128,7 +136,7 @@ class MixtureJob:
         posterior, guide, random = self.posterior, Guide(self._proposal()), self.streams("nested")
 
         def over_guide(z: Array) -> float:
-            return posterior(z)[0] - guide.log_density(z)
+            return posterior.log_density(z) - guide.log_density(z)
 
         def likelihood(z: Array) -> float:
             return posterior.likelihood(z)[0]

@@ -127,28 +127,32 @@ class Posterior(ABC):
         work = len(self.points) * self.model.populations * (len(self.points.values) - 1)
         return SERIAL if work < _WORTH_A_THREAD or is_split_inside else self.team
 
-    def _evaluate(self, z: Array, prior: float) -> tuple[float, Array]:
+    def _evaluate(self, z: Array, sample: Any, prior: float) -> tuple[float, Array]:
         stop_if_abandoned()
         groups = len(self.sample.values)
         if groups < _MIN_PIECES * _PIECE:
-            return self._all_steps(z, self.layout, self.sample, prior)
+            return self._all_steps(z, self.layout, sample, prior)
         table = self.tables(z)
 
         def work(first: int, last: int, partials: Array) -> None:
             for piece in range(first, last):
                 end = min(groups, (piece + 1) * _PIECE)
-                self._sums(self.sample, table, piece * _PIECE, end, partials[piece])
+                self._sums(sample, table, piece * _PIECE, end, partials[piece])
 
         sums = self.team.total(work, -(-groups // _PIECE), table.shape)
         return self._chain_rule(z, self.layout, table, sums, prior)
 
     def __call__(self, z: Array) -> tuple[float, Array]:
         """Return the log of likelihood × normalised prior, and its gradient."""
-        return self._evaluate(z, 1.0)
+        return self._evaluate(z, self.sample, 1.0)
+
+    def log_density(self, z: Array) -> float:
+        """Return that log alone."""
+        return self(z)[0]
 
     def likelihood(self, z: Array) -> tuple[float, Array]:
         """Return ln L and its gradient."""
-        return self._evaluate(z, 0.0)
+        return self._evaluate(z, self.sample, 0.0)
 
     def shares(self, positions: Array) -> tuple[Array, Array]:
         """Return each point's responsibilities and its χ² about each line, averaged over draws.

@@ -2,8 +2,9 @@
 
 The Hamiltonian is split about a Gaussian that approximates the posterior ("split HMC"). Motion
 under the Gaussian is an exact rotation in phase space, and only the rest of the force is integrated
-by kicks. A quarter turn gives an independent draw, so a posterior that is nearly Gaussian costs one
-gradient for each draw. For any other posterior, the step shrinks as far as it needs to.
+by kicks. A quarter turn gives an independent draw. A posterior that is nearly Gaussian needs no
+kicks, and so no gradient: the chain coasts, and the Metropolis test keeps it exact. For any other
+posterior, the step between kicks shrinks as far as it needs to.
 """
 
 import math
@@ -14,7 +15,9 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
+from dustsep.kernels.jit import kernel
 from dustsep.sampling.density import Density, Gaussian
+from dustsep.sampling.warp import Warp, unwarp
 from dustsep.settings import Array, Settings
 
 _TURN_RANGE = (0.4 * math.pi, 0.65 * math.pi)  # jittered, so that no length resonates
@@ -23,8 +26,8 @@ _MAX_STEPS = 48
 _DIVERGENT_ERROR = 1000.0
 _FARTHEST = 1e3  # in σ
 _DISPERSION = 2.0  # of a chain's start, in σ
-
-Exact = Callable[[Array], float]
+_COASTING_ACCEPTANCE = 0.65  # below this, kicks pay for themselves
+_LONGEST_STALL = 30  # a longer one shows a tail that the Gaussian lacks
 
 
 class Hmc(Settings):
@@ -48,28 +51,21 @@ class Chain:
     positions: Array  # (draw, coordinate)
     log_densities: Array
     divergences: int
-    gradients: int  # the number evaluated, warm-up included
+    gradients: int  # the evaluations of the density, warm-up included
 
 
 class Walker:
     """A walker is the moving state of one HMC chain, which starts about 2σ from `shape`'s centre.
 
     It keeps its position in the coordinates z that whiten the Gaussian `shape`, together with the
-    part of the force that the Gaussian leaves over. `run_chain` describes `exact`.
+    part of the force that the Gaussian leaves over.
     """
 
-    def __init__(
-        self,
-        density: Density,
-        shape: Gaussian,
-        random: np.random.Generator,
-        exact: Exact | None = None,
-    ) -> None:
-        self.exact = exact
+    def __init__(self, density: Density, shape: Gaussian, random: np.random.Generator) -> None:
         self.density, self.random, self.gradients = density, random, 0
         self.step, self.shape = _LONGEST_STEP, shape
         offset = _DISPERSION * random.standard_normal(len(shape.centre))
-        peak = exact(shape.centre) if exact else density(shape.centre)[0]
+        peak = density(shape.centre)[0]
         for _ in range(20):  # a start far up a wall that the Gaussian knows nothing of would stick
             self._move(offset)
             if peak - self.value < 5 * _DISPERSION**2 * len(offset):
@@ -82,11 +78,7 @@ class Walker:
         return value, gradient @ self.shape.root + z
 
     def _move(self, z: Array) -> None:
-        self.z, (self.steered, self.force) = z, self._evaluate(z)
-        self.value = self._judged(z, self.steered)
-
-    def _judged(self, z: Array, value: float) -> float:
-        return self.exact(self.shape.centre + self.shape.root @ z) if self.exact else value
+        self.z, (self.value, self.force) = z, self._evaluate(z)
 
     def reshape(self, shape: Gaussian) -> None:
         """Split the Hamiltonian about a new Gaussian, keeping the walker's position."""
@@ -95,11 +87,7 @@ class Walker:
         self._move(shape.whiten(position))
 
     def _transition(self, momentum: Array, turn: float, threshold: float) -> float:
-        """Follow one trajectory, apply the Metropolis test, and return the error in energy.
-
-        That error is the integration's alone. It leaves out how `exact` differs from the density,
-        which no shorter step would mend.
-        """
+        """Follow one trajectory, apply the Metropolis test, and return the error in energy."""
         steps = math.ceil(turn / self.step)
         step, steps = turn / steps, min(steps, _MAX_STEPS)
         cosine, sine = math.cos(step), math.sin(step)
@@ -111,10 +99,9 @@ class Walker:
             if not (value > -math.inf and z @ z < _FARTHEST**2):
                 return math.inf
             momentum += (step if remaining else step / 2) * force
-        gained, judged = momentum @ momentum / 2 - kinetic, self._judged(z, value)
-        error = float(gained + self.steered - value)
-        if gained + self.value - judged < threshold:
-            self.z, self.value, self.steered, self.force = z, judged, value, force
+        error = float(momentum @ momentum / 2 - kinetic + self.value - value)
+        if error < threshold:
+            self.z, self.value, self.force = z, value, force
         return error if error < math.inf else math.inf
 
     def walk(self, count: int, target: float | None = None) -> Chain:
@@ -144,29 +131,67 @@ class Walker:
         )
 
 
+@kernel
+def _rotate(now: Array, momentum: Array, turn: float, terms: Array, new: Array, z: Array) -> float:
+    """Fill `new` and `z`, and return what must be added to the log density to give its excess.
+
+    The rows of a state are its whitened position and its u. `terms` ends with the Gaussian's centre.
+    """
+    cosine, sine, squares = math.cos(turn), math.sin(turn), 0.0
+    for i in range(len(z)):
+        new[0, i] = cosine * now[0, i] + sine * momentum[0, i]
+        new[1, i] = terms[-1, i] + cosine * (now[1, i] - terms[-1, i]) + sine * momentum[1, i]
+        squares += new[0, i] ** 2
+    return float(unwarp(new[1], terms, z) + squares / 2)
+
+
+def _coast(
+    log_density: Callable[[Array], float], warp: Warp, settings: Hmc, random: np.random.Generator
+) -> Chain | None:
+    """Run a chain with no kicks, or return None as soon as that proves to be poor."""
+    count, (centre, root) = settings.warmup + settings.draws, (warp.shape.centre, warp.shape.root)
+    white = random.standard_normal((count + 1, len(centre)))
+    momenta, terms = np.stack([white, white @ root.T], axis=1), np.vstack([warp.terms, centre])
+    turns = [math.pi / 2, *random.uniform(*_TURN_RANGE, count).tolist()]
+    thresholds = random.standard_exponential(count + 1).tolist()
+    now, new, proposals = np.zeros_like(momenta[0]), np.empty_like(momenta[0]), white
+    held, values, excess, last, accepted = [], [], -math.inf, 0, 0
+    for draw, z in enumerate(proposals):
+        rest = _rotate(now, momenta[draw], turns[draw], terms, new, z)
+        values.append(log_density(z))
+        if values[-1] + rest > excess - thresholds[draw]:
+            now, new, excess, last, accepted = new, now, values[-1] + rest, draw, accepted + 1
+        is_poor = draw == settings.warmup and accepted < _COASTING_ACCEPTANCE * draw
+        if is_poor or draw - last > _LONGEST_STALL:
+            return None
+        held.append(last)
+    kept = held[-settings.draws :]
+    return Chain(proposals[kept], np.array(values)[kept], 0, count + 1)
+
+
+def _kick(density: Density, shape: Gaussian, settings: Hmc, random: np.random.Generator) -> Chain:
+    """Warm up a chain from a dispersed start. If `shape` proves poor, its own draws replace that."""
+    walker, target = Walker(density, shape, random), settings.target_acceptance
+    walker.walk(settings.warmup, target)
+    if walker.step < _LONGEST_STEP / 3:
+        for length in (2, 3):
+            count = max(length * settings.warmup, 10 * len(shape.centre))
+            walker.reshape(Gaussian.of_draws(walker.walk(count, target).positions))
+        walker.walk(settings.warmup, target)
+    return walker.walk(settings.draws)
+
+
+@np.errstate(over="ignore", invalid="ignore")
 def run_chain(
     density: Density,
-    shape: Gaussian,
+    log_density: Callable[[Array], float],
+    warp: Warp,
     settings: Hmc,
     random: np.random.Generator,
-    exact: Exact | None = None,
 ) -> Chain:
-    """Warm up one chain from a dispersed start, and return its draws.
-
-    `shape` is a Gaussian that approximates the posterior, usually from the curvature at a maximum.
-    If it proves poor, warm-up replaces it by the mean and covariance of its own draws.
-
-    `exact` may give the true log density, without a gradient. `density` then need only be close: it
-    steers each trajectory, and `exact` decides whether its end is accepted.
-    """
-    walker = Walker(density, shape, random, exact)
-    target = settings.target_acceptance
-    with np.errstate(over="ignore", invalid="ignore"):
-        walker.walk(settings.warmup, target)
-        if walker.step < _LONGEST_STEP / 3:
-            # The posterior is far from the Gaussian, so draws will describe it better.
-            for length in (2, 3):
-                count = max(length * settings.warmup, 10 * len(shape.centre))
-                walker.reshape(Gaussian.of_draws(walker.walk(count, target).positions))
-            walker.walk(settings.warmup, target)
-        return walker.walk(settings.draws)
+    """Warm up one chain, and return its draws. `log_density` is `density` without its gradient."""
+    if chain := _coast(log_density, warp, settings, random):
+        return chain
+    chain = _kick(warp.warped(density), warp.shape, settings, random)
+    restored = warp.restored(chain.positions, chain.log_densities)
+    return Chain(*restored, chain.divergences, chain.gradients)

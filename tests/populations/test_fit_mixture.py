@@ -221,7 +221,9 @@ def test_a_rival_maximum_is_kept_in_view(seed, likelihood):
     """Three parallel lines, mirrored about the middle one, which two can share in either way."""
     x, y, *_ = lines(8, [60, 60], [0.1, 0.1], offsets=[0.0, 0.1], sigma=(1e-4, 0.005))
     mirrored = np.concatenate([x, x]), np.concatenate([y, 0.2 * x - y])
-    fit = fit_mixture(*mirrored, 1e-4, 0.005, draws=200, seed=seed, likelihood=likelihood)
+    fit = fit_mixture(
+        *mirrored, 1e-4, 0.005, draws=200, seed=seed, likelihood=likelihood, fit_rival=False
+    )
     assert fit["rival_maxima"] >= 1
     assert fit["maximum_log_mass"][1] > -10
 
@@ -229,14 +231,17 @@ def test_a_rival_maximum_is_kept_in_view(seed, likelihood):
 def test_the_conditional_evidence_matches_quadrature():
     x, y, *_ = lines(1, [200], [0.3], offsets=0.1, sigma=(0, 0.02))
     model = Lines(populations=1, scatter="none")
-    job = MixtureAnalysis(Points.of_arrays(x, y, 0, 0.02), model, Hmc(), 0, "").job(model)
+    points = Points.of_arrays(x, y, 0, 0.02)
+    jobs = [MixtureAnalysis(points, model, Hmc(), seed, "").job(model) for seed in range(64)]
     steps = np.linspace(-0.6, 0.6, 121)
     grid = np.dstack(np.meshgrid(steps, steps)).reshape(-1, 2)
-    line = job.posterior.values(grid)
+    line = jobs[0].posterior.values(grid)
     values = stats.norm(line["offset"] + line["slope"] * x, 0.02).logpdf(y).sum(axis=1)
     exact = logsumexp(values + stats.norm(0, 3).logpdf(grid).sum(axis=1)) + 2 * np.log(0.01)
-    for evidence in (job.run().evidence, job.rough_evidence()):
-        assert evidence.log_value == pytest.approx(exact, abs=3 * evidence.error)
+    for estimate in (lambda job: job.run().evidence, lambda job: job.rough_evidence()):
+        pulls = [(each.log_value - exact) / each.error for each in map(estimate, jobs)]
+        assert abs(np.mean(pulls)) < 3 / np.sqrt(len(jobs))
+        assert 0.5 < np.std(pulls) < 1.6
 
 
 X = np.linspace(0, 1, 50)

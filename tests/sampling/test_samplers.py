@@ -10,6 +10,7 @@ from dustsep.sampling.diagnostics import diagnose
 from dustsep.sampling.evidence import Proposal, importance_evidence
 from dustsep.sampling.hmc import Hmc, run_chain
 from dustsep.sampling.maxima import climb
+from dustsep.sampling.warp import Warp
 
 SHAPES = np.array([1.0, 3.0, 50.0])
 MIXING = np.array([[1e3, 2.0, 0.0], [0.0, 1.0, 0.5], [1e3, 0.0, 1.0]])
@@ -21,10 +22,20 @@ def log_gammas(z):
     return SHAPES @ logs - np.exp(logs).sum(), (SHAPES - np.exp(logs)) @ MIXING
 
 
-def draws_of(density, shape):
-    chains = [
-        run_chain(density, shape, Hmc(draws=3000), np.random.default_rng(seed)) for seed in range(4)
+def chains_of(density, shape):
+    warp = Warp.about(density, shape, np.random.default_rng(9))
+    return [
+        run_chain(density, lambda z: density(z)[0], warp, Hmc(draws=3000), random)
+        for random in np.random.default_rng(0).spawn(4)
     ]
+
+
+def draws_of(density, shape):
+    chains = chains_of(density, shape)
+    for chain in chains:
+        assert chain.log_densities[::100] == pytest.approx(
+            [density(z)[0] for z in chain.positions[::100]]
+        )
     return np.array([chain.positions for chain in chains])
 
 
@@ -49,6 +60,35 @@ def test_hmc_draws_from_a_skewed_density(misjudged):
     draws = draws_of(log_gammas, Gaussian(shape.centre, misjudged * shape.root))
     assert diagnose(draws).converged
     assert worst_p_value(draws) > 1e-3
+
+
+def test_a_mildly_skewed_density_needs_no_gradient_and_is_still_exact():
+    shapes, calls = np.array([3.0, 5.0, 20.0]), []
+
+    def density(z):
+        calls.append(z)
+        return shapes @ z - np.exp(z).sum(), shapes - np.exp(z)
+
+    warp = Warp.about(density, climb(density, np.zeros(3), 1.0).shape, np.random.default_rng(0))
+    calls.clear()
+    chain = run_chain(
+        density,
+        lambda z: shapes @ z - np.exp(z).sum(),
+        warp,
+        Hmc(draws=20_000),
+        np.random.default_rng(0),
+    )
+    assert not calls
+    for draws, shape in zip(np.exp(chain.positions[::2]).T, shapes, strict=True):
+        assert stats.kstest(draws, stats.gamma(shape).cdf).pvalue > 1e-3
+
+
+def test_a_heavy_tail_is_drawn_with_its_full_weight():
+    def student(z):
+        return -2.5 * np.log1p(z**2 / 4).sum(), -5 * z / (4 + z**2)
+
+    draws = draws_of(student, Gaussian(np.zeros(2), np.eye(2) * 0.9))
+    assert np.mean(np.abs(draws) > 4) == pytest.approx(2 * stats.t(4).sf(4), rel=0.25)
 
 
 def test_that_test_fails_a_sampler_of_the_gaussian_alone():

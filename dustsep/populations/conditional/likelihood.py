@@ -15,8 +15,6 @@ Its last row has the outliers' logit. The odds' normalisation is left to the cal
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from dustsep.kernels.functions import exp
 from dustsep.kernels.jit import inline, kernel
 from dustsep.kernels.lanes import (
@@ -47,6 +45,7 @@ _MEAN, _GROWTH, _VARIANCE, _SHARED, _LEVEL, _OUTLIER, _FIRST_BAND = range(COUNTS
 _ROWS = _FIRST_BAND + 2 * MAX_BANDS
 # For each line and group, a scratch holds these, and then the derivatives by the mean and by T.
 _CHI2, _HEIGHT, _POWER, _PULLS = range(4)
+_TERMS = _PULLS + MAX_BANDS * (MAX_BANDS + 3) // 2
 _LN2 = math.log(2)
 
 
@@ -57,6 +56,7 @@ class Sample(NamedTuple):
     bands: tuple[int, ...]  # its length is part of the Numba type, so the small loops unroll
     shared: Array  # the lower triangle of u uᵀ
     has_outliers: bool
+    has_gradient: bool  # whether it is wanted, as it doubles the cost
 
 
 @unrolled
@@ -119,9 +119,11 @@ def _value(sample: Sample, group: int, row: int) -> Lanes:
 
 
 @inline
-def _line_terms(sample: Sample, first: int, table: Array, terms: Scratch) -> None:
+def _line_terms(
+    sample: Sample, first: int, table: Array, terms: Scratch, has_gradient: bool
+) -> None:
     """Give each line a height and a power, so that its part of L is height × exp(power)."""
-    point, lines = scratch(_ROWS), len(table) - 1
+    point, own, lines = scratch(_ROWS), scratch(_TERMS), len(table) - 1
     for line in range(lines):
         row = table[line]
         logit, tilt = row[LOGIT], row[TILT]
@@ -129,9 +131,14 @@ def _line_terms(sample: Sample, first: int, table: Array, terms: Scratch) -> Non
             at = _place(sample, line, index)
             for place in range(_FIRST_BAND + 2 * len(sample.bands)):
                 point[place] = _value(sample, first + index, place)
-            _gaussian_terms(sample.bands, point, row, sample.shared, terms, at)
-            terms[at + _HEIGHT] = sqrt(terms[at + _HEIGHT])
-            terms[at + _POWER] = logit + tilt * point[_LEVEL] - 0.5 * terms[at + _CHI2]
+            if has_gradient:
+                _gaussian_terms(sample.bands, point, row, sample.shared, terms, at)
+                chi2, height = terms[at + _CHI2], terms[at + _HEIGHT]
+            else:  # the compiler drops the work for whatever is not read from `own`
+                _gaussian_terms(sample.bands, point, row, sample.shared, own, 0)
+                chi2, height = own[_CHI2], own[_HEIGHT]
+            terms[at + _CHI2], terms[at + _HEIGHT] = chi2, sqrt(height)
+            terms[at + _POWER] = logit + tilt * point[_LEVEL] - 0.5 * chi2
     for index in range(_run(sample) if sample.has_outliers else 0):
         at = _place(sample, lines, index)
         terms[at + _HEIGHT] = repeat(1.0)
@@ -216,22 +223,25 @@ def likelihood_sums(sample: Sample, table: Array, first: int, last: int, out: Ar
     sums = zeros(table.size)
     product, powers, rest = repeat(1.0), repeat(0.0), repeat(0.0)
     for start in range(first, last, _run(sample)):
-        _line_terms(sample, start, table, terms)
+        if sample.has_gradient:  # a constant flag gives each case a loop of its own
+            _line_terms(sample, start, table, terms, True)
+        else:
+            _line_terms(sample, start, table, terms, False)
         for index in range(_run(sample)):
             heights, power = _mix(sample, index, lines + sample.has_outliers, terms)
             counts = _value(sample, start + index, COUNTS)
             # Multiplying, with the exponents kept apart, saves a logarithm for each point.
             product *= where(counts > 0.0, heights, 1.0)
             powers, product = powers + exponent(product), mantissa(product)
-            scales[index] = counts / heights
-            rest += counts * power
-        for line in range(lines + sample.has_outliers):
+            scales[index] = counts / heights if sample.has_gradient else heights
+            is_sound = (heights > 0.0) & (heights < math.inf)  # the mantissa would hide it
+            rest += where(is_sound, counts * power, -math.inf)
+        for line in range((lines + sample.has_outliers) * sample.has_gradient):
             _add_gradient(sample, start, line, terms, scales, sums)
     for line in range(lines + 1):
         for column in range(columns):
             out[line, column] = total(sums[line * columns + column])
-    is_sound = np.isfinite(out[:, LOGIT].sum())  # the mantissa hides a sum that was not finite
-    out[lines, 0] = total(log(product) + powers * _LN2 + rest) if is_sound else -np.inf
+    out[lines, 0] = total(log(product) + powers * _LN2 + rest)
 
 
 @kernel
@@ -243,7 +253,7 @@ def add_shares(
     terms = zeros(_place(sample, tables.shape[1], 0))
     for start in range(first, last, _run(sample)):
         for table in tables:
-            _line_terms(sample, start, table, terms)
+            _line_terms(sample, start, table, terms, False)
             for index in range(_run(sample)):
                 scale = each / _mix(sample, index, len(shares), terms)[0]
                 for line in range(len(shares)):

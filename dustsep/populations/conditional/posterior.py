@@ -26,7 +26,8 @@ from dustsep.sampling.maxima import Maximum, climb
 from dustsep.settings import Array
 
 # Gaussian priors, as (mean, width). Lines and covariances are in units of the rough scatter.
-_LINE, _LOG_ROOT, _OFF_DIAGONAL = (0.0, 3.0), (-0.3, 2.0), (0.0, 1.0)
+# A wider prior on the roots leaves a long plateau towards no scatter, where chains would linger.
+_LINE, _LOG_ROOT, _OFF_DIAGONAL = (0.0, 3.0), (-0.3, 1.0), (0.0, 1.0)
 _LOGIT, _TILT, _OUTLIER_LOGIT = (0.0, 1.5), (0.0, 1.0), (-4.0, 2.0)
 _FAR = 1e6
 
@@ -66,7 +67,8 @@ class ConditionalPosterior(Posterior):
         row = np.array([_LINE] * 2 * bands + triangle * 2 + [_LOGIT, _TILT])[self.columns]
         prior = np.vstack([row] * model.populations + [_OUTLIER_LOGIT] * model.outliers).T.copy()
         shared = np.outer(frame.shared_response, frame.shared_response)[self._triangle]
-        self.sample = Sample(frame.packed, (0,) * bands, shared, model.outliers)
+        self.sample = Sample(frame.packed, (0,) * bands, shared, model.outliers, True)
+        self._without_gradient = self.sample._replace(has_gradient=False)
         self.layout = Layout(
             model.populations,
             self.columns,
@@ -92,6 +94,9 @@ class ConditionalPosterior(Posterior):
 
     def thinned(self, count: int) -> Self:
         return type(self)(self.points.thinned(count), self.model, frame=self.frame.thinned(count))
+
+    def log_density(self, z: Array) -> float:
+        return self._evaluate(z, self._without_gradient, 1.0)[0]
 
     def from_cube(self, cube: Array) -> Array:
         return np.asarray(self.layout.prior[0] + self.layout.prior[1] * ndtri(cube))
