@@ -13,7 +13,7 @@ import yaml
 from harness import Row, configured
 
 from dustsep.sky import harmonics, sphere
-from dustsep.sky.map_files import write_maps
+from dustsep.sky.map_writing import write_maps
 from dustsep.workflows.preparation import prepare
 
 NATIVE, NSIDE, COMMON = int(os.environ.get("NATIVE_NSIDE", "2048")), 256, 10.0

@@ -20,7 +20,7 @@ from dustsep.app.overrides import Change, partition
 from dustsep.app.validation import validate
 from dustsep.errors import UserError
 from dustsep.inference.grid import MAX_POINTS, AroundModel
-from dustsep.sky.settings import resolve_path
+from dustsep.sky.file_settings import resolve_path
 from dustsep.workflows.config import Components, cache_folder
 
 _PRIMARY = "dustsep_primary"

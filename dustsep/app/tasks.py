@@ -100,7 +100,7 @@ def _do_stored_task(run: StoredRun, context: Context) -> None:
             context.say(f"Wrote {path}")
     elif run.task == "export":
         from dustsep.results.export import export
-        from dustsep.sky.map_files import write_maps
+        from dustsep.sky.map_writing import write_maps
 
         context.say(f"Wrote {len(export(run.folder, write_maps))} files in {run.folder / 'export'}")
     elif not stored_attributes(run.folder) and sweep_runs(run.folder):

@@ -9,8 +9,8 @@ from dustsep.errors import UserError, concerning
 from dustsep.physics.bands import Bandpass
 from dustsep.physics.constants import LIGHT_SPEED
 from dustsep.settings import Array
+from dustsep.sky.file_settings import BandpassFile, resolve_path
 from dustsep.sky.fits_tables import choose_column, choose_table, is_fits, open_fits, read_column
-from dustsep.sky.settings import BandpassFile, resolve_path
 from dustsep.sky.text_tables import read_text_table
 
 # GHz = factor × value ** power

@@ -8,8 +8,8 @@ import numpy as np
 from dustsep.errors import UserError, concerning
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
+from dustsep.sky.file_settings import TableFile, resolve_path
 from dustsep.sky.fits_tables import choose_column, choose_table, is_fits, open_fits, read_column
-from dustsep.sky.settings import TableFile, resolve_path
 from dustsep.sky.text_tables import read_text_table
 
 _SAME_WIDTH = 1e-3

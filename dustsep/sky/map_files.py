@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from astropy.io import fits
 
 from dustsep.errors import UserError
 from dustsep.settings import MAX_NSIDE, Array
 from dustsep.sky import sphere
 from dustsep.sky.archive_formats import edenhofer_cube, edenhofer_map, firas_map
 from dustsep.sky.arrays import UNSEEN
+from dustsep.sky.file_settings import resolve_path
 from dustsep.sky.fits_tables import (
     choose_column,
     choose_table,
@@ -22,7 +22,7 @@ from dustsep.sky.fits_tables import (
     open_fits,
     read_column,
 )
-from dustsep.sky.settings import Source, resolve_path
+from dustsep.sky.settings import Source
 
 _ORDERINGS = {"RING": "RING", "NEST": "NESTED", "NESTED": "NESTED"}
 _FRAMES = {
@@ -207,32 +207,3 @@ def open_map(
     unit = (source.unit or parts["unit"] or "").strip()
     parts["unit"] = None if unit.lower() in _NO_UNIT else unit
     return FileMap(path, **parts)
-
-
-def write_maps(
-    path: Path,
-    columns: Mapping[str, tuple[Array, str]],
-    cards: Mapping[str, str | float] | None = None,
-) -> None:
-    """Write NESTED Galactic maps, each with its unit, as float32 with UNSEEN where missing."""
-    described = []
-    for name, (values, unit) in columns.items():
-        width = min(1024, len(values) // 12)
-        filled = np.nan_to_num(values.astype(np.float32), False, UNSEEN, np.inf, -np.inf).reshape(
-            -1, width
-        )
-        described.append(fits.Column(name, f"{width}E", unit=unit, array=filled))
-    table = fits.BinTableHDU.from_columns(described)
-    table.header.update(
-        PIXTYPE="HEALPIX",
-        ORDERING="NESTED",
-        COORDSYS="G",
-        NSIDE=sphere.nside_of(values),
-        FIRSTPIX=0,
-        LASTPIX=len(values) - 1,
-        INDXSCHM="IMPLICIT",
-        OBJECT="FULLSKY",
-        BAD_DATA=UNSEEN,
-        **(cards or {}),
-    )
-    table.writeto(path, overwrite=True)

@@ -11,9 +11,10 @@ from dustsep.physics.units import parse_unit_power
 from dustsep.settings import Array
 from dustsep.sky import sphere
 from dustsep.sky.archive_formats import firas_variance
+from dustsep.sky.file_settings import resolve_path
 from dustsep.sky.map_files import FileMap, open_map
 from dustsep.sky.resampling import Reader, Resampling
-from dustsep.sky.settings import Noise, resolve_path
+from dustsep.sky.settings import Noise
 
 _POWERS = {"variance": 2, "inverse_variance": -2, "hits": -2}  # of the rms; 1 for the other kinds
 _POOLED = 256  # values behind each estimate of a variance; fewer would make the weights noisy

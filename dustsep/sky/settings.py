@@ -6,28 +6,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from dustsep.errors import UserError, concerning
-from dustsep.physics.bands import MAX_SHIFT, Convention
+from dustsep.physics.bands import MAX_SHIFT
 from dustsep.settings import Name, NonNegative, Nside, Positive, Prior, Settings
+from dustsep.sky.file_settings import BandpassFile, File, TableFile, resolve_path
 
 MAX_BANDS = 256
-
-
-def resolve_path(name: str, root: str | None = None) -> Path:
-    return (Path(root or ".").expanduser() / Path(name).expanduser()).absolute()
-
-
-class File(Settings):
-    """A file, which a bare name may stand for. `task=fetch` gets it from its `url`."""
-
-    file: str | None = None
-    url: str | None = None
-    checksum: Annotated[str, Field(pattern=r"^(md5|sha256):[0-9a-fA-F]+$")] | None = None
-    column: str | int | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"file": value} if isinstance(value, str) else value
 
 
 class Source(File):
@@ -45,19 +28,6 @@ class Source(File):
 class MapFile(Source):
     file: str
     trust_unit: bool = False  # even if the values are implausible in it
-
-
-class TableFile(File):
-    file: str
-    hdu: str | int | None = None
-
-
-class BandpassFile(File):
-    file: str
-    hdu: str | int | tuple[str | int, ...] | None = None  # several are averaged
-    unit: str | None = None  # of the first column
-    convention: Convention = "intensity"
-    optional: bool = False  # without the file, the band has one frequency
 
 
 class Noise(Source):

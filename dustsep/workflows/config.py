@@ -18,7 +18,8 @@ from dustsep.sampling.hmc import Hmc
 from dustsep.sampling.nested import Dynesty
 from dustsep.settings import Count, Name, Settings
 from dustsep.simulate.settings import GalaxySimulation, LineSimulation, PopulationSimulation
-from dustsep.sky.settings import FileDataset, Mask, resolve_path
+from dustsep.sky.file_settings import resolve_path
+from dustsep.sky.settings import FileDataset, Mask
 
 
 def cache_folder(name: str | None) -> Path:

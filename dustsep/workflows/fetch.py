@@ -10,7 +10,8 @@ import pooch
 import requests
 
 from dustsep.errors import UserError
-from dustsep.sky.settings import AuxiliaryMap, File, FileDataset, resolve_path
+from dustsep.sky.file_settings import File, resolve_path
+from dustsep.sky.settings import AuxiliaryMap, FileDataset
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context
 

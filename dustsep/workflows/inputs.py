@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from dustsep.simulate.observation import Observation
 from dustsep.simulate.settings import Simulation
 from dustsep.simulate.skies import observation_of
-from dustsep.sky.settings import AuxiliaryMap, FactorFromData, FileDataset, resolve_path
+from dustsep.sky.file_settings import resolve_path
+from dustsep.sky.settings import AuxiliaryMap, FactorFromData, FileDataset
 from dustsep.workflows.config import RunConfig
 
 if TYPE_CHECKING:

@@ -8,10 +8,11 @@ from dustsep.errors import UserError
 from dustsep.physics.bands import Band
 from dustsep.results.run_folder import check_same_config
 from dustsep.simulate.settings import Simulation
+from dustsep.sky.file_settings import resolve_path
 from dustsep.sky.layers import MapInfo
 from dustsep.sky.masks import check_mask_files, unmasked_share
 from dustsep.sky.prepared import calibrated, open_prepared
-from dustsep.sky.settings import FileDataset, resolve_path
+from dustsep.sky.settings import FileDataset
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.inputs import cache_path, files_of, resolved, source_of
 

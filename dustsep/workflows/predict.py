@@ -14,7 +14,7 @@ from dustsep.physics.bands import Band
 from dustsep.physics.units import parse_unit
 from dustsep.results.store import open_result
 from dustsep.settings import Name, Positive, Settings
-from dustsep.sky.settings import BandpassFile
+from dustsep.sky.file_settings import BandpassFile
 
 
 class PredictedBand(Settings):
@@ -30,7 +30,7 @@ class Prediction(Settings):
 def predict(folder: Path, settings: Prediction) -> list[Path]:
     """Write a FITS map for each band, and return their paths."""
     from dustsep.sky.bandpass_files import read_bandpass
-    from dustsep.sky.map_files import write_maps
+    from dustsep.sky.map_writing import write_maps
 
     tree = open_result(folder)
     if tree.attrs["status"] != "complete" or "maps" not in tree.children:

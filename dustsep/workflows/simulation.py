@@ -17,7 +17,7 @@ from dustsep.results.run_folder import CHECKPOINTS, locked, new_folder
 from dustsep.simulate.observation import Observation
 from dustsep.simulate.settings import Simulation
 from dustsep.simulate.skies import observation_of
-from dustsep.sky.map_files import write_maps
+from dustsep.sky.map_writing import write_maps
 from dustsep.workflows.checkpoints import share_resumably
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context

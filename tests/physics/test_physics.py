@@ -11,7 +11,7 @@ from dustsep.model.laws import Cmb, Dust, FreeFree, KinematicQuadrupole
 from dustsep.physics.emission import quadrupole_template
 from dustsep.physics.units import parse_unit, parse_unit_power
 from dustsep.sky.bandpass_files import read_bandpass
-from dustsep.sky.settings import BandpassFile
+from dustsep.sky.file_settings import BandpassFile
 
 FREQUENCIES = (100, 143, 217, 353, 545, 857)
 

@@ -224,8 +224,13 @@ def test_a_rival_maximum_is_kept_in_view(seed, likelihood):
     fit = fit_mixture(
         *mirrored, 1e-4, 0.005, draws=200, seed=seed, likelihood=likelihood, fit_rival=False
     )
-    assert fit["rival_maxima"] >= 1
-    assert fit["maximum_log_mass"][1] > -10
+    masses = fit["maximum_log_mass"].values
+    if likelihood == "paper":
+        assert fit["rival_maxima"] >= 1
+        assert masses[1] > -10
+    else:  # a narrow line inside a wide one beats both
+        assert fit["ml_offset"].values == pytest.approx([0, 0], abs=0.01)
+        assert masses[1] == pytest.approx(masses[2], abs=0.01)
 
 
 def test_the_conditional_evidence_matches_quadrature():

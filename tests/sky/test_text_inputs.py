@@ -8,7 +8,7 @@ from helpers import configured
 from dustsep import Band, Bandpass, UserError
 from dustsep.sky.bandpass_files import read_bandpass
 from dustsep.sky.beams import read_beam
-from dustsep.sky.settings import BandpassFile, TableFile
+from dustsep.sky.file_settings import BandpassFile, TableFile
 
 GHZ = np.arange(300, 401, 5.0)
 PASSED = np.round(np.exp(-(((GHZ - 355) / 30) ** 4)), 6)

@@ -131,7 +131,7 @@ class ConditionalPosterior(Posterior):
         scores = [widest[0], skewed, -skewed, flattest, size, crossing, *widest[1:2]]
         for index in range(4 * count + 3 if count > 1 else 1):
             score = scores[index] if index < len(scores) else random.normal(size=len(white)) @ white
-            shares = random.dirichlet(np.full(count, 1.5)) + 0.1 if index > 2 else np.ones(count)
+            shares = random.dirichlet(np.full(count, 1.5)) + 0.1 if index > 4 else np.ones(count)
             if index in (1, 2):  # most points in one line, and the others along one of their tails
                 shares[0] = 3
             edges = (np.cumsum(shares)[:-1] / shares.sum() * len(score)).astype(int)
