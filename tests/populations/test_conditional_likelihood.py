@@ -121,3 +121,19 @@ def test_many_points_sum_in_pieces_that_threads_do_not_change():
     expected = stats.norm(line["offset"] + line["slope"] * x, 0.05).logpdf(y).sum()
     assert one.likelihood(z)[0] == pytest.approx(expected, abs=1e-3)
     assert (one(z)[0], one(z)[1].tobytes()) == (two(z)[0], two(z)[1].tobytes())
+
+
+@settings(max_examples=20, deadline=None, derandomize=True)
+@given(models, st.sampled_from([1, 4]), st.integers(0, 99))
+def test_the_density_is_the_same_without_its_gradient(model, bands, seed):
+    posterior, z = posterior_and_position(model, bands, seed)
+    assert posterior.log_density(z) == pytest.approx(posterior(z)[0], rel=1e-12)
+
+
+def test_an_all_but_singular_line_cannot_gain_by_rounding():
+    posterior, z = posterior_and_position(Lines(), 4, 0)
+    positions, random = np.tile(z, (3000, 1)), np.random.default_rng(0)
+    triangles = posterior.by_line(positions)[:, 1, 8:-2]
+    triangles += 15 * random.standard_normal(triangles.shape)
+    highest = max(posterior.likelihood(each)[0] for each in positions)
+    assert highest < posterior.likelihood(z)[0] + 10 * len(posterior.points)

@@ -119,6 +119,11 @@ def _value(sample: Sample, group: int, row: int) -> Lanes:
 
 
 @inline
+def _absolute(value: Lanes) -> Lanes:
+    return where(value < 0.0, 0.0 - value, value)
+
+
+@inline
 def _line_terms(
     sample: Sample, first: int, table: Array, terms: Scratch, has_gradient: bool
 ) -> None:
@@ -137,6 +142,8 @@ def _line_terms(
             else:  # the compiler drops the work for whatever is not read from `own`
                 _gaussian_terms(sample.bands, point, row, sample.shared, own, 0)
                 chi2, height = own[_CHI2], own[_HEIGHT]
+            if len(sample.bands) > 1:  # rounding can give an all but singular line negative pivots
+                chi2, height = _absolute(chi2), _absolute(height)
             terms[at + _CHI2], terms[at + _HEIGHT] = chi2, sqrt(height)
             terms[at + _POWER] = logit + tilt * point[_LEVEL] - 0.5 * chi2
     for index in range(_run(sample) if sample.has_outliers else 0):
@@ -153,7 +160,7 @@ def _mix(sample: Sample, index: int, kinds: int, terms: Scratch) -> tuple[Lanes,
         return terms[one + _HEIGHT], terms[one + _POWER]
     if kinds == 2:  # the nearer line's exponential is 1
         gap = terms[one + _POWER] - terms[two + _POWER]
-        farther = exp(where(gap > 0.0, 0.0 - gap, gap))
+        farther = exp(0.0 - _absolute(gap))
         first = terms[one + _HEIGHT] * where(gap > 0.0, 1.0, farther)
         second = terms[two + _HEIGHT] * where(gap > 0.0, farther, 1.0)
         terms[one + _HEIGHT], terms[two + _HEIGHT] = first, second
