@@ -131,9 +131,12 @@ def test_the_density_is_the_same_without_its_gradient(model, bands, seed):
 
 
 def test_an_all_but_singular_line_cannot_gain_by_rounding():
-    posterior, z = posterior_and_position(Lines(), 4, 0)
-    positions, random = np.tile(z, (3000, 1)), np.random.default_rng(0)
+    values, variance, _ = band_sky(0, 203, x_noise=0.05)
+    even = np.broadcast_to(variance.mean(axis=1, keepdims=True), variance.shape)
+    posterior = ConditionalPosterior(Points.of_axes(values, even, None), Lines())
+    z, random = posterior.layout.prior[0], np.random.default_rng(0)
+    positions = np.tile(z, (10_000, 1))
     triangles = posterior.by_line(positions)[:, 1, 8:-2]
-    triangles += 15 * random.standard_normal(triangles.shape)
+    triangles += 30 * random.standard_normal(triangles.shape)
     highest = max(posterior.likelihood(each)[0] for each in positions)
     assert highest < posterior.likelihood(z)[0] + 10 * len(posterior.points)
