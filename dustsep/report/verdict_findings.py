@@ -32,7 +32,7 @@ def add_verdict_findings(tree: DataTree, findings: Findings) -> None:
         chance = f"{float(own['false_alarm']):.3f}" if np.isfinite(own["false_alarm"]) else ""
         rows.append([title, node.attrs["verdict"], chance, _coherence_text(own)])
         if not own["populations_found"] and own.sizes["population"] > 1:
-            reason += " The lines below describe the data, and are no claim."
+            reason += " Its lines describe the data, and are no claim."
         findings.statements.append(f"{title}: {reason}")
         values, errors = own["model_ln_evidence"].values, own["model_ln_evidence_error"].values
         evidence += [
