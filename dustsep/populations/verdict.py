@@ -152,12 +152,14 @@ def judge(jobs: Sequence[MixtureJob], blackbody: Blackbody | None, streams: Stre
             for other in [rival, *(f.evidence for f in several[:index])]
         )
     ]
+    further = ""
     for each in reversed(winners):
         gap = each.evidence.log_value - rival.log_value
         reason = f"{each.count} lines beat one population, even a skewed one, by {gap:,.0f} in ln Z"
         if not (doubt := each.doubt()):
             reason += ", and the residuals have a valley between them that chance does not explain."
-            return Verdict(each.count, each.count, each.false_alarm, evidence, reason)
+            return Verdict(each.count, each.count, each.false_alarm, evidence, reason + further)
+        further = f" There may be more: {each.count} lines fit better still, but {doubt}."
     if winners:
         return Verdict(0, each.count, each.false_alarm, evidence, f"{reason}, but {doubt}.")
     # A line's many parameters weigh heavily in the evidence, so losing there does not rule it out.

@@ -26,7 +26,8 @@ _MAX_STEPS = 48
 _DIVERGENT_ERROR = 1000.0
 _FARTHEST = 1e3  # in σ
 _DISPERSION = 2.0  # of a chain's start, in σ
-_COASTING_ACCEPTANCE = 0.65  # below this, kicks pay for themselves
+# Below the first, kicks pay for themselves. Below the second, a draw takes two turns.
+_LEAST_ACCEPTANCE, _AMPLE_ACCEPTANCE = 0.5, 0.82
 _LONGEST_STALL = 30  # a longer one shows a tail that the Gaussian lacks
 
 
@@ -149,24 +150,36 @@ def _coast(
     log_density: Callable[[Array], float], warp: Warp, settings: Hmc, random: np.random.Generator
 ) -> Chain | None:
     """Run a chain with no kicks, or return None as soon as that proves to be poor."""
-    count, (centre, root) = settings.warmup + settings.draws, (warp.shape.centre, warp.shape.root)
-    white = random.standard_normal((count + 1, len(centre)))
-    momenta, terms = np.stack([white, white @ root.T], axis=1), np.vstack([warp.terms, centre])
-    turns = [math.pi / 2, *random.uniform(*_TURN_RANGE, count).tolist()]
-    thresholds = random.standard_exponential(count + 1).tolist()
-    now, new, proposals = np.zeros_like(momenta[0]), np.empty_like(momenta[0]), white
-    held, values, excess, last, accepted = [], [], -math.inf, 0, 0
-    for draw, z in enumerate(proposals):
-        rest = _rotate(now, momenta[draw], turns[draw], terms, new, z)
-        values.append(log_density(z))
-        if values[-1] + rest > excess - thresholds[draw]:
-            now, new, excess, last, accepted = new, now, values[-1] + rest, draw, accepted + 1
-        is_poor = draw == settings.warmup and accepted < _COASTING_ACCEPTANCE * draw
-        if is_poor or draw - last > _LONGEST_STALL:
+    centre, root = warp.shape.centre, warp.shape.root
+    now, new, terms = (
+        np.zeros((2, len(centre))),
+        np.empty((2, len(centre))),
+        np.vstack([warp.terms, centre]),
+    )
+    position, value, excess, stall, moves = centre, -math.inf, -math.inf, 0, 1
+    now[1] = centre
+    for count in (settings.warmup, settings.draws):
+        white = random.standard_normal((count * moves, len(centre)))
+        momenta, held, accepted = np.stack([white, white @ root.T], axis=1), [], 0
+        turns = random.uniform(*_TURN_RANGE, len(white)).tolist()
+        thresholds = random.standard_exponential(len(white)).tolist()
+        for momentum, turn, threshold, z in zip(momenta, turns, thresholds, white, strict=True):
+            rest, own, stall = (
+                _rotate(now, momentum, turn, terms, new, z),
+                log_density(z),
+                stall + 1,
+            )
+            if own + rest > excess - threshold:
+                now, new, position, value, excess, stall = new, now, z, own, own + rest, 0
+                accepted += 1
+            if stall > _LONGEST_STALL * moves:
+                return None
+            held.append((position, value))
+        if accepted < _LEAST_ACCEPTANCE * len(white):
             return None
-        held.append(last)
-    kept = held[-settings.draws :]
-    return Chain(proposals[kept], np.array(values)[kept], 0, count + 1)
+        positions, values = map(np.array, zip(*held[moves - 1 :: moves], strict=True))
+        moves = 1 if accepted > _AMPLE_ACCEPTANCE * len(white) else 2
+    return Chain(positions, values, 0, settings.warmup + len(white))
 
 
 def _kick(density: Density, shape: Gaussian, settings: Hmc, random: np.random.Generator) -> Chain:

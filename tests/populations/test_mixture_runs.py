@@ -298,7 +298,7 @@ def test_the_scans_hold_the_model_that_won(run):
     assert (node.sizes["population"], best["false_alarm"]) == (1, node["false_alarm"])
     assert best["populations_found"] == node["populations_found"]
     assert best["slope"].values == pytest.approx(
-        [node["posterior/slope"].mean(), np.nan], nan_ok=True
+        [float(node["posterior/slope"].mean()), np.nan], nan_ok=True
     )
 
 
