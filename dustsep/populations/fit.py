@@ -9,6 +9,7 @@ import numpy as np
 from dustsep.populations.points import Points
 from dustsep.populations.posterior import Posterior
 from dustsep.populations.search import MANY_COORDINATES, Search, nearest_labelling
+from dustsep.populations.widening import widened
 from dustsep.sampling.density import Gaussian
 from dustsep.sampling.diagnostics import EMPTY_POINTS, Diagnostics, diagnose
 from dustsep.sampling.evidence import Evidence, Proposal, importance_evidence
@@ -180,8 +181,9 @@ class MixtureJob:
         peaks = nearest_labelling(posterior.relabellings, Gaussian.of_draws(flat), peaks)[0]
         masses = np.array([each.log_mass - found.maxima[0].log_mass for each in found.maxima])
         probability, chi2 = posterior.shares(flat[:: max(1, len(flat) // _SHARE_DRAWS)])
+        quoted = posterior.values(widened(posterior, positions, peaks[1]))
         return MixtureFit(
-            draws=with_gain_errors(draws, posterior.points, self.streams("gains")),
+            draws=with_gain_errors(quoted, posterior.points, self.streams("gains")),
             shape=Gaussian.of_draws(flat),
             fitted=posterior.fitted,
             evidence=evidence,

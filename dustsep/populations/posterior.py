@@ -95,6 +95,10 @@ class Posterior(ABC):
         """Return any maxima, beyond those of `starts`, that add an empty line to the best of K - 1."""
         return []
 
+    def patch_scores(self, position: Array, count: int) -> Array | None:
+        """Return the gradient of ln L in each of some runs of the points, if errors should heed those."""
+        return None
+
     def at_bounds(self, positions: Array) -> list[str]:
         """Describe each parameter whose draws are piled against an end of its prior."""
         return []

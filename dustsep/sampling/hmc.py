@@ -64,7 +64,7 @@ class Walker:
 
     def __init__(self, density: Density, shape: Gaussian, random: np.random.Generator) -> None:
         self.density, self.random, self.gradients = density, random, 0
-        self.step, self.shape = _LONGEST_STEP, shape
+        self.step, self.longest_step, self.shape = _LONGEST_STEP, _LONGEST_STEP, shape
         offset = _DISPERSION * random.standard_normal(len(shape.centre))
         peak = density(shape.centre)[0]
         for _ in range(20):  # a start far up a wall that the Gaussian knows nothing of would stick
@@ -123,7 +123,7 @@ class Walker:
             if target:
                 miss = math.exp(-max(error, 0)) - target - (error > _DIVERGENT_ERROR)
                 step = self.step * math.exp(2 * miss / math.sqrt(draw + 4))
-                self.step = min(step, _LONGEST_STEP)
+                self.step = min(step, self.longest_step)
         return Chain(
             self.shape.centre + white @ self.shape.root.T,
             values,
@@ -185,8 +185,9 @@ def _coast(
 def _kick(density: Density, shape: Gaussian, settings: Hmc, random: np.random.Generator) -> Chain:
     """Warm up a chain from a dispersed start. If `shape` proves poor, its own draws replace that."""
     walker, target = Walker(density, shape, random), settings.target_acceptance
+    walker.step = walker.longest_step = _LONGEST_STEP / 3  # longer ones would miss a heavy tail
     walker.walk(settings.warmup, target)
-    if walker.step < _LONGEST_STEP / 3:
+    if walker.step < _LONGEST_STEP / 5:
         for length in (2, 3):
             count = max(length * settings.warmup, 10 * len(shape.centre))
             walker.reshape(Gaussian.of_draws(walker.walk(count, target).positions))

@@ -249,6 +249,16 @@ def test_the_conditional_evidence_matches_quadrature():
         assert 0.5 < np.std(pulls) < 1.6
 
 
+def test_errors_allow_for_slopes_that_vary_in_patches():
+    pulls = []
+    for seed in range(12):
+        random = np.random.default_rng(seed)
+        x, slopes = random.lognormal(0, 0.4, 6000), np.repeat(random.normal(0.1, 0.002, 60), 100)
+        fit = fit_mixture(x, random.normal(slopes * x, 0.002), 0, 0.002, populations=1, draws=100)
+        pulls.append(float((fit["posterior/slope"].mean() - 0.1) / fit["posterior/slope"].std()))
+    assert 0.5 < np.sqrt(np.mean(np.square(pulls))) < 1.5
+
+
 X = np.linspace(0, 1, 50)
 
 

@@ -47,7 +47,7 @@ def test_noise_in_the_reference_and_missing_bands_leave_no_bias():
 
 
 def test_a_run_finds_the_labels_and_spectra(run, cache):
-    job = ("model=multiband", "dataset.nside=32", "sampler.draws=300")
+    job = ("model=multiband", "dataset.nside=32")
     tree, config = run(*job), configured(cache, *job)[0]
     node, truth = tree["multiband"], observation_of(config.dataset).true_maps()["label"][0]
     used = node["probability"][0].notnull().values

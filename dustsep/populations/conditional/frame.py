@@ -167,8 +167,7 @@ class Frame:
         rows = [self.x, self.growth, self.x_variance, self.shared, self.level, outlier, *bands]
         return packed(rows, np.float32)
 
-    def thinned(self, count: int) -> "Frame":
-        """Return the frame of the points that `Points.thinned` keeps."""
-        chosen = spread_sample(len(self.x), count)
+    def on(self, chosen: Array) -> "Frame":
+        """Return the same frame for some of the points."""
         names = ("x", "x_variance", "residuals", "noise", "shared", "level")
         return replace(self, **{name: getattr(self, name)[..., chosen] for name in names})

@@ -18,7 +18,7 @@ from dustsep.populations.conditional.likelihood import (
     add_shares,
     likelihood_sums,
 )
-from dustsep.populations.points import Points
+from dustsep.populations.points import Points, spread_sample
 from dustsep.populations.posterior import Posterior
 from dustsep.populations.settings import Lines
 from dustsep.sampling.diagnostics import EMPTY_POINTS
@@ -38,6 +38,10 @@ def _columns(model: Lines, bands: int, populations: int) -> Array:
     is_fitted = [model.offset, True, model.scatter != "none", model.scatter == "proportional"]
     is_fitted += [is_mixed, is_mixed and model.fraction_trend]
     return np.flatnonzero(np.repeat(is_fitted, [bands, bands, pairs, pairs, 1, 1]))
+
+
+def _levels(frame: Frame) -> Array:
+    return np.array(np.unique(frame.level, return_counts=True))
 
 
 class ConditionalPosterior(Posterior):
@@ -77,7 +81,7 @@ class ConditionalPosterior(Posterior):
             frame.rough_slope,
             frame.least_noise,
             prior,
-            np.array(np.unique(frame.level, return_counts=True)),
+            _levels(frame),
             points.weight,
             (points.weight * frame.log_constant, -np.log(math.sqrt(2 * math.pi) * prior[1]).sum()),
         )
@@ -93,7 +97,18 @@ class ConditionalPosterior(Posterior):
         self.fitted = ["slope", *(name for name, is_fitted in optional.items() if is_fitted)]
 
     def thinned(self, count: int) -> Self:
-        return type(self)(self.points.thinned(count), self.model, frame=self.frame.thinned(count))
+        frame = self.frame.on(spread_sample(len(self.points), count))
+        return type(self)(self.points.thinned(count), self.model, frame=frame)
+
+    def patch_scores(self, position: Array, count: int) -> Array:
+        scores = []
+        for chosen in np.array_split(np.arange(len(self.points)), count):
+            frame = self.frame.on(chosen)
+            layout = self.layout._replace(levels=_levels(frame))
+            scores.append(
+                log_density(position, layout, self.sample._replace(values=frame.packed), 0.0)[1]
+            )
+        return np.array(scores)
 
     def log_density(self, z: Array) -> float:
         return self._evaluate(z, self._without_gradient, 1.0)[0]
