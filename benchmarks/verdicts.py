@@ -18,7 +18,7 @@ import numpy as np
 import dustsep
 
 SEEDS, NSIDE = range(10), 32
-QUIET = ("report=false", "threads=1", "sampler.draws=400")
+QUIET = ("report=false", "threads=1")
 MODELS = (("model=mixture", "model.pairs=[[b857,b353]]", "model.compare=[]"), ("model=multiband",))
 # Kinds of sky that the verdict was not designed on, with their numbers of populations.
 OTHER_KINDS = {
