@@ -6,18 +6,19 @@ import numpy as np
 
 from dustsep.errors import UserError
 from dustsep.settings import Array
+from dustsep.sky.missing import ceiling_of
 
 UNSEEN = -1.6375e30  # HEALPix's mark
-_LOWEST = -1.6e30  # anything below is that mark, however it was rounded
 
 
 def numbers(values: Any, name: str) -> Array:
-    """Return `values` as float64, with NaN where they are masked, infinite or HEALPix's UNSEEN.
+    """Return `values` as float64, with NaN where they are masked, infinite or absurdly large.
 
+    The last covers HEALPix's UNSEEN, even after a change of unit.
     If they are not numbers, this raises a `UserError` that calls them `name`.
     """
     try:
         array: Array = np.ma.filled(np.ma.asarray(values, float), np.nan)
     except (TypeError, ValueError):
         raise UserError(f"{name} must be an array of numbers.") from None
-    return np.where(np.isfinite(array) & (array > _LOWEST), array, np.nan)
+    return np.where(np.abs(array) < ceiling_of(array), array, np.nan)

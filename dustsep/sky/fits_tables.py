@@ -1,6 +1,8 @@
 """Open a FITS file, and choose a table and a column in it."""
 
+import lzma
 import warnings
+import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +13,14 @@ from astropy.io import fits
 from astropy.utils.exceptions import AstropyWarning
 
 from dustsep.errors import UserError, concerning
+from dustsep.sky.integrity import check_container
+
+_MAX_COLUMNS = 999
+# astropy reports a malformed header by whichever built-in exception its parsing runs into.
+_READING_ERRORS = (
+    *(OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, fits.VerifyError),
+    *(ValueError, TypeError, LookupError, AttributeError, AssertionError, ArithmeticError),
+)
 
 
 def is_fits(path: Path) -> bool:
@@ -35,16 +45,29 @@ def open_fits(path: Path) -> Iterator[Any]:
     """Open a FITS file, and yield its list of HDUs.
 
     Any failure to read them, here or inside the `with` block, raises a `UserError` that names the
-    file.
+    file. So does a compressed file that fails its checksum.
     """
     with concerning(path), warnings.catch_warnings():
         warnings.simplefilter("ignore", AstropyWarning)
         try:
-            with fits.open(path) as hdus:
+            check_container(path)
+            with path.open("rb") as file, fits.open(file) as hdus:
                 yield hdus
-        except (OSError, EOFError, zlib.error, fits.VerifyError) as error:
-            cause = str(error).split(". ")[0]
-            raise UserError(f"is damaged, cut short or not a FITS file ({cause}).") from None
+        except _READING_ERRORS as error:
+            cause = str(error).strip().split(". ")[0]
+            raise UserError(
+                f"is damaged, cut short or not a FITS file ({cause}). Copy it again."
+            ) from None
+
+
+def _listed(hdus: Any, chosen: Sequence[Any]) -> str:
+    """Return what to give as `hdu` for each chosen HDU: its name if that is unique, or its number."""
+    names = [str(each.name).upper() for each in hdus]
+    return ", ".join(
+        each.name if each.name and names.count(names[number]) == 1 else str(number)
+        for number, each in enumerate(hdus)
+        if any(each is other for other in chosen)
+    )
 
 
 def choose_table(hdus: Any, hdu: str | int | None) -> Any:
@@ -52,22 +75,42 @@ def choose_table(hdus: Any, hdu: str | int | None) -> Any:
 
     If `hdu` is None, the file must have only one table, or only one with an NSIDE keyword.
     """
-    if hdu is not None:
-        try:
-            table = hdus[hdu]
-        except (KeyError, IndexError):
-            names = ", ".join(each.name for each in hdus)
-            raise UserError(f"has no HDU {hdu}. It has: {names}.") from None
-        if not isinstance(table, fits.BinTableHDU | fits.TableHDU):
-            raise UserError(f"HDU {hdu} is an image, not a table.")
-        return table
-    tables = [each for each in hdus if isinstance(each, fits.BinTableHDU | fits.TableHDU)]
-    maps = [table for table in tables if "NSIDE" in table.header]
-    if len(candidates := maps or tables) == 1:
-        return candidates[0]
-    if not tables:
-        raise UserError("holds no table: it is cut short, or is an image and not a HEALPix map.")
-    raise UserError(f"has several tables. Give `hdu`: {', '.join(t.name for t in candidates)}.")
+    if hdu is None:
+        tables = [each for each in hdus if isinstance(each, fits.BinTableHDU | fits.TableHDU)]
+        found = [table for table in tables if "NSIDE" in table.header] or tables
+        if not found:
+            raise UserError(
+                "holds no table: it is cut short, or is an image and not a HEALPix map in a table."
+            )
+    else:
+        wanted = str(hdu).strip().upper()
+        found = [each for each in hdus if isinstance(hdu, str) and each.name.upper() == wanted] or [
+            each
+            for number, each in enumerate(hdus)
+            if wanted in map(str, (number, number - len(hdus)))
+        ]
+        if not found:
+            raise UserError(f"has no HDU {hdu}. It has: {_listed(hdus, hdus)}.")
+    if len(found) > 1:
+        raise UserError(f"has several tables. Give `hdu`: {_listed(hdus, found)}.")
+    if not isinstance(found[0], fits.BinTableHDU | fits.TableHDU):
+        raise UserError(f"HDU {hdu} is an image, not a table.")
+    if found[0].header["TFIELDS"] > _MAX_COLUMNS:  # astropy would fill the memory with them
+        raise UserError("is damaged: its header has more columns than FITS allows. Copy it again.")
+    return found[0]
+
+
+def column_names(table: Any) -> list[str]:
+    """Return a table's column names. One that is absent or repeated becomes COLUMN and its number.
+
+    Without that, astropy cannot read the table.
+    """
+    names: list[str] = []
+    for number, column in enumerate(table.columns):
+        if not column.name or column.name in names:
+            column.name = f"COLUMN{number}"
+        names.append(column.name)
+    return names
 
 
 def choose_column(names: Sequence[str], column: str | int) -> int:
@@ -86,3 +129,8 @@ def read_column(table: Any, index: int) -> Any:
         return table.data.field(index)
     except (TypeError, ValueError):  # how astropy reports a buffer that ends early
         raise UserError("is cut short: it ends before its table does. Copy it again.") from None
+    except MemoryError:
+        raise UserError(
+            f"has a table of {table.size / 1e9:.3g} GB, which does not fit in memory. If that size "
+            "is right, uncompress the file; if not, it is damaged."
+        ) from None

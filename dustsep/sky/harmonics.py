@@ -14,7 +14,6 @@ from dustsep.settings import Array
 from dustsep.sky import sphere
 
 NEGLIGIBLE = 1e-4  # a window is followed down to this
-_ANALYSIS_ITERATIONS = 8
 _WINDOW_PIXELS = 61
 _POLAR_ORDERS = 48
 
@@ -76,13 +75,13 @@ def from_rings(maps: Array, lmax: int, threads: int = 1) -> Array:
     )[:, 0]
 
 
-def analyse_exactly(values: Array, lmax: int, threads: int = 1) -> Array:
+def analyse_exactly(values: Array, lmax: int, threads: int = 1, iterations: int = 8) -> Array:
     """Return the coefficients a_ℓm of a map with no holes, by iterated least squares."""
     return ducc0.sht.pseudo_analysis(
         map=sphere.to_ring(values)[None],
         lmax=lmax,
         spin=0,
-        maxiter=_ANALYSIS_ITERATIONS,
+        maxiter=iterations,
         epsilon=max(1e-8, 10 * np.finfo(values.dtype).eps),
         nthreads=threads,
         **rings(sphere.nside_of(values)),
@@ -150,20 +149,12 @@ def convolve(values: Array, window: Array, threads: int = 1) -> Array:
     return sphere.to_nested(ring)
 
 
-def to_galactic(values: Array, frame: str, window: Array, threads: int = 1) -> Array:
-    """Rotate a map with no holes from `frame` to Galactic coordinates, and apply a window.
-
-    The window counts as 0 beyond its end.
-    """
+def rotated_to_galactic(alm: Array, lmax: int, frame: str, threads: int = 1) -> Array:
+    """Return the Galactic coefficients a_ℓm of a map whose coefficients in `frame` are `alm`."""
     from scipy.spatial.transform import Rotation
 
-    nside, lmax = sphere.nside_of(values), len(window) - 1
-    alm = analyse_exactly(values, lmax, threads)
-    alm *= window[multipoles(lmax)]
     angles = Rotation.from_matrix(sphere.FROM_GALACTIC[frame].T).as_euler("zyz")
-    return synthesise(
-        ducc0.sht.rotate_alm(alm, lmax, *angles, nthreads=threads), lmax, nside, threads
-    )
+    return ducc0.sht.rotate_alm(alm, lmax, *angles, nthreads=threads)
 
 
 class Smoother:

@@ -10,9 +10,9 @@ import numpy as np
 from dustsep.errors import UserError, concerning
 from dustsep.physics.bands import Band
 from dustsep.physics.emission import solar_dipole
-from dustsep.physics.units import parse_unit
+from dustsep.physics.units import Unit, parse_unit
 from dustsep.settings import Array
-from dustsep.sky import harmonics, plausibility, sphere
+from dustsep.sky import harmonics, plausibility, sphere, zodiacal
 from dustsep.sky.bandpass_files import read_bandpass
 from dustsep.sky.beams import Beam, read_beam
 from dustsep.sky.layers import Layer, MapInfo, Resolutions
@@ -38,6 +38,20 @@ class _Input:
     beam: Beam | None
     nside: int  # the nside that it is brought to
     fwhm_arcmin: float | None  # the beam that it is smoothed to
+
+
+def _missing_notes(opened: _Input) -> list[str]:
+    """Return notes on the undeclared missing pixels of a map and of its noise's files."""
+    noise = opened.noise
+    notes = opened.file.notes(noise.variance if noise.files else None)
+    return notes + [note for file in noise.files for note in file.notes()]
+
+
+def _in_workable_unit(file: FileMap, unit: Unit) -> FileMap:
+    """Return the map as it is, or converted to MJy/sr if its variance would underflow float32."""
+    if unit.workable == unit:
+        return file
+    return replace(file, unit=unit.workable.name, factor=file.factor * unit.scale)
 
 
 class Files:
@@ -98,10 +112,11 @@ class Files:
 
         return read
 
-    def _open_band(self, name: str) -> _Input:
+    def _open_band(self, name: str, is_read_whole: bool = False) -> _Input:
         settings, root = self.dataset.bands[name], self.dataset.root
         with concerning(f"dataset.bands.{name}.map"):
-            file = open_map(settings.map.model_copy(update={"ghz": settings.frequency_ghz}), root)
+            source = settings.map.model_copy(update={"ghz": settings.frequency_ghz})
+            file = open_map(source, root, is_observed=True, is_read_whole=is_read_whole)
             if file.unit is None:
                 raise UserError(
                     f"{file.path} states no unit. Give `unit`, such as K_CMB or MJy/sr."
@@ -114,10 +129,14 @@ class Files:
                 else None
             )
         band = Band(name, settings.frequency_ghz, unit, bandpass)
+        file = _in_workable_unit(file, unit)
         beam = self._beam(settings)
         with concerning(f"dataset.bands.{name}.noise"):
             noise = open_noise(settings.noise, file, root, band)
+        band = replace(band, unit=unit.workable)
         with concerning(f"dataset.bands.{name}"):
+            if settings.zodiacal_light:
+                zodiacal.check_range(band)
             has_dipole = (
                 self.dataset.solar_dipole
                 if settings.solar_dipole is None
@@ -126,11 +145,12 @@ class Files:
             read = self._without_dipole(file, band) if has_dipole else file.read
             return _Input(band, file, read, noise, beam, *self._check_resolution(name, file, beam))
 
-    def _open_map(self, name: str) -> _Input:
+    def _open_map(self, name: str, is_read_whole: bool = False) -> _Input:
         settings, (nside, common) = self.dataset.maps[name], self.resolutions.main
         with concerning(f"dataset.maps.{name}"):
             factor = settings.factor if isinstance(settings.factor, float) else 1.0
-            file = replace(open_map(settings, self.dataset.root), factor=factor)
+            file = open_map(settings, self.dataset.root, is_read_whole=is_read_whole)
+            file = replace(file, factor=factor)
             beam = self._beam(settings)
             is_brightness = name == CMB_MAP or name in self.dataset.subtracted
             if is_brightness and file.unit is None:
@@ -139,6 +159,7 @@ class Files:
                 )
             # Only a unit's multiples matter here, which any frequency converts alike.
             any_band = Band(name, 100.0, parse_unit(str(file.unit))) if is_brightness else None
+            file = _in_workable_unit(file, any_band.unit) if any_band else file
             noise = (
                 open_noise(settings.noise, file, self.dataset.root, any_band)
                 if settings.noise
@@ -160,9 +181,9 @@ class Files:
             common,
         )
 
-    def _open(self, key: str) -> _Input:
+    def _open(self, key: str, is_read_whole: bool = False) -> _Input:
         section, _, name = key.partition(".")
-        return (self._open_band if section == "bands" else self._open_map)(name)
+        return (self._open_band if section == "bands" else self._open_map)(name, is_read_whole)
 
     def _judge(self, key: str, opened: _Input) -> list[str]:
         """Refuse implausible values in a sample of pixels, and return notes on doubtful ones."""
@@ -219,9 +240,20 @@ class Files:
             threads=self.threads,
         )
 
+    def _zodiacal_light(self, opened: _Input) -> Array | float:
+        """Return what is to be removed from a band, at the nside and beam that it is brought to."""
+        band = opened.about
+        if not isinstance(band, Band) or not (
+            survey := self.dataset.bands[band.name].zodiacal_light
+        ):
+            return 0.0
+        beam = Beam(opened.fwhm_arcmin) if opened.fwhm_arcmin else opened.beam or Beam(0.0)
+        window = beam.window(zodiacal.LMAX)
+        return zodiacal.mission_average(band, survey, window, opened.nside, self.threads)
+
     def _resampled(self, key: str, opened: _Input) -> Layer:
         with concerning(f"dataset.{key}"):
-            notes = [f"{key}: {note}" for note in self._judge(key, opened)]
+            notes = [f"{key}: {note}" for note in self._judge(key, opened) + _missing_notes(opened)]
             steps = self._steps(key, opened)
             values, variance = steps(opened.read, opened.noise.variance)
             if not np.isfinite(values).any():
@@ -240,6 +272,7 @@ class Files:
             values, variance = (
                 sphere.interpolate(each, opened.nside) for each in (values, variance)
             )
+        values -= self._zodiacal_light(opened)
         known_variance = None if opened.noise is _NO_NOISE else variance
         oversampling = (opened.nside / steps.nside) ** 2 / steps.noise_share
         return Layer(opened.about, values, known_variance, tuple(notes), oversampling)
@@ -251,7 +284,7 @@ class Files:
         lowered to `finest` if that is given, but never below the working nside. The window is its
         beam times its pixel window.
         """
-        opened = self._open(key)
+        opened = self._open(key, is_read_whole=True)
         nside = max(opened.nside, min(opened.file.nside, finest or opened.file.nside))
         window = (opened.beam or Beam(0.0)).window(lmax) * harmonics.pixel_window(nside, lmax)
         return self._resampled(key, replace(opened, nside=nside, fwhm_arcmin=None)), window
@@ -262,7 +295,7 @@ class Files:
         A band has the maps in its `subtract` setting taken out. `read_map(name)` must return such a
         map, already prepared.
         """
-        layer = self._resampled(key, self._open(key))
+        layer = self._resampled(key, self._open(key, is_read_whole=True))
         if isinstance(layer.about, Band):
             settings = self.dataset.bands[layer.about.name]
             for name in settings.subtract:

@@ -13,6 +13,7 @@ from dustsep.sky.settings import Cut, Mask, Source
 
 _BRIGHTNESS_FWHM_ARCMIN = 60.0
 _BRIGHTNESS_NSIDE = 256
+_OVERSHOOT = 0.35  # a mask that was smoothed or rotated in harmonic space rings at its edges
 
 
 class Masks(NamedTuple):
@@ -31,12 +32,15 @@ def _read_share(source: Source, root: str | None, nside: int) -> Array:
     """Return the fraction of each Galactic pixel at `nside` that a mask file keeps."""
     from dustsep.sky.map_files import open_map  # astropy is slow to import
 
-    file = open_map(source, root)
+    file = open_map(source, root, is_read_whole=True)
     kept = np.empty(sphere.pixel_count(file.nside), bool)
     for part in sphere.chunks(len(kept)):
         values = file.read(part)
-        if ((values < -0.01) | (values > 1.01)).any():
-            raise UserError(f"{file.path} is not a mask: it has values outside 0 to 1.")
+        if (is_wrong := (values < -_OVERSHOOT) | (values > 1 + _OVERSHOOT)).any():
+            raise UserError(
+                f"{file.path} is not a mask: it has values outside 0 to 1, such as "
+                f"{values[is_wrong][0]:.3g}. Check `column`, or save it with 1 to keep a pixel."
+            )
         kept[part] = values > 0.5
     kept = sphere.nearest_from(file.frame, np.repeat(kept, max(1, nside // file.nside) ** 2))
     return (

@@ -31,6 +31,7 @@ class NoiseModel:
 
     variance: Reader  # of each of the file's pixels, NaN where it is unusable
     realisations: Sequence[Reader] = ()
+    files: Sequence[FileMap] = ()  # those that it reads
 
     def excess(self, steps: Resampling, predicted: Array) -> float:
         """Return the ratio of the real noise's variance after `steps` to that of white noise.
@@ -62,7 +63,12 @@ def _unit_factor(noise: Noise, stated: str | None, band: Band | None) -> float:
 
 def _open_beside(noise: Noise, name: str, of: FileMap, root: str | None) -> FileMap:
     file = open_map(
-        noise.model_copy(update={"file": name}), root, is_noise=noise.files is None, like=of
+        noise.model_copy(update={"file": name}),
+        root,
+        is_noise=noise.files is None,
+        like=of,
+        is_observed=noise.files is not None,
+        is_read_whole=of.is_read_whole,
     )
     if (file.nside, file.frame) != (of.nside, of.frame):
         raise UserError(
@@ -122,10 +128,9 @@ def open_noise(noise: Noise, of: FileMap, root: str | None, band: Band | None) -
 
     scale = noise.scale * abs(of.factor)
     if noise.files is not None:
-        readers = [scaled(_open_beside(noise, str(path), of, None)) for path in noise.paths(root)]
-        return _from_realisations(
-            readers, of.nside, np.sqrt(0.5) if noise.kind == "half_mission" else 1.0
-        )
+        files = [_open_beside(noise, str(path), of, None) for path in noise.paths(root)]
+        to_one = np.sqrt(0.5) if noise.kind == "half_mission" else 1.0
+        return replace(_from_realisations(list(map(scaled, files)), of.nside, to_one), files=files)
     if noise.file is None:
         rms = (
             scale
@@ -142,7 +147,7 @@ def open_noise(noise: Noise, of: FileMap, root: str | None, band: Band | None) -
         stored = firas_variance(of.path, resolve_path(noise.file, root), band.frequency_ghz)[
             :, None
         ]
-        file, power = replace(of, load=lambda: stored, factor=1.0), 2
+        file, power = replace(of, load=lambda: stored, factor=1.0, finds_missing=False), 2
     else:
         file = _open_beside(noise, noise.file, of, root)
         scale *= (noise.rms or 1) * _unit_factor(
@@ -154,4 +159,4 @@ def open_noise(noise: Noise, of: FileMap, root: str | None, band: Band | None) -
         values[~(values > 0)] = np.nan
         return scale**2 * values ** (2 // power)
 
-    return NoiseModel(variance)
+    return NoiseModel(variance, files=[file])

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from dustsep.settings import Array
-from dustsep.sky import harmonics, sphere
+from dustsep.sky import harmonics, rotation, sphere
 
 Reader = Callable[[slice], Array]  # a range of NESTED pixels as float64, NaN where missing
 
@@ -141,17 +141,21 @@ class Resampling:
         values, calm = filled(values), filled(np.where(taper > 0, np.nan, values))
         return values + taper * (calm - values), spoiled | (taper > 0)
 
-    def _transform(self, read: Reader, variance: Reader) -> tuple[Reader, Reader]:
+    def _transform(self, read: Reader, variance: Reader) -> tuple[Reader, Reader, Array | None]:
+        """Return the Galactic map, its noise before smoothing, and the variance that rotation adds."""
         values, spoiled = self._fill(
             _whole(lambda part: read(part) + 0 * variance(part), self.native)
         )
         if self.frame == "galactic":
-            values = harmonics.convolve(values, self._window, self.threads)
+            values, error = harmonics.convolve(values, self._window, self.threads), None
         else:
-            values = harmonics.to_galactic(values, self.frame, self._window, self.threads)
-            variance = reader_of(sphere.nearest_from(self.frame, _whole(variance, self.native)))
+            noise = _whole(variance, self.native)
+            values, error = rotation.to_galactic(
+                values, filled(noise), self.frame, self._window, self.threads
+            )
+            variance = reader_of(sphere.nearest_from(self.frame, noise))
         values[sphere.nearest_from(self.frame, spoiled)] = np.nan
-        return reader_of(values), variance
+        return reader_of(values), variance, error
 
     def _spread(self, variance: Array) -> Array:
         """Smooth the variance map, as smoothing a map also averages the pattern of its noise.
@@ -175,8 +179,9 @@ class Resampling:
 
     def __call__(self, read: Reader, variance: Reader) -> tuple[Array, Array]:
         """Return the working map and its variance, as NESTED float32 with NaN where missing."""
+        error = None
         if self.is_transformed:
-            read, variance = self._transform(read, variance)
+            read, variance, error = self._transform(read, variance)
         children = self.children
         means, variances = np.empty((2, sphere.pixel_count(self.nside)), np.float32)
         for part in sphere.chunks(sphere.pixel_count(self.native), max(sphere.CHUNK, children)):
@@ -188,4 +193,7 @@ class Resampling:
                 values[~kept], wanted = np.nan, kept.sum(axis=1)
             into = slice(part.start // children, part.stop // children)
             means[into], variances[into] = _average(values, noise * self.noise_share, wanted)
-        return means, self._spread(variances)
+        variances = self._spread(variances)
+        if error is not None:
+            variances += sphere.degrade(error, self.nside) / children
+        return means, variances

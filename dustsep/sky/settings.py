@@ -1,5 +1,6 @@
 """How a user describes files, bands, datasets and masks."""
 
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -21,6 +22,7 @@ class Source(File):
     ordering: str | None = None
     frame: str | None = None
     missing: float | None = None  # a value that marks missing pixels
+    find_missing: bool | None = None  # false keeps the values that only look like markers
     format: Literal["healpix", "firas", "firas_line", "edenhofer"] = "healpix"
     ghz: Positive | None = None  # the line's, with `firas_line`
 
@@ -129,6 +131,34 @@ class BandCalibration(Settings):
     nside: Nside | None = None  # of a band that keeps its own, lower resolution
 
 
+class Survey(Settings):
+    """How a band scanned the sky, which sets the zodiacal light in its map."""
+
+    elongation_deg: Annotated[float, Field(ge=60, le=120)] = 90.0  # from the Sun to the beam
+    observer: Literal["earth", "l2"] = "earth"
+    dates: tuple[date, date] | None = None  # the first and last; by default, whole years
+
+    @model_validator(mode="after")
+    def _runs_forward(self) -> Self:
+        if self.dates and self.dates[0] >= self.dates[1]:
+            raise ValueError("`dates` is [first, last], with the first before the last")
+        return self
+
+
+_SURVEYS = {
+    "planck": {"elongation_deg": 95, "observer": "l2"},
+    "firas": {"elongation_deg": 94, "dates": ("1989-11-24", "1990-09-21")},
+}
+
+
+def _named_survey(value: Any) -> Any:
+    if isinstance(value, bool):
+        return {} if value else None
+    if isinstance(value, str) and value not in _SURVEYS:
+        raise ValueError(f"must be {', '.join(_SURVEYS)}, true, false, or a survey's own keys")
+    return _SURVEYS[value] if isinstance(value, str) else value
+
+
 class BandFiles(BandCalibration):
     map: MapFile
     noise: Noise
@@ -137,6 +167,7 @@ class BandFiles(BandCalibration):
     apodise_arcmin: NonNegative = 0.0
     subtract: tuple[Name, ...] = ()
     solar_dipole: bool | None = None  # by default, as the dataset says
+    zodiacal_light: Annotated[Survey | None, BeforeValidator(_named_survey)] = None  # to remove
 
 
 class FactorFromData(Settings):

@@ -3,14 +3,18 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dustsep.errors import UserError
+from dustsep.physics.units import parse_unit
 from dustsep.simulate.observation import Observation
 from dustsep.simulate.settings import Simulation
 from dustsep.simulate.skies import observation_of
 from dustsep.sky.file_settings import resolve_path
-from dustsep.sky.settings import AuxiliaryMap, FactorFromData, FileDataset
+from dustsep.sky.settings import AuxiliaryMap, BandFiles, FactorFromData, FileDataset
 from dustsep.workflows.config import RunConfig
 
 if TYPE_CHECKING:
@@ -21,6 +25,9 @@ _FIT_ONLY: Any = {
     "bands": {"__all__": {"gain", "shift", "monopole", "co_response", "has_cmb"}},
     "root": True,
 }
+_ZODIACAL_MAP = "zodi"  # how the name of a map of zodiacal light starts
+_ALREADY_CORRECTED = "zodicorr"  # in the names of Commander's maps
+_TINY = 1e-6  # a monopole or response in an SI or cgs unit is smaller than this
 
 
 def _present_maps(dataset: FileDataset, notes: list[str]) -> dict[str, AuxiliaryMap]:
@@ -36,6 +43,14 @@ def _present_maps(dataset: FileDataset, notes: list[str]) -> dict[str, Auxiliary
             continue
         maps[name] = entry
         notes += [f"maps.{name}: {entry.note}"] * bool(entry.note)
+    # The model stands in for these, and has a note of its own.
+    needed = {
+        name
+        for band in dataset.bands.values()
+        for name in band.subtract
+        if not (band.zodiacal_light and name.startswith(_ZODIACAL_MAP))
+    }
+    absent = [name for name in absent if name in needed or name not in dataset.subtracted]
     notes += [f"Left out, as their files are missing: {', '.join(absent)}."] * bool(absent)
     for name, entry in maps.items():
         if isinstance(factor := entry.factor, FactorFromData):
@@ -44,6 +59,47 @@ def _present_maps(dataset: FileDataset, notes: list[str]) -> dict[str, Auxiliary
                 update={"factor": factor.model_copy(update={"beside": beside})}
             )
     return maps
+
+
+def _without_zodiacal_light_twice(
+    bands: dict[str, BandFiles], notes: list[str]
+) -> dict[str, BandFiles]:
+    """Return the bands, with the model of zodiacal light dropped where a map does its work."""
+    modelled, corrected, result = [], [], dict(bands)
+    for name, band in bands.items():
+        if not band.zodiacal_light:
+            continue
+        if _ALREADY_CORRECTED in Path(band.map.file).name.lower():
+            corrected.append(name)
+        elif not any(each.startswith(_ZODIACAL_MAP) for each in band.subtract):
+            modelled.append(name)
+            continue
+        result[name] = band.model_copy(update={"zodiacal_light": None})
+    if modelled:
+        notes.append(f"zodipy's model of zodiacal light was removed from {', '.join(modelled)}.")
+    if corrected:
+        notes.append(
+            f"No model of zodiacal light was removed from {', '.join(corrected)}, as their files' "
+            f"names say `{_ALREADY_CORRECTED}`."
+        )
+    return result
+
+
+def _calibration_as_read(band: BandFiles, root: str | None) -> dict[str, Any]:
+    """Return a band's monopole and line responses, if its map is converted to MJy/sr when read."""
+    monopole = 0.0 if band.monopole == "fit" else band.monopole
+    if not any(0 < abs(value) < _TINY for value in (monopole, *band.co_response.values())):
+        return {}
+    from dustsep.sky.map_files import open_map  # astropy is slow to import
+
+    with suppress(UserError):  # the checks of the files report it
+        unit = parse_unit(str(band.map.unit or open_map(band.map, root).unit))
+        scale = unit.scale / unit.workable.scale
+        return {
+            "monopole": monopole * scale or band.monopole,
+            "co_response": {line: value * scale for line, value in band.co_response.items()},
+        }
+    return {}
 
 
 def resolved(config: RunConfig) -> tuple[FileDataset | Simulation, list[str]]:
@@ -59,7 +115,8 @@ def resolved(config: RunConfig) -> tuple[FileDataset | Simulation, list[str]]:
     maps = _present_maps(dataset, notes)
     for name, band in dataset.bands.items():
         changes: dict[str, Any] = {
-            "subtract": tuple(each for each in band.subtract if each in maps)
+            "subtract": tuple(each for each in band.subtract if each in maps),
+            **_calibration_as_read(band, dataset.root),
         }
         if (
             (bandpass := band.bandpass)
@@ -71,6 +128,7 @@ def resolved(config: RunConfig) -> tuple[FileDataset | Simulation, list[str]]:
             )
             changes["bandpass"] = None
         bands[name] = band.model_copy(update=changes)
+    bands = _without_zodiacal_light_twice(bands, notes)
     sources = [
         each.model_copy(update={"file": str(resolve_path(each.file))})
         for each in config.mask.sources
@@ -95,7 +153,9 @@ def checksums(files: Mapping[str, Path]) -> dict[str, str]:
 def cache_path(dataset: FileDataset | Simulation, cache: Path) -> Path:
     """Named by all that shapes the file: the settings, the inputs' identities and the code."""
     files = files_of(dataset)
-    settings = dataset.model_dump(exclude=_FIT_ONLY if files else None)
+    settings = dataset.model_dump(mode="json", exclude=_FIT_ONLY if files else None)
+    if any(getattr(band, "zodiacal_light", None) for band in dataset.bands.values()):
+        settings["zodipy"] = version("zodipy")
     # Unlike the modification time, the change time cannot be set back by a copy.
     stats = [
         (str(p), (s := p.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for p in files.values()

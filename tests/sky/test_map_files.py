@@ -299,3 +299,121 @@ def test_a_value_that_marks_missing_pixels(tmp_path, kind):
     write_table(tmp_path / "map.fits", {"I": (values, "K_RJ")})
     read = open_map(Source(file="map.fits", missing=-32768), str(tmp_path)).read(slice(0, 48))
     np.testing.assert_array_equal(read, np.where(values < 0, np.nan, values))
+
+
+@pytest.mark.parametrize(
+    ("unit", "per_mjy"),
+    [
+        *((unit, 1) for unit in ("MJy/ster", "MJY/STERADIAN", "MJy sr⁻¹", "MegaJy per sr")),
+        *((unit, 1) for unit in ("10**6 Jy sr-1", "1.0E6 Jy/sr", "10+6Jy.sr-1", "10^{6} Jy/sr")),
+        *((unit, 1e-20) for unit in ("W m-2 sr-1 Hz-1", "W/m^2/Hz/sr", "W M-2 SR-1 HZ-1")),
+        ("erg s-1 cm-2 Hz-1 sr-1", 1e-17),
+        ("mJy/arcsec2", 0.0235044),
+        ("MJy/deg2", 3.04617e-4),
+        ("1e-4 K_RJ", 0.44317),
+        (r"$\mu\mathrm{K}_{\rm RJ}$", 44.317),
+        ("microKelvin (Rayleigh-Jeans)", 44.317),
+    ],
+)
+def test_unit_spellings(read, unit, per_mjy):
+    source = {} if unit.isascii() else {"unit": unit}
+    columns = plain(SKY * np.float32(per_mjy), None if source else unit)
+    data, variance = read(columns, source, noise={"rms": 0.01 * per_mjy})
+    assert data == pytest.approx(CLEAN, rel=3e-4)
+    assert variance == pytest.approx(0.01**2 / 4, rel=3e-4)
+
+
+@pytest.mark.parametrize("unit", ["Jy/beam", "nW m-2 sr-1", "MJy", "W m-2 sr-1 um-1", "0 MJy/sr"])
+def test_units_that_are_no_intensity_are_refused(read, unit):
+    with pytest.raises(UserError, match="not a known brightness unit"):
+        read(plain(unit=unit))
+
+
+def test_everything_about_a_band_in_si_units_follows_it_to_mjy(tmp_path, prepared):
+    columns = plain(1e-20 * SKY, "W m-2 sr-1 Hz-1") | {
+        "N": (1e-40 * RMS.astype(float) ** 2, "W2 m-4 sr-2 Hz-2")
+    }
+    file = write_table(tmp_path / "a.fits", columns)
+    noise = {"file": file, "column": "N", "kind": "variance"}
+    entry = band(file, noise=noise, monopole=2e-20, co_response={"co": 3e-22}, subtract=["half"])
+    maps = {"half": {"file": file, "factor": 0.5, "noise": noise}}
+    group = prepared({"nside": 32, "bands": {"a": entry}, "maps": maps}).main
+    (read,), (data, variance) = group.bands, group.band_map(0)
+    assert read.unit.name == "MJy/sr"
+    assert (read.monopole, read.line_responses["co"]) == pytest.approx((2, 0.03))
+    assert data == pytest.approx(SKY / 2, abs=1e-5)
+    assert variance == pytest.approx(1.25 * RMS**2, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("cards", "frame"),
+    [
+        ({"COORDSYS": "Galactic coordinates"}, "galactic"),
+        ({"COORDSYS": "b'G'"}, "galactic"),
+        ({"COORDSYS": "unknown", "primary": {"SKYCOORD": "Galactic"}}, "galactic"),
+        ({"COORDSYS": None, "COORD": "gal"}, "galactic"),
+        *(({"COORDSYS": text}, "equatorial") for text in ("EQU", "J2000", "RA/Dec", "fk5")),
+        ({"COORDSYS": "Celestial (equatorial)"}, "equatorial"),
+        ({"COORDSYS": "Ecliptic J2000.0"}, "ecliptic"),
+        *(
+            ({"COORDSYS": text}, None)
+            for text in ("FK4", "Equatorial B1950", "C,G", "Spacecraft coords")
+        ),
+        ({"COORDSYS": "C", "EQUINOX": 1950.0}, None),
+    ],
+)
+def test_frame_spellings(tmp_path, cards, frame):
+    source = Source(file=write_table(tmp_path / "a.fits", plain(), **cards))
+    if frame:
+        assert open_map(source, str(tmp_path)).frame == frame
+    else:
+        with pytest.raises(UserError, match="ive `frame`"):
+            open_map(source, str(tmp_path))
+
+
+@pytest.mark.parametrize("name", [None, "xtension"])
+def test_tables_without_names_of_their_own_are_told_by_number(read, tmp_path, name):
+    write_table(tmp_path / "a.fits", plain(2 * SKY), EXTNAME=name)
+    fits.append(
+        tmp_path / "a.fits",
+        np.rec.fromarrays([SKY], names="I_STOKES"),
+        fits.getheader(tmp_path / "a.fits", 1),
+    )
+    for source in ({}, {"hdu": name}):
+        with pytest.raises(UserError, match=r"Give `hdu`: 1, 2\."):
+            read(source=source)
+    for hdu in (2, "2"):
+        assert read(source={"hdu": hdu, "unit": "MJy/sr"})[0] == pytest.approx(CLEAN, rel=1e-6)
+
+
+def test_a_column_without_a_name(read, tmp_path):
+    write_table(path := tmp_path / "a.fits", plain())
+    path.write_bytes(path.read_bytes().replace(b"TTYPE1  =", b"COMMENT  "))
+    assert read()[0] == pytest.approx(CLEAN, rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["PIXEL", "HPXINDEX", "ipix"])
+@pytest.mark.parametrize("count", [4000, len(SKY)])
+def test_pixel_numbers_are_followed_and_never_taken_for_a_map(read, name, count):
+    pixels = np.random.default_rng(0).permutation(count)
+    columns = {name: (pixels.astype(float if name == "ipix" else "i4"), None)} | plain(SKY[pixels])
+    for source in ({}, {"column": 0}, {"column": 1}):
+        data, _ = read(columns, source, NSIDE=32)
+        assert data[: count // 4] == pytest.approx(CLEAN[: count // 4], rel=1e-6)
+        assert np.isnan(data[count // 4 :]).all()
+    with pytest.raises(UserError, match=r"holds the pixels' numbers\. Give `column`: I_STOKES, N"):
+        read(columns | {"N": (RMS[pixels], None)}, {"column": 0}, NSIDE=32)
+
+
+def test_headers_that_speak_of_part_of_the_sky(read):
+    data, _ = read(plain() | {"N": (RMS, None)}, INDXSCHM="EXPLICIT")
+    assert data == pytest.approx(CLEAN, rel=1e-6)
+    data, _ = read(plain(SKY[400:800]), NSIDE=32, OBJECT="PARTIAL", FIRSTPIX=400, LASTPIX=799)
+    assert np.flatnonzero(np.isfinite(data)).tolist() == list(range(100, 200))
+    assert data[100:200] == pytest.approx(CLEAN[100:200], rel=1e-6)
+
+
+def test_four_channels_are_not_taken_for_a_finer_map(read):
+    with pytest.raises(UserError, match="spectral cube, with 4 values"):
+        read(plain(), width=4, NSIDE=None)
+    assert read(plain(), width=4)[0] == pytest.approx(CLEAN, rel=1e-6)

@@ -226,3 +226,34 @@ def test_a_sky_with_plancks_beams_is_recovered_with_errors_that_cover(
     for name, true in truth.items():
         assert np.std(pulls[name]) == pytest.approx(1, abs=0.05)
         assert abs(np.corrcoef(np.mean(pulls[name], axis=0), true)[0, 1]) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("frame", "width", "common"), [("C", 1.0, None), ("E", 0.5, None), ("C", 0.6, 130)]
+)
+def test_a_rotated_source_rings_nowhere_and_its_errors_cover(
+    tmp_path, prepared, frame, width, common
+):
+    """The source's σ is `width` pixels, so it has power beyond the highest multipole."""
+    sigma, own = np.radians(1.83 * width), 2.355 * 110 * width
+    common = common and np.hypot(own, common)
+    wider = sigma * (common or own) / own
+
+    def sky(directions, size):
+        source = np.exp((healpy.ang2vec(200, -40, lonlat=True) @ directions - 1) / size**2)
+        return 2 + directions[0] + 300 * (sigma / size) ** 2 * source
+
+    directions = np.array(healpy.pix2vec(32, np.arange(12288), nest=True))
+    seen = sky(np.array(healpy.Rotator(coord=[frame, "G"])(directions)), sigma)
+    file = write(tmp_path, "a", np.random.default_rng(0).normal(seen, 0.01), COORDSYS=frame)
+    dataset = {
+        "nside": 32,
+        "fwhm_arcmin": common and float(common),
+        "bands": {"a": band(file, fwhm_arcmin=own)},
+    }
+    data, variance = prepared(dataset).main.band_map(0)
+    pulls = (data - sky(directions, wider)) / np.sqrt(variance)
+    is_far = ~np.isin(np.arange(12288), at(32, 200, -40, 30))
+    assert np.mean(variance[is_far] > 0.01**2) < 0.002
+    assert pulls[is_far].std() == pytest.approx(1, abs=0.07)
+    assert 0.5 < pulls[~is_far].std() < 1.5
