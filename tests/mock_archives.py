@@ -10,12 +10,14 @@ from dustsep.model.instrument import Instrument
 from dustsep.model.laws import Cmb
 from dustsep.physics.emission import solar_dipole
 from dustsep.simulate.skies import observation_of
-from dustsep.sky import harmonics, sphere
+from dustsep.sky import harmonics, sphere, zodiacal
+from dustsep.sky.settings import Survey
 
 NSIDE = 32
 COUNT = 12 * NSIDE**2
 FREQUENCIES = (100, 143, 217, 353, 545, 857)
 FIRAS_GHZ = 612.18729 + 13.604162 * np.arange(182)
+ISSA_GAP = np.arange(COUNT) // 64 == 100
 DETECTOR_PAIRS = {100: "1234", 143: "1234", 217: "5678", 353: "3456"}
 
 
@@ -30,6 +32,12 @@ def table(folder, name, columns, **cards):
         for key, (values, unit) in columns.items()
     }
     write_table(folder / name, single, **cards)
+
+
+def zodiacal_light(ghz, survey, fwhm_arcmin, nside):
+    """In MJy/sr. tests/sky/test_zodiacal.py checks the model against outside numbers."""
+    beam = harmonics.gaussian_beam(fwhm_arcmin, zodiacal.LMAX)
+    return zodiacal.mission_average(Band("b", ghz), survey, beam, nside)
 
 
 def ring(values):
@@ -107,9 +115,19 @@ def write_pr3(folder):
     sources = {
         f"F{ghz}": ((np.arange(COUNT) % 997 != ghz).astype(np.uint8), None) for ghz in FREQUENCIES
     }
-    table(folder, "irsa/release_2/ancillary-data/masks/HFI_Mask_PointSrc_2048_R2.00.fits", sources)
-    iras = {"TEMPERATURE": (sky.layer("bands.iras100").values, "MJy/sr")}
-    table(folder, "lambda/foregrounds/iris/IRIS_nohole_4_1024_v2.fits", iras, COORDSYS=None)
+    name = "irsa/release_2/ancillary-data/masks/HFI_Mask_PointSrc_2048_R2.00.fits"
+    table(folder, name, sources, EXTNAME="SRC-INT")
+    with fits.open(folder / name, mode="append") as hdus:
+        polarised = fits.BinTableHDU(hdus[1].data.copy(), hdus[1].header.copy(), name="SRC-POL")
+        polarised.data["F100"][:] = 0  # so that reading the wrong table shows
+        hdus.append(polarised)
+    issa = np.where(ISSA_GAP, -32768, sky.layer("bands.iras100").values)
+    table(
+        folder,
+        "lambda/foregrounds/iras_issa/ISSA_B4H0_healpix_ns1024.fits",
+        {"TEMPERATURE": (issa, "MJy/sr"), "N_OBS": (1.0 * ~ISSA_GAP, None)},
+        COORDSYS=None,
+    )
     table(
         folder,
         "pla/COM_CompMap_Dust-DL07-AvMaps_2048_R2.00.fits",
@@ -127,6 +145,9 @@ def write_firas(folder, sky):
     )
     spectra = matrix @ smoothed + per_microkelvin * 1e6 * solar_dipole(sphere.directions(16))
     spectra += (1.4745e-3 * FIRAS_GHZ**3 / np.expm1(FIRAS_GHZ / 56.790))[:, None]
+    cobe = Survey(elongation_deg=94, dates=("1989-11-24", "1990-09-21"))
+    for ghz in (857.06, 1251.58, 1809.35, 2081.44, 2135.85, 2802.46):
+        spectra[np.abs(FIRAS_GHZ - ghz).argmin()] += zodiacal_light(ghz, cobe, 420, 16)
     spectra[95] += coarser(sky.sky["cii"], 16)
     weight, sigmas = np.random.default_rng(0).uniform(1, 4, 3072), np.linspace(0.5, 3, 182)
     spectra = np.random.default_rng(1).normal(spectra.T, sigmas / np.sqrt(weight)[:, None])
@@ -163,13 +184,15 @@ def write_pr4(folder, brought, rms_divisors, gains):
             f"pla/COM_CompMap_CIB-GNILC-F{ghz}_2048_R2.00.fits",
             {"CIB": (cib, "MJy/sr"), "OTHER": (0 * cib, None)},
         )
+    planck = Survey(elongation_deg=95, observer="l2")
+    zodis = {ghz: zodiacal_light(ghz, planck, 10, NSIDE) for ghz in FREQUENCIES[:-1]} | {857: zodi}
     table(brought, "zodi_857.fits", {"ZODI": (zodi, "MJy/sr")})
     table(brought, "freefree_100GHz.fits", {"FF": (sky.sky["freefree"], "uK_RJ")})
     for name, divisor in rms_divisors.items():
         layer, horn = sky.layer(f"bands.{name}"), name[3:].replace("_", "-")
         band, ghz = layer.about, int(horn[:3])
         scale, nside = band.conversion(band.unit, "uK_CMB"), 2048 if ghz < 200 else 4096
-        extra = (cib * (ghz > 300) + zodi * (ghz == 857)) * band.conversion(
+        extra = (cib * (ghz > 300) + zodis[ghz]) * band.conversion(
             "MJy/sr", "uK_CMB"
         ) + 1e6 * solar_dipole(directions)
         for kind, values in (
@@ -187,5 +210,5 @@ def write_pr4(folder, brought, rms_divisors, gains):
             horn + end: band.bandpass
             for end in ("AB" if horn[-1] in DETECTOR_PAIRS.get(ghz, "") else [""])
         }
-    write_rimo(brought / "HFI_RIMO_R4.00.fits", bandpasses)
+    write_rimo(folder / "pla_documents/HFI_RIMO_R4.00.fits", bandpasses)
     return sky

@@ -11,16 +11,17 @@ variables:
   rimo: ${.irsa}release_3/ancillary-data/HFI_RIMO_R3.00.fits
   rimo_checksum: md5:32ac7c5e153264e5c83914ac3fe7da07
   sources: HFI_Mask_PointSrc_2048_R2.00.fits
+  sources_checksum: md5:d26a34315fb8ca1df9014cddb2c7f40f
 notes:
-  - "Substituted: each map's II_COV for the mixture paper's FFP10 noise, and IRIS for its ISSA map."
+  - "Substituted: each map's II_COV for the mixture paper's FFP10 noise."
   - "Substituted: GAL040 and GAL060, less point sources, for LR40 and LR60."
 source_masks:
-  - {file: '${dataset.variables.sources}', column: F100, url: '${dataset.variables.irsa}release_2/ancillary-data/masks/${.file}'}
-  - {file: '${dataset.variables.sources}', column: F143}
-  - {file: '${dataset.variables.sources}', column: F217}
-  - {file: '${dataset.variables.sources}', column: F353}
-  - {file: '${dataset.variables.sources}', column: F545}
-  - {file: '${dataset.variables.sources}', column: F857}
+  - {file: '${dataset.variables.sources}', hdu: SRC-INT, column: F100, url: '${dataset.variables.irsa}release_2/ancillary-data/masks/${.file}', checksum: '${dataset.variables.sources_checksum}'}
+  - {file: '${dataset.variables.sources}', hdu: SRC-INT, column: F143}
+  - {file: '${dataset.variables.sources}', hdu: SRC-INT, column: F217}
+  - {file: '${dataset.variables.sources}', hdu: SRC-INT, column: F353}
+  - {file: '${dataset.variables.sources}', hdu: SRC-INT, column: F545}
+  - {file: '${dataset.variables.sources}', hdu: SRC-INT, column: F857}
 bands:
   hfi100:
     frequency_ghz: 100
@@ -63,8 +64,10 @@ bands:
     fwhm_arcmin: 4.3
     apodise_arcmin: 225
     map:
-      file: IRIS_nohole_4_1024_v2.fits
-      url: ${dataset.variables.lambda}foregrounds/iris/${.file}
+      file: ISSA_B4H0_healpix_ns1024.fits
+      url: ${dataset.variables.lambda}foregrounds/iras_issa/${.file}
+      column: 0
+      missing: -32768
       unit: MJy/sr
       frame: galactic
     noise: {rms: 0.105, at_nside: 128}

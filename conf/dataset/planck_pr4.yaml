@@ -1,5 +1,5 @@
 # The hot/cold paper's 34 horns of Planck PR4 with its Tables 2 and 3, and six FIRAS channels.
-# The horn maps and HFI_RIMO_R4.00.fits are yours to bring; `variables` has their name patterns.
+# The horn maps are yours to bring; `variables` has their name patterns.
 defaults:
   - parts/planck
   - _self_
@@ -14,6 +14,8 @@ variables:
   rms: npipe6v20_{horn}_rms_n{nside}_uK.fits
   unit: uK_CMB
   frame: galactic
+  zodiacal_light: planck  # null if the horn maps have had it removed
+  pla_documents: https://pla.esac.esa.int/pla/aio/product-action?DOCUMENT.DOCUMENT_ID=
   rimo: HFI_RIMO_R4.00.fits
   spectra: firas_hpx_destriped_sky_spectra_high_v2.fits
   c_vector: firas_hpx_c_vector_high_v2.fits
@@ -25,8 +27,9 @@ bands:
     fwhm_arcmin: 9.659
     map: {file: '${horn_file:map,100-1,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
     noise: {file: '${horn_file:rms,100-1,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:1.414}'}
-    bandpass: {file: '${dataset.variables.rimo}', hdu: [BANDPASS_100-1A, BANDPASS_100-1B]}
+    bandpass: {file: '${dataset.variables.rimo}', hdu: [BANDPASS_100-1A, BANDPASS_100-1B], url: '${dataset.variables.pla_documents}${.file}'}
     subtract: [zodi100]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi100_2:
     frequency_ghz: 100
     fwhm_arcmin: 9.659
@@ -34,6 +37,7 @@ bands:
     noise: {file: '${horn_file:rms,100-2,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:1.414}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: [BANDPASS_100-2A, BANDPASS_100-2B]}
     subtract: [zodi100]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi100_3:
     frequency_ghz: 100
     fwhm_arcmin: 9.659
@@ -41,6 +45,7 @@ bands:
     noise: {file: '${horn_file:rms,100-3,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:1.414}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: [BANDPASS_100-3A, BANDPASS_100-3B]}
     subtract: [zodi100]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi100_4:
     frequency_ghz: 100
     fwhm_arcmin: 9.659
@@ -48,6 +53,7 @@ bands:
     noise: {file: '${horn_file:rms,100-4,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:1.414}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: [BANDPASS_100-4A, BANDPASS_100-4B]}
     subtract: [zodi100]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi143_1:
     frequency_ghz: 143
     fwhm_arcmin: 7.22
@@ -55,6 +61,7 @@ bands:
     noise: {file: '${horn_file:rms,143-1,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:1.85}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: [BANDPASS_143-1A, BANDPASS_143-1B]}
     subtract: [zodi143]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi143_2:
     frequency_ghz: 143
     fwhm_arcmin: 7.22
@@ -62,6 +69,7 @@ bands:
     noise: {file: '${horn_file:rms,143-2,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:2.1}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: [BANDPASS_143-2A, BANDPASS_143-2B]}
     subtract: [zodi143]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi143_3:
     frequency_ghz: 143
     fwhm_arcmin: 7.22
@@ -69,6 +77,7 @@ bands:
     noise: {file: '${horn_file:rms,143-3,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:2.03}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: [BANDPASS_143-3A, BANDPASS_143-3B]}
     subtract: [zodi143]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi143_4:
     frequency_ghz: 143
     fwhm_arcmin: 7.22
@@ -76,6 +85,7 @@ bands:
     noise: {file: '${horn_file:rms,143-4,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:1.88}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: [BANDPASS_143-4A, BANDPASS_143-4B]}
     subtract: [zodi143]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi143_5:
     frequency_ghz: 143
     fwhm_arcmin: 7.22
@@ -83,6 +93,7 @@ bands:
     noise: {file: '${horn_file:rms,143-5,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:1.68}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_143-5}
     subtract: [zodi143]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi143_6:
     frequency_ghz: 143
     fwhm_arcmin: 7.22
@@ -90,6 +101,7 @@ bands:
     noise: {file: '${horn_file:rms,143-6,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:1.6}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_143-6}
     subtract: [zodi143]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi143_7:
     frequency_ghz: 143
     fwhm_arcmin: 7.22
@@ -97,6 +109,7 @@ bands:
     noise: {file: '${horn_file:rms,143-7,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:1.75}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_143-7}
     subtract: [zodi143]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi217_1:
     frequency_ghz: 217
     fwhm_arcmin: 4.9
@@ -104,6 +117,7 @@ bands:
     noise: {file: '${horn_file:rms,217-1,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:1.414}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_217-1}
     subtract: [zodi217]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi217_2:
     frequency_ghz: 217
     fwhm_arcmin: 4.9
@@ -111,6 +125,7 @@ bands:
     noise: {file: '${horn_file:rms,217-2,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:1.414}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_217-2}
     subtract: [zodi217]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi217_3:
     frequency_ghz: 217
     fwhm_arcmin: 4.9
@@ -118,6 +133,7 @@ bands:
     noise: {file: '${horn_file:rms,217-3,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:1.414}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_217-3}
     subtract: [zodi217]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi217_4:
     frequency_ghz: 217
     fwhm_arcmin: 4.9
@@ -125,6 +141,7 @@ bands:
     noise: {file: '${horn_file:rms,217-4,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:1.414}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_217-4}
     subtract: [zodi217]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi217_5:
     frequency_ghz: 217
     fwhm_arcmin: 4.9
@@ -132,6 +149,7 @@ bands:
     noise: {file: '${horn_file:rms,217-5,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms}
     bandpass: {file: '${dataset.variables.rimo}', hdu: [BANDPASS_217-5A, BANDPASS_217-5B]}
     subtract: [zodi217]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi217_6:
     frequency_ghz: 217
     fwhm_arcmin: 4.9
@@ -139,6 +157,7 @@ bands:
     noise: {file: '${horn_file:rms,217-6,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms}
     bandpass: {file: '${dataset.variables.rimo}', hdu: [BANDPASS_217-6A, BANDPASS_217-6B]}
     subtract: [zodi217]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi217_7:
     frequency_ghz: 217
     fwhm_arcmin: 4.9
@@ -146,6 +165,7 @@ bands:
     noise: {file: '${horn_file:rms,217-7,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms}
     bandpass: {file: '${dataset.variables.rimo}', hdu: [BANDPASS_217-7A, BANDPASS_217-7B]}
     subtract: [zodi217]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi217_8:
     frequency_ghz: 217
     fwhm_arcmin: 4.9
@@ -153,6 +173,7 @@ bands:
     noise: {file: '${horn_file:rms,217-8,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms}
     bandpass: {file: '${dataset.variables.rimo}', hdu: [BANDPASS_217-8A, BANDPASS_217-8B]}
     subtract: [zodi217]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi353_1:
     frequency_ghz: 353
     fwhm_arcmin: 4.916
@@ -160,6 +181,7 @@ bands:
     noise: {file: '${horn_file:rms,353-1,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms}
     bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_353-1}
     subtract: [zodi353, cib353]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi353_2:
     frequency_ghz: 353
     fwhm_arcmin: 4.916
@@ -167,6 +189,7 @@ bands:
     noise: {file: '${horn_file:rms,353-2,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms}
     bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_353-2}
     subtract: [zodi353, cib353]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi353_3:
     frequency_ghz: 353
     fwhm_arcmin: 4.916
@@ -174,6 +197,7 @@ bands:
     noise: {file: '${horn_file:rms,353-3,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:1.414}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: [BANDPASS_353-3A, BANDPASS_353-3B]}
     subtract: [zodi353, cib353]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi353_4:
     frequency_ghz: 353
     fwhm_arcmin: 4.916
@@ -181,6 +205,7 @@ bands:
     noise: {file: '${horn_file:rms,353-4,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:1.414}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: [BANDPASS_353-4A, BANDPASS_353-4B]}
     subtract: [zodi353, cib353]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi353_5:
     frequency_ghz: 353
     fwhm_arcmin: 4.916
@@ -188,6 +213,7 @@ bands:
     noise: {file: '${horn_file:rms,353-5,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:1.414}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: [BANDPASS_353-5A, BANDPASS_353-5B]}
     subtract: [zodi353, cib353]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi353_6:
     frequency_ghz: 353
     fwhm_arcmin: 4.916
@@ -195,6 +221,7 @@ bands:
     noise: {file: '${horn_file:rms,353-6,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:1.414}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: [BANDPASS_353-6A, BANDPASS_353-6B]}
     subtract: [zodi353, cib353]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi353_7:
     frequency_ghz: 353
     fwhm_arcmin: 4.916
@@ -202,6 +229,7 @@ bands:
     noise: {file: '${horn_file:rms,353-7,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms}
     bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_353-7}
     subtract: [zodi353, cib353]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi353_8:
     frequency_ghz: 353
     fwhm_arcmin: 4.916
@@ -209,6 +237,7 @@ bands:
     noise: {file: '${horn_file:rms,353-8,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms}
     bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_353-8}
     subtract: [zodi353, cib353]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi545_1:
     frequency_ghz: 545
     fwhm_arcmin: 4.675
@@ -216,6 +245,7 @@ bands:
     noise: {file: '${horn_file:rms,545-1,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:3.2}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_545-1}
     subtract: [zodi545, cib545]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
     gain: 0.99145
   hfi545_2:
     frequency_ghz: 545
@@ -224,6 +254,7 @@ bands:
     noise: {file: '${horn_file:rms,545-2,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:3.25}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_545-2}
     subtract: [zodi545, cib545]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
     gain: 1.00487
   hfi545_4:
     frequency_ghz: 545
@@ -232,6 +263,7 @@ bands:
     noise: {file: '${horn_file:rms,545-4,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:3.05}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_545-4}
     subtract: [zodi545, cib545]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
     gain: 1.00830
   hfi857_1:
     frequency_ghz: 857
@@ -240,6 +272,7 @@ bands:
     noise: {file: '${horn_file:rms,857-1,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:9.8}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_857-1}
     subtract: [zodi857, cib857]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
     gain: fit
   hfi857_2:
     frequency_ghz: 857
@@ -248,6 +281,7 @@ bands:
     noise: {file: '${horn_file:rms,857-2,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:10.6}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_857-2}
     subtract: [zodi857, cib857]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
     gain: fit
   hfi857_3:
     frequency_ghz: 857
@@ -256,6 +290,7 @@ bands:
     noise: {file: '${horn_file:rms,857-3,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:10.3}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_857-3}
     subtract: [zodi857, cib857]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
     gain: fit
   hfi857_4:
     frequency_ghz: 857
@@ -264,6 +299,7 @@ bands:
     noise: {file: '${horn_file:rms,857-4,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}', kind: rms, scale: '${inverse:8.0}'}
     bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_857-4}
     subtract: [zodi857, cib857]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
     gain: fit
   firas857:
     frequency_ghz: 857.06
@@ -271,36 +307,42 @@ bands:
     nside: 16
     map: {file: '${dataset.variables.spectra}', format: firas, frame: galactic, url: '${dataset.variables.lambda}cobe/hpx_firas/destriped_spectra/${.file}'}
     noise: {file: '${dataset.variables.c_vector}', kind: firas, url: '${dataset.variables.lambda}cobe/hpx_firas/c_vector/${.file}'}
+    zodiacal_light: firas
   firas1251:
     frequency_ghz: 1251.58
     fwhm_arcmin: 420
     nside: 16
     map: {file: '${dataset.variables.spectra}', format: firas, frame: galactic}
     noise: {file: '${dataset.variables.c_vector}', kind: firas}
+    zodiacal_light: firas
   firas1809:
     frequency_ghz: 1809.35
     fwhm_arcmin: 420
     nside: 16
     map: {file: '${dataset.variables.spectra}', format: firas, frame: galactic}
     noise: {file: '${dataset.variables.c_vector}', kind: firas}
+    zodiacal_light: firas
   firas2081:
     frequency_ghz: 2081.44
     fwhm_arcmin: 420
     nside: 16
     map: {file: '${dataset.variables.spectra}', format: firas, frame: galactic}
     noise: {file: '${dataset.variables.c_vector}', kind: firas}
+    zodiacal_light: firas
   firas2135:
     frequency_ghz: 2135.85
     fwhm_arcmin: 420
     nside: 16
     map: {file: '${dataset.variables.spectra}', format: firas, frame: galactic}
     noise: {file: '${dataset.variables.c_vector}', kind: firas}
+    zodiacal_light: firas
   firas2802:
     frequency_ghz: 2802.46
     fwhm_arcmin: 420
     nside: 16
     map: {file: '${dataset.variables.spectra}', format: firas, frame: galactic}
     noise: {file: '${dataset.variables.c_vector}', kind: firas}
+    zodiacal_light: firas
 maps:
   cii: {file: '${dataset.variables.spectra}', format: firas_line, ghz: 1900.5, frame: galactic, fwhm_arcmin: 420}
   cib353:
@@ -321,6 +363,7 @@ maps:
     column: 0
     frame: galactic
     fwhm_arcmin: 5
+  # Each of these that is there replaces the model of zodiacal light in its horns.
   zodi100: {file: zodi_100.fits, optional: true}
   zodi143: {file: zodi_143.fits, optional: true}
   zodi217: {file: zodi_217.fits, optional: true}

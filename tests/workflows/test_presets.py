@@ -12,6 +12,8 @@ import pytest
 from helpers import coarser, configured
 
 import dustsep
+from dustsep.model.instrument import Instrument
+from dustsep.sky import harmonics
 from dustsep.workflows.preparation import prepare
 
 # Tables 2 and 3 of the hot/cold paper.
@@ -32,6 +34,7 @@ DIVISORS = {
 }
 CHECKED = {
     "rimo": "HFI_RIMO_R3.00.fits",
+    "sources": "HFI_Mask_PointSrc*",
     "masks": "HFI_Mask_GalPlane*",
     "edenhofer": "mean_and_std_healpix.fits",
 }
@@ -56,7 +59,7 @@ def serve(tmp_path, monkeypatch):
 
     def serve(preset):
         overrides = [f"dataset={preset}", f"dataset.root={tmp_path}/files", "dataset.nside=16"]
-        for name in ("irsa", "pla", "lambda", "zenodo"):
+        for name in ("irsa", "pla", "pla_documents", "lambda", "zenodo"):
             overrides.append(
                 f"dataset.variables.{name}=http://127.0.0.1:{server.server_port}/{name}/"
             )
@@ -65,6 +68,9 @@ def serve(tmp_path, monkeypatch):
                 overrides.append(
                     f"dataset.variables.{key}_checksum=md5:{hashlib.md5(path.read_bytes()).hexdigest()}"
                 )
+        dataset = configured(*overrides)[0].dataset
+        urls = [part.url for part in dataset.parts().values() if part.url]
+        assert all(url.startswith("http://127.0.0.1:") for url in urls)
         return overrides
 
     yield serve
@@ -97,7 +103,7 @@ def test_the_two_papers_scale_their_noise_in_opposite_directions():
     ]
 
 
-def test_planck_pr3(cli, serve, tmp_path, monkeypatch):
+def test_planck_pr3(cli, serve, tmp_path, monkeypatch, cache):
     sky = mock_archives.write_pr3(tmp_path / "archive")
     preset = serve("planck_pr3")
     status, _, errors = cli(*preset, "model=mixture", "task=check")
@@ -133,6 +139,10 @@ def test_planck_pr3(cli, serve, tmp_path, monkeypatch):
         for text in ("FFP10", "Left out: the bandpass of iras100", "stands in for maps.freefree")
     )
 
+    issa = prepare(*configured(cache, *preset, "dataset.nside=32")).main.band_map(6)[0]
+    assert np.isnan(issa[mock_archives.ISSA_GAP]).all()
+    assert np.nanmin(issa) > -10
+
     assert cli(*preset, "+experiment=hotcold_pr3", "grid=single", "output=hotcold")[0] == 0
     tree = dustsep.open_result(tmp_path / "hotcold")
     assert tree["best/dof"] > 2 * tree["best/region_pixels"]
@@ -146,7 +156,7 @@ def test_planck_pr4(cli, serve, tmp_path, monkeypatch, cache):
     assert status == 0
     assert (
         output.partition("You have to bring")[2].partition("can do without")[0].count(".fits")
-        == 2 * 34 + 1
+        == 2 * 34
     )
     for path in (tmp_path / "brought").iterdir():
         path.rename(tmp_path / "files" / path.name)
@@ -167,10 +177,10 @@ def test_planck_pr4(cli, serve, tmp_path, monkeypatch, cache):
     assert tree["best/chi2"] / tree["best/dof"] == pytest.approx(1, abs=0.02)
     assert tree["best/gain"].sel(band="hfi857_4") == pytest.approx(1.1347, abs=1e-3)
     assert tree["best/correlation"].sel(pair="hot_x_cii") > 0.9
-    assert (
-        "Left out, as their files are missing: zodi100, zodi143"
-        in (tmp_path / "run/report.html").read_text()
-    )
+    page = (tmp_path / "run/report.html").read_text()
+    assert "zodiacal light was removed from hfi100_1" in page
+    assert "hfi545_4, firas857" in page  # the 857 GHz horns have a file
+    assert "Left out" not in page
 
     dataset = prepare(*configured(cache, *preset))
     assert 300 < np.median(dataset.main.map("near") / sky.sky["near"] * 600) < 900  # by regression
@@ -181,18 +191,23 @@ def test_planck_pr4(cli, serve, tmp_path, monkeypatch, cache):
     assert np.nanmedian(data - horn) == pytest.approx(
         0, abs=0.15
     )  # so the CMB's 0.26 MJy/sr is gone
+    laws = sky.settings.truth.components
+    response = Instrument([dustsep.Band("b", 2802.46)]).mixing_matrix(laws)[0]
+    dust = response @ [coarser(harmonics.smooth(sky.sky[name], 420), 16) for name in laws]
+    # The zodiacal light has a median of 2.8 MJy/sr there.
+    assert np.nanmedian(dataset.low.band_map(39)[0] - dust) == pytest.approx(0, abs=0.15)
 
 
 def test_a_failed_download_leaves_no_half_file(cli, serve, tmp_path, monkeypatch):
     mock_archives.write_pr3(tmp_path / "archive")
     preset = serve("planck_pr3")
     next((tmp_path / "archive").rglob("NHI_HPX.fits")).write_text("<!DOCTYPE html><p>Sign in")
-    next((tmp_path / "archive").rglob("IRIS*")).unlink()
+    next((tmp_path / "archive").rglob("ISSA*")).unlink()
     monkeypatch.setattr(Archive, "cut_short", ("353_2048_R3.01_full.fits",))
     status, _, errors = cli(
         *preset, f"dataset.variables.rimo_checksum=md5:{'0' * 32}", "task=fetch"
     )
-    failed = ("HFI_SkyMap_353", "HFI_RIMO", "NHI_HPX", "IRIS")
+    failed = ("HFI_SkyMap_353", "HFI_RIMO", "NHI_HPX", "ISSA")
     assert status == 2
     assert all(f"- {name}" in errors for name in failed)
     names = [path.name for path in (tmp_path / "files").iterdir()]
