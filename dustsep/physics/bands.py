@@ -15,6 +15,7 @@ from dustsep.physics.units import MJY_PER_SR, Unit, parse_unit
 from dustsep.settings import Array, Prior
 
 Convention = Literal["intensity", "rayleigh_jeans", "photon"]
+RayleighJeans = Literal["nominal", "flat"]
 
 MAX_SHIFT = 0.05  # of a band's frequency
 
@@ -30,14 +31,24 @@ _NODE_BASIS = np.linalg.inv(chebyshev.chebvander(_PANEL_NODES, len(_PANEL_NODES)
 
 @dataclass(frozen=True, eq=False)
 class Bandpass:
-    """Transmission of intensity, at rising positive frequencies."""
+    """This is a band's transmission of intensity, at rising positive frequencies.
+
+    `k_rj` says what 1 K_RJ means in the band. With "nominal" it is the band's MJy/sr, converted at
+    the nominal frequency. With "flat" it is a sky of 1 K_RJ at every frequency, as in PySM.
+    """
 
     ghz: Array
     transmission: Array
+    k_rj: RayleighJeans = "nominal"
 
     @classmethod
     def from_samples(
-        cls, ghz: Array, transmission: Array, convention: Convention = "intensity"
+        cls,
+        ghz: Array,
+        transmission: Array,
+        convention: Convention = "intensity",
+        *,
+        k_rj: RayleighJeans = "nominal",
     ) -> "Bandpass":
         """Take samples in either order, less any at zero frequency."""
         ghz = np.asarray(ghz, float)
@@ -52,9 +63,9 @@ class Bandpass:
         rows = rows[np.argsort(ghz[rows], kind="stable")]
         ghz = ghz[rows]
         transmission = transmission[rows] * ghz ** _CONVENTION_POWER[convention]
-        if len(rows) < 2 or np.trapezoid(transmission, ghz) <= 0:
+        if len(rows) < 2 or not 0 < np.trapezoid(transmission, ghz) < np.inf:
             raise UserError("the bandpass transmits nothing. It needs two or more rows.")
-        return cls(ghz, transmission)
+        return cls(ghz, transmission, k_rj)
 
     def at(self, ghz: Array | float) -> Array:
         """The transmission, interpolated linearly between the samples and zero beyond them."""
@@ -68,9 +79,12 @@ class Bandpass:
 
     @cached_property
     def centre_ghz(self) -> float:
-        """The transmission's median frequency."""
-        area = np.cumsum(self.weights)
-        return float(self.ghz[np.argmax(area >= area[-1] / 2)])
+        """Return the frequency that has half of the transmission's area on each side."""
+        strips = np.diff(self.ghz) * (self.transmission[:-1] + self.transmission[1:]) / 2
+        area = np.append(0, np.cumsum(strips))
+        above = max(1, int(np.argmax(area >= area[-1] / 2)))
+        around = slice(above - 1, above + 1)
+        return float(np.interp(area[-1] / 2, area[around], self.ghz[around]))
 
     @cached_property
     def quadrature(self) -> tuple[Array, Array]:
@@ -118,7 +132,7 @@ class Band:
         """
         if self.bandpass is None:
             return replace(self, frequency_ghz=self.frequency_ghz * (1 + fraction))
-        moved = Bandpass(self.bandpass.ghz * (1 + fraction), self.bandpass.transmission)
+        moved = replace(self.bandpass, ghz=self.bandpass.ghz * (1 + fraction))
         return replace(self, bandpass=moved)
 
     @property
@@ -132,6 +146,8 @@ class Band:
         ghz, weights = self._samples
         if unit.kind == "K_CMB":
             intensity = _MJY_PER_K_RJ_AT_1_GHZ * ghz**2 * cmb_to_rj(ghz)
+        elif unit.kind == "K_RJ" and self.bandpass and self.bandpass.k_rj == "flat":
+            intensity = _MJY_PER_K_RJ_AT_1_GHZ * ghz**2
         else:
             intensity = self.frequency_ghz / ghz
             if unit.kind == "K_RJ":

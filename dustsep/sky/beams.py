@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dustsep.errors import UserError, concerning
+from dustsep.errors import concerning
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
+from dustsep.sky.beam_files import beam_window
 from dustsep.sky.file_settings import TableFile, resolve_path
-from dustsep.sky.fits_tables import choose_column, choose_table, is_fits, open_fits, read_column
-from dustsep.sky.text_tables import read_text_table
+from dustsep.sky.table_files import read_table
 
 _SAME_WIDTH = 1e-3
 _MAX_SHARPENING = 2.0
@@ -58,37 +58,19 @@ class Beam:
 
 
 def read_beam(source: TableFile, root: str | None) -> Beam:
-    """Read a beam from a FITS or text table, and normalise it to 1 at ℓ = 0.
-
-    The table has a column of B_ℓ from ℓ = 0, which may follow a column of ℓ.
-    """
+    """Read a beam from a table of B_ℓ in any known format, and normalise it to 1 at ℓ = 0."""
     path = resolve_path(source.file, root)
-    if is_fits(path):
-        with open_fits(path) as hdus:
-            table = choose_table(hdus, source.hdu)
-            names = list(table.columns.names)
-            columns = [
-                np.ravel(read_column(table, index)).astype(float) for index in range(len(names))
-            ]
-    else:
-        with concerning(path):
-            text = read_text_table(path, 1)
-        names, columns = text.names, list(text.values.T)
-    with concerning(path):
-        has_ell = (
-            len(columns) > 1 and len(columns[0]) > 1 and bool((np.diff(columns[0]) >= 1).all())
-        )
-        values = columns[
-            choose_column(names, int(has_ell) if source.column is None else source.column)
-        ]
-        if has_ell:
-            values = np.interp(np.arange(int(columns[0][-1]) + 1), columns[0], values)
-        values = values[: np.argmin(np.isfinite(np.append(values, np.nan)))]
-        if len(values) < 3 or abs(values[0] - 1) > 0.1 or values.min() > 0.9:
-            raise UserError(
-                "is not a beam: B_ℓ must start at 1, and fall below 0.9. Check `column`."
-            )
-    values = values / values[0]
+    table = read_table(path, source.hdu, min_columns=1)
+    # A column that is not a beam may overflow on its way to being refused.
+    with concerning(path), np.errstate(all="ignore"):
+        values = beam_window(table, source.column)
     ell = int(np.argmax(values <= max(0.5, values.min())))
     sigma = math.sqrt(-2 * math.log(max(values[ell], 1e-3)) / (ell * (ell + 1)))
     return Beam(math.degrees(sigma / sphere.SIGMA_PER_FWHM) * 60, values)
+
+
+def describe_beam(source: TableFile, root: str | None) -> str:
+    """Say how wide the beam in a file is, and how far its table goes."""
+    beam = read_beam(source, root)
+    assert beam.table is not None
+    return f"B_ℓ up to ℓ = {len(beam.table) - 1}, with a FWHM of {beam.fwhm_arcmin:.4g}′"

@@ -73,8 +73,8 @@ def test_tables_give_the_clean_result(read, text):
 )
 def test_ambiguous_tables_name_the_cause(read, text, keys, message):
     if "could be" in message:  # GHz is the default, unless the file speaks of both
-        assert read(text, **keys).centre_ghz == 555
-        text = "# GHz, or um\n" + text
+        assert read(text, **keys).centre_ghz == pytest.approx(555, abs=0.1)
+        text = "# In GHz or um\n" + text
     with pytest.raises(UserError, match=message):
         read(text, **keys)
 
