@@ -122,6 +122,7 @@ def _write_group(
         band_info[band.name] = band.unit.name
         if band.bandpass:
             group[f"bandpasses/{band.name}"] = [band.bandpass.ghz, band.bandpass.transmission]
+            group[f"bandpasses/{band.name}"].attrs["k_rj"] = band.bandpass.k_rj
     nside = sphere.nside_of(bands[0].values)
     resolution = resolution | {"noise_oversampling": max(layer.oversampling for layer in bands)}
     group["about"] = json.dumps(
@@ -178,7 +179,9 @@ def _open_group(path: Path, group: Any, settings: Mapping[str, BandCalibration])
     bands = []
     for name, unit in about["units"].items():
         samples = group.get(f"bandpasses/{name}")
-        bandpass = None if samples is None else Bandpass(*samples[:])
+        bandpass = (
+            None if samples is None else Bandpass(samples[0], samples[1], samples.attrs["k_rj"])
+        )
         band = Band(name, settings[name].frequency_ghz, parse_unit(unit), bandpass)
         bands.append(calibrated(band, settings[name]))
     return ResolutionGroup(

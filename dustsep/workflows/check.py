@@ -11,6 +11,8 @@ from dustsep.results.memory import MemoryStore
 from dustsep.sampling.hmc import Hmc
 from dustsep.settings import Prior
 from dustsep.sky.prepared import PreparedDataset
+from dustsep.sky.settings import FileDataset
+from dustsep.sky.table_summary import describe_tables
 from dustsep.workflows.components.scanning import Scanner
 from dustsep.workflows.components.setup import describe_plan, set_up
 from dustsep.workflows.config import Components, RunConfig
@@ -119,6 +121,8 @@ def check(config: RunConfig, context: Context) -> None:
     analyse = _check_components if isinstance(config.model, Components) else _check_mixture
     dataset, lines, seconds = analyse(config, context)
     context.console.print(_band_table(config, dataset))
+    if isinstance(files := resolved(config)[0], FileDataset):
+        lines = [*describe_tables(files), *lines]
     for line in (*resolved(config)[1], *dataset.notes, *lines):
         context.say(line)
     context.say(
