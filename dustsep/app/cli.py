@@ -70,9 +70,9 @@ def _show_config(arguments: argparse.Namespace) -> None:
     import yaml
 
     from dustsep.app.compose import compose
-    from dustsep.app.overrides import expand
+    from dustsep.app.overrides import Sweep
 
-    shown = compose(expand(arguments.overrides, is_sweep=False)[0][0], arguments.config_dir)
+    shown = compose(Sweep(arguments.overrides, is_sweep=False).run(0)[0], arguments.config_dir)
     for part in arguments.package.split(".") if arguments.package else ():
         if not isinstance(shown, dict) or part not in shown:
             raise UserError(f"--package: there is no key {arguments.package}.")
@@ -88,17 +88,17 @@ def _run(arguments: argparse.Namespace, world: World) -> None:
 
     console = user_console(quiet=not world.is_root)
     runs = world.from_root(
-        lambda: plan_runs(arguments.overrides, arguments.config_dir, is_sweep=arguments.multirun)
+        lambda: plan_runs(
+            arguments.overrides,
+            arguments.config_dir,
+            is_sweep=arguments.multirun,
+            only=arguments.only,
+        )
     )
-    if arguments.only not in (None, *range(len(runs))):
-        raise UserError(f"--only {arguments.only}: the runs are numbered 0 to {len(runs) - 1}.")
-    for number, (run, label) in enumerate(runs):
-        if arguments.only in (None, number):
-            if arguments.multirun:
-                console.print(
-                    f"Run {number} of 0 to {len(runs) - 1}: {label}", style="bold", soft_wrap=True
-                )
-            folder = execute(run, world, console)
+    for run, heading in runs:
+        if arguments.multirun:
+            console.print(heading, style="bold", soft_wrap=True)
+        folder = execute(run, world, console)
     if arguments.multirun and arguments.only is None and folder and world.is_root:
         compare_runs(folder.parent, console)
 
@@ -159,6 +159,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
         advice = f". The disk of `output` or `cache_dir` is full; make room. {_RESUMES}" * is_full
         return _fail(world, f"{error}{advice}", _USER_ERROR)
+    except MemoryError:
+        advice = "Give the job more memory, or see what needs it with task=check."
+        return _fail(world, f"out of memory. {advice} {_RESUMES}", _USER_ERROR)
     except KeyboardInterrupt as stop:
         number = signal.Signals(stop.args[0] if stop.args else signal.SIGINT)
         return _fail(world, f"interrupted by {number.name}. {_RESUMES}", _SIGNALLED + number)

@@ -8,13 +8,14 @@ from typing import Any
 
 import hydra
 import numpy as np
-import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from dustsep.app.config_files import CheckedFiles, check_interpolations
 from dustsep.app.locations import BUILT_IN, group_options
 from dustsep.app.overrides import Change, partition
 from dustsep.app.validation import validate
@@ -68,7 +69,11 @@ def _choose_groups(choices: Sequence[Change], folders: Sequence[Path]) -> DictCo
     # Hydra searches the primary config's own folder first. Held in memory, it has none, so the
     # user's files come before the built-in ones.
     primary = OmegaConf.load(BUILT_IN / "config.yaml")
-    OmegaConf.update(primary, "hydra.searchpath", [f"file://{folder}" for folder in folders])
+    Plugins.instance().register(CheckedFiles)
+    search = [
+        f"{'file' if each == BUILT_IN else CheckedFiles.scheme()}://{each}" for each in folders
+    ]
+    OmegaConf.update(primary, "hydra.searchpath", search)
     ConfigStore.instance().store(_PRIMARY, primary)
     listed = {group for entry in primary.defaults if entry != "_self_" for group in entry}
     texts = [
@@ -87,13 +92,7 @@ def _choose_groups(choices: Sequence[Change], folders: Sequence[Path]) -> DictCo
             f"there is no {group} {name!r}. Choose from: {known}. For your own "
             f"{group}/{name}.yaml, give the folder that holds {group}/ with --config-dir."
         ) from None
-    except UnicodeDecodeError as error:
-        files = (file for folder in folders for file in folder.rglob("*.yaml"))
-        name = next(
-            (str(file) for file in files if error.object in file.read_bytes()), "a config file"
-        )
-        raise UserError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
-    except (HydraException, yaml.YAMLError, ValueError, OSError) as error:
+    except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
         raise UserError(f"cannot read the config files: {_one_line(error)}") from None
 
 
@@ -115,6 +114,7 @@ def _apply(config: DictConfig, changes: Sequence[Change]) -> None:
             if parent and isinstance(name := OmegaConf.select(config, parent), str):
                 OmegaConf.update(config, parent, {"file": name})  # for which a bare name stood
             OmegaConf.update(config, change.key, change.value, force_add=True)
+    check_interpolations(OmegaConf.to_container(config))
 
 
 def _plain(node: Any) -> Any:
@@ -153,10 +153,10 @@ def compose(changes: Sequence[Change], config_dirs: Sequence[str | Path] = ()) -
     choices, values = partition(
         changes, lambda c: c.key.partition("@")[0] in groups and not isinstance(c.value, dict)
     )
-    config = _choose_groups(choices, folders)
     # Scans follow the model as overridden, and can then be overridden in turn.
     of_scans, others = partition(values, lambda change: change.key.startswith("grid.scans"))
     try:
+        config = _choose_groups(choices, folders)
         with open_dict(config):
             _apply(config, others)
             _drop_null_entries(config)
@@ -167,7 +167,11 @@ def compose(changes: Sequence[Change], config_dirs: Sequence[str | Path] = ()) -
         raise UserError(
             f"{error.full_key} has no value. Give it one: {error.full_key}=..."
         ) from None
-    except (OmegaConfBaseException, ValueError, TypeError, AttributeError) as error:
+    except RecursionError:
+        raise UserError(
+            "the config is nested too deeply, or a file's `defaults` name the file itself."
+        ) from None
+    except (OmegaConfBaseException, ValueError, TypeError, AttributeError, LookupError) as error:
         raise UserError(
             f"{getattr(error, 'full_key', None) or 'config'}: {_one_line(error)}"
         ) from None

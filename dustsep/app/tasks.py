@@ -9,7 +9,7 @@ from rich.console import Console
 from threadpoolctl import threadpool_limits
 
 from dustsep.app.compose import compose
-from dustsep.app.overrides import expand
+from dustsep.app.overrides import Sweep
 from dustsep.app.validation import validate
 from dustsep.cluster.team import Team
 from dustsep.cluster.world import World
@@ -17,6 +17,8 @@ from dustsep.errors import UserError, concerning
 from dustsep.workflows.config import Components, RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.predict import Prediction, predict
+
+MAX_RUNS_IN_ONE_JOB = 10_000  # as every one is validated before the first starts
 
 
 @dataclass(frozen=True)
@@ -41,24 +43,48 @@ def _validate(values: dict[str, Any]) -> RunConfig | StoredRun:
     return validate(RunConfig, values)
 
 
+def _chosen_runs(sweep: Sweep, only: int | None) -> Sequence[int]:
+    if only is not None:
+        if only not in range(sweep.count):
+            raise UserError(f"--only {only}: the runs are numbered 0 to {sweep.count - 1}.")
+        return [only]
+    if sweep.count > MAX_RUNS_IN_ONE_JOB:
+        raise UserError(
+            f"the sweep has {sweep.count:,} runs, and the limit for one command is "
+            f"{MAX_RUNS_IN_ONE_JOB:,}. Sweep fewer values, or give each run its own job with --only."
+        )
+    return range(sweep.count)
+
+
 def plan_runs(
-    overrides: Sequence[str], config_dirs: Sequence[str | Path], *, is_sweep: bool = False
+    overrides: Sequence[str],
+    config_dirs: Sequence[str | Path],
+    *,
+    is_sweep: bool = False,
+    only: int | None = None,
 ) -> list[tuple[RunConfig | StoredRun, str]]:
-    """Every run with its label. All are validated before the first one starts."""
+    """Return every run with its heading, or just the run numbered `only`.
+
+    All that are returned have been validated, so that none fails on its config after hours.
+    """
+    sweep = Sweep(overrides, is_sweep=is_sweep)
+    numbers = _chosen_runs(sweep, only)
     if not is_sweep:
-        return [(_validate(compose(expand(overrides, is_sweep=False)[0][0], config_dirs)), "")]
+        return [(_validate(compose(sweep.run(0)[0], config_dirs)), "")]
     from dustsep.results.run_folder import new_folder
     from dustsep.results.store import stored_attributes
 
     runs = []
-    for changes, swept in expand(overrides, is_sweep=True):
-        with concerning(" ".join(swept) or "sweep"):
-            runs.append((_validate(compose(changes, config_dirs)), " ".join(swept)))
+    for number in numbers:
+        changes, swept = sweep.run(number)
+        with concerning(swept or "sweep"):
+            run = _validate(compose(changes, config_dirs))
+        runs.append((run, f"Run {number} of 0 to {sweep.count - 1}: {swept}"))
     fresh = new_folder() if any(run.folder is None for run, _ in runs) else Path()
     if held := [run.folder for run, _ in runs if run.folder and stored_attributes(run.folder)]:
         raise UserError(f"{held[0]} holds a single run, not a sweep. Choose another `output`.")
     numbered: list[tuple[RunConfig | StoredRun, str]] = []
-    for number, (run, label) in enumerate(runs):
+    for number, (run, label) in zip(numbers, runs, strict=True):
         folder = (run.folder or fresh) / str(number)
         if isinstance(run, StoredRun):
             numbered.append((replace(run, folder=folder), label))

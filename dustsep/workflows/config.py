@@ -21,6 +21,8 @@ from dustsep.simulate.settings import GalaxySimulation, LineSimulation, Populati
 from dustsep.sky.file_settings import resolve_path
 from dustsep.sky.settings import FileDataset, Mask
 
+MAX_DRAWS = 10_000_000  # in all of a sampler's chains
+
 
 def cache_folder(name: str | None) -> Path:
     """The folder that `cache_dir` names, or else the user's own cache."""
@@ -155,6 +157,18 @@ class Analysis(Settings):
                         f"sampler.{key}={choice} needs one mask, as several define no posterior. "
                         "Try mask=sky99"
                     )
+        return self
+
+    @model_validator(mode="after")
+    def _limits_draws(self) -> Self:
+        for key in ("sampler", "population_sampler"):
+            if isinstance(sampler := getattr(self, key), ComponentSampler | Hmc):
+                for name in ("draws", "warmup"):
+                    if (count := sampler.chains * getattr(sampler, name)) > MAX_DRAWS:
+                        raise ValueError(
+                            f"{key}.chains × {key}.{name} is {count:,}, and the limit is "
+                            f"{MAX_DRAWS:,}. Lower one of them"
+                        )
         return self
 
     @property
