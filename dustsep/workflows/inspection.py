@@ -1,52 +1,58 @@
 """Make every check that is possible before the long work of preparing a dataset."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from dustsep.errors import UserError
+import numpy as np
+
+from dustsep.errors import UserError, concerning
+from dustsep.inference.grid import Keep, Plan
+from dustsep.model.instrument import Instrument
 from dustsep.physics.bands import Band
+from dustsep.populations.settings import SkyMixture
 from dustsep.results.run_folder import check_same_config
+from dustsep.results.store import stored_attributes
+from dustsep.settings import MAX_NSIDE, Array
 from dustsep.simulate.settings import Simulation
+from dustsep.sky import plausibility
 from dustsep.sky.file_settings import resolve_path
 from dustsep.sky.layers import MapInfo
 from dustsep.sky.masks import check_mask_files, unmasked_share
-from dustsep.sky.prepared import calibrated, open_prepared
-from dustsep.sky.settings import FileDataset
-from dustsep.workflows.config import RunConfig
+from dustsep.sky.prepared import CMB_MAP, calibrated, open_prepared
+from dustsep.sky.resampling import reader_of
+from dustsep.sky.settings import Cut, FileDataset
+from dustsep.workflows.budget import Budget
+from dustsep.workflows.config import Components, RunConfig
+from dustsep.workflows.costs import Job
 from dustsep.workflows.inputs import cache_path, files_of, resolved, source_of
+from dustsep.workflows.populations.targets import targets_of
+from dustsep.workflows.problems import Problems
 
 ModelCheck = Callable[[Sequence[Band], Mapping[str, MapInfo]], None]
 
+_QUICK_MASK_NSIDE = 1024  # task=check reads finer masks whole only if it prepares the dataset
 
-class _Problems:
-    """This gathers every problem for `task=check`, and raises the first for any other task."""
 
-    def __init__(self, *, gathers: bool) -> None:
-        self.gathers, self.found = gathers, dict[str, None]()
+@dataclass
+class Survey:
+    """A survey holds what headers and small samples tell of a run's inputs.
 
-    @contextmanager
-    def noting(self) -> Iterator[None]:
-        """Record a `UserError` from the block if problems are gathered, or else let it rise."""
-        try:
-            yield
-        except UserError as error:
-            if not self.gathers:
-                raise
-            self.found[str(error)] = None
+    `found` describes each band and map by its key, as `bands.<name>` or `maps.<name>`, and `nsides`
+    has their files' nsides where those are known. `samples` has some values of each map that may be
+    a template, by its name. `sky_share` is the most of the sky that the data and the mask leave.
+    """
 
-    def raise_any(self) -> None:
-        """Raise one `UserError` that lists the recorded problems, if there are any."""
-        if len(self.found) > 1:
-            raise UserError(
-                f"{len(self.found)} problems:\n" + "\n".join(f"- {text}" for text in self.found)
-            )
-        for text in self.found:
-            raise UserError(text)
+    found: dict[str, Band | MapInfo]
+    nsides: dict[str, int] = field(default_factory=dict)
+    samples: dict[str, Array] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    sky_share: float = 1.0
 
 
 def _missing_files(
-    config: RunConfig, dataset: FileDataset | Simulation, problems: _Problems
+    config: RunConfig, dataset: FileDataset | Simulation, problems: Problems
 ) -> list[str]:
     """Note each missing input file as a problem, and return the config keys that name them."""
     files: dict[str, Path] = config.mask_files()
@@ -75,43 +81,176 @@ def _missing_files(
     return list(missing)
 
 
-def _read_headers(
-    dataset: FileDataset | Simulation, missing: list[str], problems: _Problems
-) -> tuple[list[Band], dict[str, MapInfo]]:
-    source, bands, maps = source_of(dataset), [], {}
-    subtracted = dataset.subtracted if isinstance(dataset, FileDataset) else set()
+def _survey_cache(dataset: FileDataset | Simulation, path: Path) -> Survey:
+    group = open_prepared(path, dataset.bands).main
+    survey = Survey({f"bands.{band.name}": band for band in group.bands})
+    for name, info in group.map_info.items():
+        survey.found[f"maps.{name}"] = info
+        if (
+            isinstance(dataset, FileDataset)
+            and name in dataset.maps
+            and not dataset.maps[name].trust_unit
+        ):
+            survey.samples[name] = plausibility.sampled(reader_of(group.map(name)), group.nside)
+    weights = group.blocks[:: len(group.blocks) // 512 + 1, :, 1]
+    survey.sky_share = float((weights > 0).mean(axis=(0, 2)).max())
+    return survey
+
+
+def _survey_headers(
+    dataset: FileDataset | Simulation, missing: list[str], problems: Problems
+) -> Survey:
+    if isinstance(dataset, FileDataset):
+        from dustsep.workflows.file_checks import DatasetChecks  # astropy is slow to import
+
+        checks = DatasetChecks(dataset, missing, problems)
+        found = checks.examine()
+        return Survey(found, checks.nsides, checks.samples, checks.notes, checks.sky_share)
+    source, survey = source_of(dataset), Survey({})
     for key in source.keys:
-        if not any(each.startswith(f"dataset.{key}.") for each in missing):
-            with problems.noting():
-                about, name = source.about(key), key.partition(".")[2]
-                if isinstance(about, Band) and not dataset.bands[name].nside:
-                    bands.append(calibrated(about, dataset.bands[name]))
-                elif isinstance(about, MapInfo) and name not in subtracted:
-                    maps[name] = about
-    if isinstance(dataset, FileDataset) and not any("source" in key for key in missing):
-        with problems.noting():
-            unmasked_share(dataset.source_masks, dataset.root, 1)
-    return bands, maps
+        with problems.noting(), concerning(f"dataset.{key}"):
+            survey.found[key] = about = source.about(key)
+            if isinstance(about, Band):
+                plausibility.judge_frequency(about.frequency_ghz)
+    return survey
+
+
+def _geometric_share(cut: Cut) -> float:
+    """Return the most of the sky that a cut can keep, without reading its file."""
+    west, east = cut.ra_deg or (0, 360)
+    box = (
+        np.ptp(np.sin(np.radians(cut.dec_deg or (-90, 90))))
+        / 2
+        * ((east - west) % 360 or 360)
+        / 360
+    )
+    latitude = 1 - math.sin(math.radians(cut.min_latitude_deg or 0))
+    return min(float(box), latitude, 1 if cut.file else cut.sky_fraction)
+
+
+def _check_masks(
+    config: RunConfig, dataset: FileDataset | Simulation, missing: list[str], problems: Problems
+) -> float:
+    """Note the mask files' problems, and return the most of the sky that the region can have."""
+    own = dataset.source_masks if isinstance(dataset, FileDataset) else ()
+    root, share = getattr(dataset, "root", None), _geometric_share(config.mask)
+    nsides: dict[str, int] = {}
+    # The mask's own source masks come last among the dataset's.
+    sources = {
+        f"dataset.source_masks.{n}": each
+        for n, each in enumerate(own[: len(own) - len(config.mask.sources)])
+    }
+    for key, source in (config.mask.sources_by_key() | sources).items():
+        if f"{key}.file" in missing:
+            continue
+        from dustsep.workflows.file_checks import examine_map  # astropy is slow to import
+
+        file = examine_map(key, source, root if key in sources else None, problems, is_mask=True)
+        if file is None:
+            continue
+        if key == "mask":
+            kept = plausibility.sampled(file.read, file.nside) > 0.5
+            share = min(share, kept.sum() / plausibility.sample_size(file.nside))
+        nsides[key] = file.nside
+        if key in sources and (file.nside <= _QUICK_MASK_NSIDE or not problems.gathers):
+            with problems.noting(), concerning(key):
+                unmasked_share([source], root, 1)
+    finest = max(
+        (nsides.get(key, math.inf) for key in config.mask.sources_by_key()), default=math.inf
+    )
+    if finest <= (_QUICK_MASK_NSIDE if problems.gathers else MAX_NSIDE):
+        problems.passes(lambda: check_mask_files(config.mask, int(min(dataset.nside, finest))))
+    return share
+
+
+def _judge_templates(
+    model: Components, bands: list[Band], survey: Survey, problems: Problems
+) -> None:
+    instrument = Instrument(bands)
+    for name, law in model.components.items():
+        if law.template in survey.samples and law.template != CMB_MAP:
+            info = survey.found[f"maps.{law.template}"]
+            assert isinstance(info, MapInfo)
+            with problems.noting(), concerning(f"dataset.maps.{law.template}"):
+                column = instrument.column(name, law) * law.scale * info.template_factor(law.unit)
+                plausibility.judge_term(survey.samples[law.template], bands, column.tolist())
+
+
+def _job(
+    config: RunConfig,
+    dataset: FileDataset | Simulation,
+    survey: Survey,
+    bands: list[Band],
+    maps: dict[str, MapInfo],
+) -> Job:
+    model, grid, plan, mixtures = config.model, config.grid, None, []
+    if config.task != "prepare" and isinstance(model, Components):
+        plan = Plan(
+            grid.model_copy(update={"keep": Keep()}) if grid.refine else grid, model.components
+        )
+    if config.task != "prepare" and isinstance(model, SkyMixture):
+        mixtures = [len(target.axes) for target in targets_of(model, bands, maps).values()]
+    return Job(
+        config,
+        tuple(survey.nsides.get(f"bands.{band.name}", dataset.nside) for band in bands),
+        tuple(survey.nsides.get(f"maps.{name}", dataset.nside) for name in maps),
+        len(dataset.bands) - len(bands),
+        survey.sky_share,
+        tuple(mixtures),
+        plan,
+    )
+
+
+def inspect(config: RunConfig, check_model: ModelCheck | None = None) -> tuple[Survey, Job]:
+    """Check the run folder and the input files from headers and samples, and raise any `UserError`.
+
+    `task=check` gets all the files' problems in one error. If there are none, `check_model` is
+    called with the bands and maps, to check the model against them.
+    """
+    if config.folder and config.task in ("fit", "check"):
+        check_same_config(config.folder, config.recorded)
+    problems = Problems(gathers=config.task == "check")
+    dataset = resolved(config)[0]
+    missing = _missing_files(config, dataset, problems)
+    mask_share = _check_masks(config, dataset, missing, problems)
+    is_native = isinstance(config.model, Components) and config.component_sampler.native
+    needs_headers = problems.gathers or is_native
+    if not needs_headers and (path := cache_path(dataset, config.cache_folder)).exists():
+        survey = _survey_cache(dataset, path)
+    else:
+        survey = _survey_headers(dataset, missing, problems)
+    survey.sky_share = min(survey.sky_share, mask_share)
+    subtracted = dataset.subtracted if isinstance(dataset, FileDataset) else set()
+    bands = [
+        calibrated(about, dataset.bands[about.name])
+        for about in survey.found.values()
+        if isinstance(about, Band) and not dataset.bands[about.name].nside
+    ]
+    maps = {
+        name: about
+        for key, about in survey.found.items()
+        if isinstance(about, MapInfo) and (name := key.partition(".")[2]) not in subtracted
+    }
+    if check_model and not problems:
+        problems.passes(lambda: check_model(bands, maps))
+    if check_model and bands and isinstance(config.model, Components):
+        _judge_templates(config.model, bands, survey, problems)
+    problems.raise_any()
+    return survey, _job(config, dataset, survey, bands, maps)
+
+
+def budget_of(job: Job) -> Budget:
+    """Return what a job has still to do, given what the cache holds now."""
+    return Budget.of(job, cache_path(resolved(job.config)[0], job.config.cache_folder))
 
 
 def preview(config: RunConfig, check_model: ModelCheck | None = None) -> None:
-    """Check the run folder and the input files with their headers, and raise any `UserError`.
-
-    If those pass, `check_model` is called with the bands and maps, to check the model against them.
-    """
-    if config.folder and config.task == "fit":
-        check_same_config(config.folder, config.recorded)
-    problems = _Problems(gathers=config.task == "check")
-    dataset = resolved(config)[0]
-    missing = _missing_files(config, dataset, problems)
-    if not any(key.startswith("mask") for key in missing):
-        with problems.noting():
-            check_mask_files(config.mask, dataset.nside)
-    if not problems.found and (path := cache_path(dataset, config.cache_folder)).exists():
-        group = open_prepared(path, dataset.bands).main
-        bands, maps = list(group.bands), group.map_info
-    else:
-        bands, maps = _read_headers(dataset, missing, problems)
-    problems.raise_any()
-    if check_model:
-        check_model(bands, maps)
+    """Make the checks of `inspect`, and refuse a run that cannot fit in the memory or on the disk."""
+    if (
+        config.task == "check"
+    ):  # which has inspected the run, and prints its costs before it refuses
+        return
+    job = inspect(config, check_model)[1]
+    stored = config.task == "fit" and config.folder and stored_attributes(config.folder)
+    if not (stored and stored["status"] == "complete"):
+        budget_of(job).require_room()
