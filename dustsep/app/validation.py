@@ -1,6 +1,6 @@
 """Turn plain config values into typed settings, or into one message that names the faulty keys."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
@@ -12,6 +12,8 @@ from dustsep.settings import Settings
 Validated = TypeVar("Validated", bound=Settings)
 
 _PROBLEMS_SHOWN = 8
+_LARGEST = 1e30  # maps are held as float32, which ends near 1e38
+_OF_ANY_SIZE = {"missing", "bounds", "values"}  # a marker, limits, and a table on any scale
 
 
 def _key(location: Sequence[str | int], values: Any, is_missing: bool) -> list[str]:
@@ -47,20 +49,52 @@ def _explain(problem: Mapping[str, Any], key: str) -> str:
     return f"{key}{given}: {message.rstrip('.')}.".removeprefix(": ")
 
 
+def _odd_numbers(given: Any, read: Any, parts: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    """Yield the key and message of each number that is a misread yes or no, or is absurd in size.
+
+    `given` is a plain value, and `read` is what the settings made of it.
+    """
+    if isinstance(given, Mapping) and isinstance(read, Mapping | Settings):
+        own = dict(read)
+        for name in given:
+            yield from _odd_numbers(given[name], own.get(name), (*parts, str(name)))
+    elif isinstance(given, list) and isinstance(read, tuple):
+        for each, own in zip(given, read, strict=False):
+            yield from _odd_numbers(each, own, parts)
+    elif type(read) in (int, float):
+        if isinstance(given, bool):  # which YAML makes of yes, no, on and off
+            yield (key := ".".join(parts)), f"{key} = {given}: must be a number."
+        elif (
+            type(read) is float
+            and read
+            and not 1 / _LARGEST <= abs(read) <= _LARGEST
+            and parts[-1] not in _OF_ANY_SIZE
+        ):
+            limits = f"{1 / _LARGEST:g} to {_LARGEST:g}"
+            yield (
+                (key := ".".join(parts)),
+                f"{key} = {read:g}: a number's size must be 0, or {limits}.",
+            )
+
+
 def validate(kind: type[Validated], values: Any, prefix: str = "") -> Validated:
     """Return `values` as settings of the class `kind`.
 
     Invalid values raise one `UserError`, with a line for each of the first eight faulty keys.
     `prefix` is the config key under which `values` lie, and starts each key in the message.
     """
+    problems: dict[str, str] = {}
+    start = (prefix,) * bool(prefix)
     try:
-        return kind.model_validate(values)
+        settings = kind.model_validate(values)
     except ValidationError as error:
-        problems: dict[str, str] = {}
         for problem in error.errors():
             parts = _key(problem["loc"], values, problem["type"] == "missing")
-            key = ".".join([prefix] * bool(prefix) + parts)
+            key = ".".join([*start, *parts])
             problems.setdefault(key, _explain(problem, key))
-        lines = list(problems.values())
-        more = [f"And {len(lines) - _PROBLEMS_SHOWN} more."] * (len(lines) > _PROBLEMS_SHOWN)
-        raise UserError("\n".join(lines[:_PROBLEMS_SHOWN] + more)) from None
+    else:
+        if not (problems := dict(_odd_numbers(values, settings, start))):
+            return settings
+    lines = list(problems.values())
+    more = [f"And {len(lines) - _PROBLEMS_SHOWN} more."] * (len(lines) > _PROBLEMS_SHOWN)
+    raise UserError("\n".join(lines[:_PROBLEMS_SHOWN] + more))

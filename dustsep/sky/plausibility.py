@@ -15,7 +15,7 @@ from dustsep.sky.resampling import Reader
 _DOUBTFUL, _IMPLAUSIBLE = 30.0, 150.0
 _DUSTY_GHZ = 6000.0  # beyond this, stars and zodiacal light outshine the dust
 _STARLIGHT_MJY, _STARLIGHT_FACTOR = 0.5, 3000.0  # their spread, and how far off that may be
-MAX_GHZ = 300_000.0  # 1 µm
+MIN_GHZ, MAX_GHZ = 0.001, 300_000.0  # 1 MHz and 1 µm
 _FAINTEST_NOISE = 1e-6  # as a share of the map's spread; below it, float32's rounding is the noise
 _FAINTEST_TERM = 2e-6  # of a template or a subtracted map, as a share of the typical sky
 _FEWEST_VALUES = 20
@@ -63,7 +63,9 @@ def _limit(band: Band) -> float:
 
 
 def judge_frequency(ghz: float) -> None:
-    """Raise `UserError` for a frequency that is too high to be in GHz."""
+    """Raise `UserError` for a frequency that is too high or too low to be in GHz."""
+    if ghz < MIN_GHZ:
+        raise UserError(f"{ghz:g} GHz is below the limit of {MIN_GHZ:g} GHz. Give it in GHz.")
     if ghz > MAX_GHZ:
         unit, factor = ("Hz", 1e9) if ghz >= 1e7 else ("MHz", 1e3)
         raise UserError(

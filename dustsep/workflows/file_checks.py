@@ -123,15 +123,15 @@ class DatasetChecks:
 
     def _band(self, name: str) -> Band | MapInfo | None:
         band, key, file = self.dataset.bands[name], f"bands.{name}", None
+        is_in_ghz = False
         with self.problems.noting(), concerning(f"dataset.{key}.frequency_ghz"):
             plausibility.judge_frequency(band.frequency_ghz)
+            is_in_ghz = True
         if self._is_present(f"{key}.map"):
             source = band.map.model_copy(update={"ghz": band.frequency_ghz})
             file = examine_map(f"dataset.{key}.map", source, self.dataset.root, self.problems)
         self._examine_noise(key, band.noise, file)
-        if (
-            band.frequency_ghz > plausibility.MAX_GHZ
-        ):  # every later check would blame something else
+        if not is_in_ghz:  # every later check would blame something else
             return None
         about = self._about(key) if file else None
         if not (isinstance(about, Band) and file):

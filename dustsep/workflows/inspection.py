@@ -163,6 +163,17 @@ def _check_masks(
     return share
 
 
+def _judge_frequencies(config: RunConfig, problems: Problems) -> None:
+    """Note each frequency of a law, fitted or simulated, that cannot be in GHz."""
+    owners = {"model": config.model, "dataset.truth": getattr(config.dataset, "truth", None)}
+    for prefix, owner in owners.items():
+        for name, law in getattr(owner, "components", {}).items():
+            for key in ("reference_ghz", "frequency_ghz", "nu_peak", "ghz"):
+                if (ghz := getattr(law, key, None)) is not None:
+                    with problems.noting(), concerning(f"{prefix}.components.{name}.{key}"):
+                        plausibility.judge_frequency(np.max(ghz))
+
+
 def _judge_templates(
     model: Components, bands: list[Band], survey: Survey, problems: Problems
 ) -> None:
@@ -212,6 +223,7 @@ def inspect(config: RunConfig, check_model: ModelCheck | None = None) -> tuple[S
     problems = Problems(gathers=config.task == "check")
     dataset = resolved(config)[0]
     missing = _missing_files(config, dataset, problems)
+    _judge_frequencies(config, problems)
     mask_share = _check_masks(config, dataset, missing, problems)
     is_native = isinstance(config.model, Components) and config.component_sampler.native
     needs_headers = problems.gathers or is_native
