@@ -71,15 +71,15 @@ class CheckedFiles(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         """Load one file, or raise a `UserError` that names it."""
         path = Path(self.path, self._normalize_file_name(config_path))
-        with concerning(path):
-            try:
+        try:
+            with concerning(path):
                 check_yaml(path.read_text(encoding="utf-8"))
-                return super().load_config(config_path)
-            except UnicodeDecodeError:
-                raise UserError("it is not UTF-8 text. Save it as UTF-8.") from None
-            except yaml.YAMLError as error:
-                cause = re.sub(r'\s+in "[^"]*",|:\n.*\n\s*\^', "", str(error))
-                raise UserError(f"it is not valid YAML: {' '.join(cause.split())}.") from None
+            return super().load_config(config_path)
+        except UnicodeDecodeError:
+            raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        except yaml.YAMLError as error:
+            cause = re.sub(r'\s+in "[^"]*",|:\n.*\n\s*\^', "", str(error))
+            raise UserError(f"{path} is not valid YAML: {' '.join(cause.split())}.") from None
 
 
 def _by_key(value: Any, key: Key = ()) -> dict[Key, Any]:

@@ -17,6 +17,7 @@ from dustsep.sky.map_files import FileMap
 _MAP_RATIO, _MASK_RATIO = 1.15, 3.0
 _SIGMAS = 8.0  # so that a map of noise, which has no order, passes
 _FEWEST_TURNS = 20  # a made-up ramp or block in the pixel number has fewer, and is no sky
+_MOST_SPREAD = sphere.pixel_count(512)
 _RUNS, _RUN_LENGTH = 256, 16
 
 
@@ -34,7 +35,12 @@ def judge_ordering(file: FileMap, *, is_mask: bool = False) -> None:
     if file.nside < 4 or file.nside & (file.nside - 1):  # only a power of two can be NESTED
         return
     places, neighbours = _sample(file.nside)
-    stored = file.stored
+    stored, count = file.stored, sphere.pixel_count(file.nside)
+    if stored.size < count:  # a list of some pixels, which is spread over the sky if that is cheap
+        if count > _MOST_SPREAD:
+            return
+        stored = file.read(slice(0, count))
+        stored = (sphere.to_ring(stored) if file.ordering == "RING" else stored)[:, None]
     ranked = np.sort(stored[np.divmod(places, stored.shape[1])])
 
     def ranks(where: Array) -> Array:  # which no bright source or marker of a hole can dominate

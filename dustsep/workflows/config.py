@@ -160,6 +160,17 @@ class Analysis(Settings):
         return self
 
     @model_validator(mode="after")
+    def _keeps_known_scans(self) -> Self:
+        """Check the names that `grid=refine` would otherwise meet only after its search."""
+        if self.grid.refine and isinstance(self.model, Components):
+            known = [*self.grid.refine.dense.scans(self.model.components), *self.grid.scans]
+            for name in sorted({*(self.grid.keep.scans or ())} - {*known}):
+                raise ValueError(
+                    f"grid.keep.scans: there is no scan {name}. Choose from {', '.join(known)}"
+                )
+        return self
+
+    @model_validator(mode="after")
     def _limits_draws(self) -> Self:
         for key in ("sampler", "population_sampler"):
             if isinstance(sampler := getattr(self, key), ComponentSampler | Hmc):

@@ -175,7 +175,7 @@ def _posterior_draws(job: Job) -> Cost:
 def _best_maps(job: Job) -> Cost:
     model = job.config.component_model
     coarse = min(sphere.pixel_count(model.products.nside), job.pixels) * len(job.band_nsides)
-    disk = 4 * job.pixels * (2 * len(model.components) + 2) + 8 * coarse
+    disk = 4 * job.pixels * (2 * len(model.components) + 2) + 12 * coarse
     memory = 600 * min(job.pixels, MAP_CHUNK // 2) + 40 * coarse
     seconds = 50 * job.pass_seconds + 2e-7 * coarse
     keys = "dataset.nside or model.products.nside"
@@ -233,7 +233,7 @@ def _mixture_maps(job: Job) -> Cost:
     assert isinstance(model, SkyMixture)
     memory = (40 * maps + job.sky_share * (300 + 50 * maps)) * job.pixels
     disk = job.pixels * (
-        8 * maps + 16 * model.populations * (1 + _stored_models(job)) * len(job.mixtures)
+        12 * maps + 24 * model.populations * (1 + _stored_models(job)) * len(job.mixtures)
     )
     seconds = 1 + _mixture_seconds(job, 0)
     return Cost("mixtures", "dataset.nside or the mask", memory, disk, seconds, len(job.mixtures))

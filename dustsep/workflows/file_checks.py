@@ -38,14 +38,16 @@ def examine_map(
         return None
 
     path, room = resolve_path(str(source.file), root), free_address_space()
-    if path.stat().st_size > room.size:  # a reader would take the failure to map it for damage
+    # A reader would take the failure to map such a file for damage.
+    if path.is_file() and path.stat().st_size > room.size:
         with problems.noting():
             raise UserError(f"{key}: {path} is larger than {room.source} allows. Raise that limit.")
         return None
     file = opened() or opened(frame=_ASSUMED["frame"])
     if file is None:
         return opened(ordering=_ASSUMED["ordering"]) or opened(**_ASSUMED)
-    if source.format == "healpix":
+    is_vouched_for = source.ordering and getattr(source, "trust_unit", False)
+    if source.format == "healpix" and not is_vouched_for:
         with problems.noting(), concerning(key):
             judge_ordering(file, is_mask=is_mask)
     return file
@@ -64,6 +66,7 @@ class DatasetChecks:
         self.nsides: dict[str, int] = {}
         self.samples: dict[str, Array] = {}
         self.notes: list[str] = []
+        self._units: dict[str, str] = {}
         self.sky_share = 0.0  # that the fullest band covers
 
     def _is_present(self, key: str) -> bool:
@@ -80,15 +83,11 @@ class DatasetChecks:
             return
         root = self.dataset.root
         with self.problems.noting(), concerning(f"dataset.{key}.noise"):
-            paths = noise.paths(root) if noise.files else [noise.file] * bool(noise.file)
-            for source in (noise.model_copy(update={"file": str(path)}) for path in paths):
-                if (
-                    of is None
-                    or resolve_path(str(source.file), None if noise.files else root) != of.path
-                ):
-                    examine_map(
-                        f"dataset.{key}.noise", source, None if noise.files else root, self.problems
-                    )
+            paths = [resolve_path(noise.file, root)] if noise.file else []
+            for path in noise.paths(root) if noise.files else paths:
+                if of is None or path != of.path:
+                    source = noise.model_copy(update={"file": str(path)})
+                    examine_map(f"dataset.{key}.noise", source, root, self.problems)
 
     def _try_parts(self, name: str, file: FileMap | None) -> None:
         """Open a faulty band again with one of its parts at a time, as one fault hides the next."""
@@ -139,14 +138,20 @@ class DatasetChecks:
             return None
         self.nsides[key] = file.nside
         if self.problems.gathers or self.sky_share < 1:
-            values = plausibility.sampled(file.read, file.nside)
-            self.sky_share = max(self.sky_share, len(values) / plausibility.sample_size(file.nside))
+            self._sample_band(name, file)
+        return about
+
+    def _sample_band(self, name: str, file: FileMap) -> None:
+        """Note how much of the sky a band covers, and any doubt of its unit."""
+        band, values = self.dataset.bands[name], plausibility.sampled(file.read, file.nside)
+        values = values[values != 0]  # which a map-maker leaves where it has no data
+        self.sky_share = max(self.sky_share, len(values) / plausibility.sample_size(file.nside))
         has_dipole = self.dataset.solar_dipole if band.solar_dipole is None else band.solar_dipole
         if self.problems.gathers and not (has_dipole or band.map.trust_unit):
-            with self.problems.noting(), concerning(f"dataset.{key}"):
-                doubts = plausibility.judge_values(about, values)
-                self.notes += [f"{key}: {doubt}" for doubt in doubts]
-        return about
+            with self.problems.noting(), concerning(f"dataset.bands.{name}"):
+                stored = Band(name, band.frequency_ghz, parse_unit(str(file.unit)))
+                doubts = plausibility.judge_values(stored, values)
+                self.notes += [f"bands.{name}: {doubt}" for doubt in doubts]
 
     def _map(self, name: str) -> Band | MapInfo | None:
         entry, key, root = self.dataset.maps[name], f"maps.{name}", self.dataset.root
@@ -170,6 +175,7 @@ class DatasetChecks:
             values = plausibility.sampled(file.read, file.nside)
             if not isinstance(entry.factor, FactorFromData):
                 self.samples[name] = values * (1.0 if entry.factor is None else entry.factor)
+            self._units[name] = str(file.unit)
             if entry.noise:
                 is_brightness = name == CMB_MAP or name in self.dataset.subtracted
                 any_band = Band(name, 100.0, parse_unit(str(file.unit))) if is_brightness else None
@@ -189,8 +195,7 @@ class DatasetChecks:
             )
             bands = [band for key in keys if isinstance(band := found.get(key), Band)]
             with self.problems.noting(), concerning(f"dataset.maps.{name}"):
-                unit = found[f"maps.{name}"].unit or ""
-                responses = [band.conversion(unit, band.unit) for band in bands]
+                responses = [band.conversion(self._units[name], band.unit) for band in bands]
                 plausibility.judge_term(self.samples[name], bands, responses)
 
     def examine(self) -> dict[str, Band | MapInfo]:

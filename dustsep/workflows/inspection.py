@@ -10,7 +10,9 @@ import numpy as np
 from dustsep.errors import UserError, concerning
 from dustsep.inference.grid import Keep, Plan
 from dustsep.model.instrument import Instrument
+from dustsep.model.laws import Law, Line
 from dustsep.physics.bands import Band
+from dustsep.physics.units import parse_unit
 from dustsep.populations.settings import SkyMixture
 from dustsep.results.run_folder import check_same_config
 from dustsep.results.store import stored_attributes
@@ -22,7 +24,7 @@ from dustsep.sky.layers import MapInfo
 from dustsep.sky.masks import check_mask_files, unmasked_share
 from dustsep.sky.prepared import CMB_MAP, calibrated, open_prepared
 from dustsep.sky.resampling import reader_of
-from dustsep.sky.settings import Cut, FileDataset
+from dustsep.sky.settings import Cut, FileDataset, Source
 from dustsep.workflows.budget import Budget
 from dustsep.workflows.config import Components, RunConfig
 from dustsep.workflows.costs import Job
@@ -32,6 +34,7 @@ from dustsep.workflows.problems import Problems
 
 ModelCheck = Callable[[Sequence[Band], Mapping[str, MapInfo]], None]
 
+_LINE_KELVIN = 1e-5  # what a band of the usual width reads for a line of 1 K km/s
 _QUICK_MASK_NSIDE = 1024  # task=check reads finer masks whole only if it prepares the dataset
 
 
@@ -118,28 +121,22 @@ def _survey_headers(
 def _geometric_share(cut: Cut) -> float:
     """Return the most of the sky that a cut can keep, without reading its file."""
     west, east = cut.ra_deg or (0, 360)
-    box = (
-        np.ptp(np.sin(np.radians(cut.dec_deg or (-90, 90))))
-        / 2
-        * ((east - west) % 360 or 360)
-        / 360
-    )
+    height = np.ptp(np.sin(np.radians(cut.dec_deg or (-90, 90)))) / 2
+    box = height * ((east - west) % 360 or 360) / 360
     latitude = 1 - math.sin(math.radians(cut.min_latitude_deg or 0))
     return min(float(box), latitude, 1 if cut.file else cut.sky_fraction)
 
 
 def _check_masks(
-    config: RunConfig, dataset: FileDataset | Simulation, missing: list[str], problems: Problems
+    config: RunConfig, source_masks: Sequence[Source], missing: list[str], problems: Problems
 ) -> float:
-    """Note the mask files' problems, and return the most of the sky that the region can have."""
-    own = dataset.source_masks if isinstance(dataset, FileDataset) else ()
-    root, share = getattr(dataset, "root", None), _geometric_share(config.mask)
+    """Note the problems of the mask's files and the dataset's `source_masks`.
+
+    This returns the most of the sky that the region can have.
+    """
+    root, share = getattr(config.dataset, "root", None), _geometric_share(config.mask)
+    sources = {f"dataset.source_masks.{n}": each for n, each in enumerate(source_masks)}
     nsides: dict[str, int] = {}
-    # The mask's own source masks come last among the dataset's.
-    sources = {
-        f"dataset.source_masks.{n}": each
-        for n, each in enumerate(own[: len(own) - len(config.mask.sources)])
-    }
     for key, source in (config.mask.sources_by_key() | sources).items():
         if f"{key}.file" in missing:
             continue
@@ -159,12 +156,15 @@ def _check_masks(
         (nsides.get(key, math.inf) for key in config.mask.sources_by_key()), default=math.inf
     )
     if finest <= (_QUICK_MASK_NSIDE if problems.gathers else MAX_NSIDE):
-        problems.passes(lambda: check_mask_files(config.mask, int(min(dataset.nside, finest))))
+        problems.passes(
+            lambda: check_mask_files(config.mask, int(min(config.dataset.nside, finest)))
+        )
     return share
 
 
-def _judge_frequencies(config: RunConfig, problems: Problems) -> None:
-    """Note each frequency of a law, fitted or simulated, that cannot be in GHz."""
+def _judge_frequencies(config: RunConfig, problems: Problems) -> bool:
+    """Note each frequency of a fitted or simulated law that is not in GHz, and return if all are."""
+    before = len(problems)
     owners = {"model": config.model, "dataset.truth": getattr(config.dataset, "truth", None)}
     for prefix, owner in owners.items():
         for name, law in getattr(owner, "components", {}).items():
@@ -172,19 +172,32 @@ def _judge_frequencies(config: RunConfig, problems: Problems) -> None:
                 if (ghz := getattr(law, key, None)) is not None:
                     with problems.noting(), concerning(f"{prefix}.components.{name}.{key}"):
                         plausibility.judge_frequency(np.max(ghz))
+    return len(problems) == before
+
+
+def _own_band(name: str, law: Law) -> Band:
+    """Return a band at a law's own frequency, as a dataset's bands may hardly see its component."""
+    if isinstance(law, Line):
+        return Band(
+            "at its frequency",
+            law.frequency_ghz,
+            parse_unit("K_RJ"),
+            line_responses={name: _LINE_KELVIN},
+        )
+    return Band("at its reference_ghz", getattr(law, "reference_ghz", 100.0), parse_unit("K_RJ"))
 
 
 def _judge_templates(
     model: Components, bands: list[Band], survey: Survey, problems: Problems
 ) -> None:
-    instrument = Instrument(bands)
     for name, law in model.components.items():
         if law.template in survey.samples and law.template != CMB_MAP:
-            info = survey.found[f"maps.{law.template}"]
+            info, seen_in = survey.found[f"maps.{law.template}"], [*bands, _own_band(name, law)]
             assert isinstance(info, MapInfo)
             with problems.noting(), concerning(f"dataset.maps.{law.template}"):
-                column = instrument.column(name, law) * law.scale * info.template_factor(law.unit)
-                plausibility.judge_term(survey.samples[law.template], bands, column.tolist())
+                factor = law.scale * info.template_factor(law.unit)
+                column = factor * Instrument(seen_in).column(name, law)
+                plausibility.judge_term(survey.samples[law.template], seen_in, column.tolist())
 
 
 def _job(
@@ -223,14 +236,15 @@ def inspect(config: RunConfig, check_model: ModelCheck | None = None) -> tuple[S
     problems = Problems(gathers=config.task == "check")
     dataset = resolved(config)[0]
     missing = _missing_files(config, dataset, problems)
-    _judge_frequencies(config, problems)
-    mask_share = _check_masks(config, dataset, missing, problems)
+    are_laws_sound = _judge_frequencies(config, problems)
     is_native = isinstance(config.model, Components) and config.component_sampler.native
     needs_headers = problems.gathers or is_native
     if not needs_headers and (path := cache_path(dataset, config.cache_folder)).exists():
-        survey = _survey_cache(dataset, path)
+        survey, source_masks = _survey_cache(dataset, path), list[Source]()
     else:
         survey = _survey_headers(dataset, missing, problems)
+        source_masks = list(getattr(config.dataset, "source_masks", ()))
+    mask_share = _check_masks(config, source_masks, missing, problems)
     survey.sky_share = min(survey.sky_share, mask_share)
     subtracted = dataset.subtracted if isinstance(dataset, FileDataset) else set()
     bands = [
@@ -245,7 +259,7 @@ def inspect(config: RunConfig, check_model: ModelCheck | None = None) -> tuple[S
     }
     if check_model and not problems:
         problems.passes(lambda: check_model(bands, maps))
-    if check_model and bands and isinstance(config.model, Components):
+    if check_model and are_laws_sound and isinstance(config.model, Components):
         _judge_templates(config.model, bands, survey, problems)
     problems.raise_any()
     return survey, _job(config, dataset, survey, bands, maps)

@@ -19,8 +19,8 @@ class Problems:
         self.gathers = gathers
         self._keys_by_cause: dict[str, list[str]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._keys_by_cause)
+    def __len__(self) -> int:
+        return len(self._keys_by_cause)
 
     def _record(self, text: str) -> None:
         match = _KEYS.match(text)

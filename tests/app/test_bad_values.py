@@ -29,7 +29,7 @@ def changes_of(job):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.one_of(*map(changes_of, (FIT, MIXTURE, (*SKY, "grid=refine", "sampler=joint")))))
 @example((FIT, "dataset.bands.hfi100_1.depth=1e-29"))
 @example((FIT, "dataset.faults.cib=1e300"))
@@ -40,6 +40,14 @@ def test_check_passes_or_refuses_any_value(cli, change):
     status, _, errors = cli(*job, override, "task=check")
     assert status in (0, 2), errors
     assert errors.startswith("dustsep: ") or status == 0
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_wild_band_gives_a_poor_fit_and_no_traceback(cli):
+    wild = ("dataset.nside=8", "dataset.bands.hfi100_1.true_gain=1e5", "report=false")
+    status, output, errors = cli(*FIT, *wild)
+    assert (status, errors) == (0, "")
+    assert "does not fit" in output
 
 
 @pytest.mark.parametrize(

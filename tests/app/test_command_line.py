@@ -138,6 +138,7 @@ ALL_GAINS = [f"dataset.bands.{name}.gain=fit" for name in configured()[0].datase
             ["grid.scans.a.cold={T:'${linspace:9,12,2000}',beta:'${linspace:1,2,2000}'}"],
             "the limit is",
         ),
+        (["grid=refine", "grid.keep.scans=[warm]"], "there is no scan warm"),
         (["seed=1,2"], "Add -m"),
         (["seed=[1"], "cannot read"),
     ],
