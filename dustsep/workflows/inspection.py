@@ -85,8 +85,9 @@ def _missing_files(
 
 
 def _survey_cache(dataset: FileDataset | Simulation, path: Path) -> Survey:
-    group = open_prepared(path, dataset.bands).main
-    survey = Survey({f"bands.{band.name}": band for band in group.bands})
+    prepared = open_prepared(path, dataset.bands)
+    group, bands = prepared.main, (prepared.low or prepared.main).bands
+    survey = Survey({f"bands.{band.name}": band for band in bands}, notes=list(prepared.notes))
     for name, info in group.map_info.items():
         survey.found[f"maps.{name}"] = info
         if (
@@ -238,8 +239,8 @@ def inspect(config: RunConfig, check_model: ModelCheck | None = None) -> tuple[S
     missing = _missing_files(config, dataset, problems)
     are_laws_sound = _judge_frequencies(config, problems)
     is_native = isinstance(config.model, Components) and config.component_sampler.native
-    needs_headers = problems.gathers or is_native
-    if not needs_headers and (path := cache_path(dataset, config.cache_folder)).exists():
+    # A native solve is sized by its files, and only their headers give their nsides.
+    if not (problems or is_native) and (path := cache_path(dataset, config.cache_folder)).exists():
         survey, source_masks = _survey_cache(dataset, path), list[Source]()
     else:
         survey = _survey_headers(dataset, missing, problems)
