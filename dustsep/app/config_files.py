@@ -1,6 +1,7 @@
 """Refuse config files that YAML would misread, or that would expand without bound."""
 
 import re
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ def _check_number(node: yaml.ScalarNode) -> None:
         )
 
 
+@lru_cache(maxsize=64)  # Hydra loads each file several times
 def check_yaml(text: str) -> None:
     """Raise `UserError` if a YAML text has too many aliased values, or a number not in base 10."""
     sizes: dict[yaml.Node, int] = {}
