@@ -160,6 +160,10 @@ class Calibrator:
             extrapolates=True,
         )
         items = np.arange(len(allowed))
+        if len(space) and len(
+            once := items[found.evaluations < 2]
+        ):  # they stopped with no statistics
+            one_pass(found.position[once], once)
         chi2 = (
             np.array([sums[item].chi2 for item in items.tolist()])
             if self.is_split

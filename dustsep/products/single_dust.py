@@ -10,7 +10,6 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from dustsep.cluster.team import SERIAL, Team
-from dustsep.errors import UserError
 from dustsep.kernels.functions import exp
 from dustsep.kernels.jit import inline, kernel
 from dustsep.kernels.lanes import WIDTH, Lanes, Scratch, load, repeat, scratch, store, total, where
@@ -161,10 +160,9 @@ def fit_single_dust(
     table = instrument.dust_responses(
         1 / _across(inverse_range, u_nodes), _across(BETA_RANGE, v_nodes), REFERENCE_GHZ
     )
-    if not (table > 0).all():
-        raise UserError(
-            "a band sees no dust at some temperatures, so no single spectrum can be fitted."
-        )
+    # A near-infrared band's response to cold dust underflows, so it is left out.
+    is_blind = ~(table.min(axis=(1, 2)) > 0)
+    table[is_blind], variance = 1.0, np.where(is_blind[:, None], np.nan, variance)
     u_basis, v_basis = (
         np.linalg.inv(chebyshev.chebvander(nodes, len(nodes) - 1)) for nodes in (u_nodes, v_nodes)
     )

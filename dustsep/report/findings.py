@@ -4,6 +4,7 @@ from rich.console import Console
 from rich.table import Table
 from xarray import DataTree
 
+from dustsep.report.band_findings import add_band_findings
 from dustsep.report.component_findings import add_component_findings
 from dustsep.report.mixture_findings import add_mixture_findings
 from dustsep.report.multiband_findings import add_multiband_findings
@@ -21,6 +22,7 @@ def findings_of(tree: DataTree) -> Findings:
             "The same command with the same output resumes it."
         )
     add_component_findings(tree, findings)
+    add_band_findings(tree, findings)
     add_native_findings(tree, findings)
     add_verdict_findings(tree, findings)
     add_mixture_findings(tree, findings)

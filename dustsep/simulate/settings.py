@@ -71,8 +71,8 @@ class GalaxySimulation(Simulation):
 class Population(Settings):
     """Scatters are at 1 MJy/sr of 857 GHz, and add the same emission to faint and bright pixels."""
 
-    T: Positive
-    beta: float
+    T: Annotated[float, Field(ge=2, le=1000)]
+    beta: Annotated[float, Field(ge=-4, le=9)]
     fraction: Positive
     beta_scatter: NonNegative = 0.0
     T_scatter: NonNegative = 0.0

@@ -13,6 +13,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from dustsep.errors import UserError
 from dustsep.physics.bands import Band, Bandpass
 from dustsep.physics.units import parse_unit
 from dustsep.settings import Array, Prior
@@ -54,6 +55,11 @@ class ResolutionGroup:
         sample = self.blocks[:: (len(self.blocks) // _SAMPLED_BLOCKS) | 1]
         for index in range(len(weights)):
             seen = sample[:, index, 1] if sample[:, index, 1].any() else self.blocks[:, index, 1]
+            if not (seen > 0).any():
+                raise UserError(
+                    f"dataset.bands.{self.bands[index].name} has no pixel whose value and noise "
+                    "float32 can hold. Check its unit and its noise, or what it is simulated from."
+                )
             weights[index] = np.median(seen[seen > 0])
         return weights
 

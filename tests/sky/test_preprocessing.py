@@ -164,7 +164,7 @@ def test_the_cache_serves_a_second_run_and_no_changed_setting(tmp_path, prepared
         "fwhm_arcmin=400",
         "solar_dipole=true",
         "bands.a.noise.scale=2",
-        "bands.a.map.ordering=ring",
+        "bands.a.map={ordering:ring,trust_unit:true,file:a.fits}",
     )
     assert len({first, *(prepared(dataset, f"dataset.{change}").path for change in changes)}) == 6
 

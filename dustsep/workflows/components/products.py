@@ -36,8 +36,12 @@ def single_dust_variables(fit: SingleDust) -> dict[str, Variable]:
     }
 
 
-def _store_residuals(store: Store, problem: Problem, gain: Array, summary: MapSummary) -> None:
-    bands = problem.group.bands
+def _store_residuals(store: Store, problem: Problem, best: PointFit, summary: MapSummary) -> None:
+    bands, free = problem.group.bands, problem.sky.free
+    gain, response = (
+        best.gain[: len(bands)],
+        problem.sky.matrix(best.vector)[: len(free), : len(bands)],
+    )
     ghz = np.array([band.frequency_ghz for band in bands])
     to_mjy = np.array([band.conversion(band.unit, "MJy/sr") for band in bands])
     weights = (ghz == np.unique(ghz)[:, None]) * problem.group.typical_weights / to_mjy**2
@@ -50,6 +54,8 @@ def _store_residuals(store: Store, problem: Problem, gain: Array, summary: MapSu
         **band_labels(problem, slice(len(bands))),
         "frequency": Variable(("frequency",), np.unique(ghz), "GHz"),
         "residual": Variable(_BAND_MAP, summary.bands[1], BAND_UNIT, "data less model"),
+        **labels("component", free),
+        "response": Variable(("component", "band"), response, BAND_UNIT, "for unit amplitude"),
         "noise_rms": Variable(
             ("band",),
             np.sqrt(np.nanmedian(summary.bands[2], axis=1)),
@@ -196,7 +202,7 @@ def store_products(
     """Write the further products of the best fit, and return every band's efficiency."""
     gain = best.gain[: problem.sky.main_count]
     attributes = map_attributes(summary.nside)
-    _store_residuals(store, problem, gain, summary)
+    _store_residuals(store, problem, best, summary)
     dust = {
         name: law
         for name, law in with_parameters(
