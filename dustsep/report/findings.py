@@ -11,11 +11,12 @@ from dustsep.report.multiband_findings import add_multiband_findings
 from dustsep.report.native_findings import add_native_findings
 from dustsep.report.text import Findings
 from dustsep.report.verdict_findings import add_verdict_findings
+from dustsep.results.known_faults import known_faults
 
 
 def findings_of(tree: DataTree) -> Findings:
-    """Return the findings of every analysis in a result, with a caution if it is incomplete."""
-    findings = Findings()
+    """Return the findings of every analysis in a result, led by any fault that it is known to have."""
+    findings = Findings(lead=known_faults(tree))
     if tree.attrs["status"] != "complete":
         findings.cautions.append(
             f"This run is not complete (status: {tree.attrs['status']}). "

@@ -16,8 +16,9 @@ from dustsep.report.multiband_figures import multiband_pictures
 from dustsep.report.scan_figures import scan_pictures
 from dustsep.report.sky_figures import component_pictures, mask_picture, native_pictures
 from dustsep.report.text import Findings
-
-REPORT_NAME = "report.html"
+from dustsep.results.earlier_files import is_figure, is_page
+from dustsep.results.layout import FIGURES, REPORT_NAME
+from dustsep.results.ownership import OwnFiles
 
 
 def _sections(tree: DataTree) -> dict[str, list[Picture]]:
@@ -42,11 +43,16 @@ def write_page(
     """Write `report.html` in `folder`, and return its path.
 
     `sections` maps each title to its pictures, which the page embeds. They are also written to
-    `figures/` as PNG files of their own.
+    `figures/` as PNG files of their own. If a file of the user's has one of these names,
+    `UserError` is raised and nothing is written.
     """
-    (folder / "figures").mkdir(exist_ok=True)
-    for picture in (picture for pictures in sections.values() for picture in pictures):
-        (folder / "figures" / f"{picture.name}.png").write_bytes(picture.png)
+    own = OwnFiles(folder)
+    figures = {
+        folder / FIGURES / f"{picture.name}.png": picture.png
+        for pictures in sections.values()
+        for picture in pictures
+    }
+    own.check({folder / REPORT_NAME: is_page} | dict.fromkeys(figures, is_figure))
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("dustsep.report", "."), autoescape=True
     )
@@ -58,12 +64,15 @@ def write_page(
         config=config
         and yaml.safe_dump(config, sort_keys=False, default_flow_style=None, allow_unicode=True),
     )
-    (folder / REPORT_NAME).write_text(page, encoding="utf-8")
+    for path, content in (figures | {folder / REPORT_NAME: page.encode()}).items():
+        with own.replacing(path) as draft:
+            draft.write_bytes(content)
     return folder / REPORT_NAME
 
 
 def write_report(tree: DataTree, findings: Findings, folder: Path) -> Path:
     """Draw every figure of a result, write the report in `folder`, and return the page's path."""
+    OwnFiles(folder).check({folder / REPORT_NAME: is_page})  # drawing can take minutes
     with matplotlib.rc_context(STYLE):
         sections = _sections(tree)
     return write_page(folder, findings, sections, tree.attrs["versions"], tree.attrs["config"])

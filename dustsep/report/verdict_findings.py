@@ -6,11 +6,6 @@ from xarray import Dataset, DataTree
 from dustsep.report.mixture_checks import pairs_in
 from dustsep.report.text import Findings, TextTable, pair_label, with_error
 
-_OUTDATED = (
-    "This mixture was fitted before dustsep 0.4.0, whose earlier likelihood and tests could bias slopes "
-    "and claim populations that are not there. It has no verdict. Run it again into a new `output`."
-)
-
 
 def _coherence_text(own: Dataset) -> str:
     if "coherence" not in own or np.isnan(own["coherence"]):
@@ -25,8 +20,7 @@ def add_verdict_findings(tree: DataTree, findings: Findings) -> None:
     nodes |= {"All bands": tree.children["multiband"]} if "multiband" in tree.children else {}
     rows, evidence = [], []
     for title, node in nodes.items():
-        if "verdict" not in node.attrs:
-            findings.lead += [_OUTDATED] * (_OUTDATED not in findings.lead)
+        if "verdict" not in node.attrs:  # the table of known faults speaks for these
             continue
         own, reason = node.to_dataset(), node.attrs["verdict_reason"]
         chance = f"{float(own['false_alarm']):.3f}" if np.isfinite(own["false_alarm"]) else ""

@@ -1,22 +1,36 @@
 """Write a result as HEALPix FITS maps, CSV tables and HDF5 chains, for `task=export`."""
 
 import csv
+import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from xarray import DataArray, Dataset
+from xarray import DataArray, Dataset, DataTree
 
-from dustsep.results.layout import BAND_UNIT
-from dustsep.results.store import open_result
+from dustsep.results.earlier_files import is_exported_chains, is_exported_map
+from dustsep.results.known_faults import known_faults
+from dustsep.results.map_headers import Cards, cards_of, unit_of
+from dustsep.results.ownership import OwnFiles, Recogniser
+from dustsep.results.store import read_result
 from dustsep.settings import Array
 
-MapWriter = Callable[[Path, Mapping[str, tuple[Array, str]], Mapping[str, str | float]], None]
+MapWriter = Callable[[Path, Mapping[str, tuple[Array, str]], Cards], None]
 
 _LARGEST = 1e30  # a significance can be too large for float32
+
+
+class _File(NamedTuple):
+    """A file that the export may write. Its content is read from the result only when needed."""
+
+    name: str
+    write: Callable[[Path], object]
+    is_earlier: Recogniser
+    is_empty: Callable[[], bool] = lambda: False
 
 
 def _as_text(cell: Any) -> Any:
@@ -24,15 +38,20 @@ def _as_text(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip()[:1] in (*"=+-@",) else cell
 
 
+def _csv_bytes(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
+    text = io.StringIO(newline="")
+    writer = csv.writer(text)
+    writer.writerow(map(_as_text, headings))
+    writer.writerows(map(_as_text, row) for row in rows)
+    return text.getvalue().encode()
+
+
 def write_csv(path: Path, headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> Path:
     """Write a UTF-8 CSV file with one row of headings, and return its path.
 
     Text that a spreadsheet would take for a formula gets an apostrophe in front.
     """
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        writer.writerow(map(_as_text, headings))
-        writer.writerows(map(_as_text, row) for row in rows)
+    path.write_bytes(_csv_bytes(headings, rows))
     return path
 
 
@@ -40,45 +59,72 @@ def _file_name(*parts: Any) -> str:
     return re.sub(r"[^\w.+-]", "_", "_".join(map(str, parts))).lstrip(".")
 
 
-def _maps(
-    node: Dataset, stored: DataArray, folder: Path, write: MapWriter, cards: dict[str, Any]
-) -> Iterator[Path]:
-    """Write each map of a variable to its own FITS file, so that only one is in memory at once."""
-    for index in np.ndindex(stored.shape[:-1]):
-        place = dict(zip(stored.dims, index, strict=False))
-        values = stored.isel(place).values.clip(-_LARGEST, _LARGEST).astype(np.float32)
-        if np.isnan(values).all():  # a point that was not kept
-            continue
-        labels = [f"{dim}-{node[dim].values[i]}" for dim, i in place.items()]
-        unit = node[BAND_UNIT].values[place["band"]] if stored.units == BAND_UNIT else stored.units
-        path = folder / f"{_file_name(stored.name, *labels)}.fits"
-        write(
-            path,
-            {_file_name(stored.name).upper()[:60]: (values, "" if unit == "1" else str(unit))},
-            cards,
-        )
-        yield path
+def _map(
+    node: DataTree, stored: DataArray, place: dict[Any, int], write_maps: MapWriter, cards: Cards
+) -> _File:
+    """Give one map of a variable its own FITS file, so that only one is in memory at once."""
+
+    def values() -> Array:
+        return stored.isel(place).values.clip(-_LARGEST, _LARGEST).astype(np.float32)
+
+    def write(path: Path) -> None:
+        column = {_file_name(stored.name).upper()[:60]: (values(), unit_of(node, stored, place))}
+        write_maps(path, column, cards | cards_of(node, str(stored.name), place))
+
+    labels = [f"{dim}-{stored[dim].values[index]}" for dim, index in place.items()]
+    return _File(
+        f"{_file_name(stored.name, *labels)}.fits",
+        write,
+        lambda path: is_exported_map(path, values()),
+        lambda: bool(stored.isel(place).isnull().all()),  # as at a point that was not kept
+    )
 
 
-def _table(table: Dataset, dims: tuple[Any, ...], folder: Path) -> Path:
-    coordinates = np.meshgrid(*(table[dim].values.astype(object) for dim in dims), indexing="ij")
-    columns = [*coordinates, *(table[name].values for name in table.data_vars)]
-    units = {name: table[name].attrs.get("units", "1") for name in (*dims, *table.data_vars)}
-    headings = [f"{name}" if unit == "1" else f"{name} [{unit}]" for name, unit in units.items()]
-    rows = zip(*(column.ravel().tolist() for column in columns), strict=True)
-    return write_csv(folder / f"{_file_name(*dims or ['values'])}.csv", headings, rows)
+def _table(table: Dataset, dims: tuple[Any, ...]) -> _File:
+    def content() -> bytes:
+        axes = (table[dim].values.astype(object) for dim in dims)
+        columns = [*np.meshgrid(*axes, indexing="ij"), *(each.values for each in table.values())]
+        units = {name: table[name].attrs.get("units", "1") for name in (*dims, *table.data_vars)}
+        headings = [
+            f"{name}" if unit == "1" else f"{name} [{unit}]" for name, unit in units.items()
+        ]
+        rows = zip(*(column.ravel().tolist() for column in columns), strict=True)
+        return _csv_bytes(headings, rows)
+
+    return _File(
+        f"{_file_name(*dims or ['values'])}.csv",
+        lambda path: path.write_bytes(content()),
+        lambda path: path.read_bytes() == content(),
+    )
 
 
-def _chains(node: Dataset, folder: Path, status: str) -> Path:
-    with h5py.File(folder / "chains.h5", "w", locking=False) as file:
-        file.attrs["status"] = status
+def _write_chains(node: Dataset, about: Mapping[str, str], path: Path) -> None:
+    with h5py.File(path, "w", locking=False) as file:
+        file.attrs.update(about)
         for name, variable in node.variables.items():
             values = variable.values
             stored = file.create_dataset(
                 name, data=values.astype(object) if values.dtype.kind in "TU" else values
             )
             stored.attrs.update(variable.attrs | {"dimensions": " ".join(map(str, variable.dims))})
-    return folder / "chains.h5"
+
+
+def _files_of(branch: DataTree, write_maps: MapWriter, about: dict[str, str]) -> Iterator[_File]:
+    node = branch.to_dataset()
+    if "chain" in node.dims:
+        write = partial(_write_chains, node, about)
+        yield _File("chains.h5", write, partial(is_exported_chains, node=node))
+        return
+    cards: Cards = {key.upper(): (text, "") for key, text in about.items()}
+    tables: dict[tuple[Any, ...], list[Any]] = {}
+    for name, stored in node.data_vars.items():
+        if "pixel" in stored.dims:
+            for index in np.ndindex(stored.shape[:-1]):
+                place = dict(zip(stored.dims, index, strict=False))
+                yield _map(branch, stored, place, write_maps, cards)
+        elif stored.size:
+            tables.setdefault(stored.dims, []).append(name)
+    yield from (_table(node[names], dims) for dims, names in tables.items())
 
 
 def export(run_folder: Path, write_maps: MapWriter) -> list[Path]:
@@ -86,26 +132,27 @@ def export(run_folder: Path, write_maps: MapWriter) -> list[Path]:
 
     Each node of the result gets a folder. A node of chains becomes `chains.h5`. In any other node,
     each map becomes a FITS file, by `write_maps(path, columns, header_cards)`, and the variables
-    that share their dimensions become one CSV table.
+    that share their dimensions become one CSV table. If a file of the user's has one of these
+    names, `UserError` is raised and nothing is written.
     """
-    tree, written = open_result(run_folder), list[Path]()
-    status = tree.attrs["status"]
-    cards = {"CREATOR": f"dustsep {tree.attrs['versions'].get('dustsep', '')}", "STATUS": status}
-    for branch in (each for each in tree.subtree if each.data_vars):
-        node = branch.to_dataset()
-        folder = run_folder / "export" / branch.path[1:]
-        folder.mkdir(parents=True, exist_ok=True)
-        if "chain" in node.dims:
-            written.append(_chains(node, folder, status))
-            continue
-        tables: dict[tuple[Any, ...], list[Any]] = {}
-        for name, stored in node.data_vars.items():
-            if "pixel" in stored.dims:
-                fwhm = node.attrs.get("fwhm_by_map", {}).get(name, node.attrs.get("fwhm_arcmin"))
-                written += _maps(
-                    node, stored, folder, write_maps, cards | ({"FWHM": fwhm} if fwhm else {})
-                )
-            elif stored.size:
-                tables.setdefault(stored.dims, []).append(name)
-        written += [_table(node[names], dims, folder) for dims, names in tables.items()]
+    tree, own = read_result(run_folder), OwnFiles(run_folder)
+    about = {
+        "creator": f"dustsep {tree.attrs['versions'].get('dustsep', '')}",
+        "status": tree.attrs["status"],
+    }
+    if faults := known_faults(tree):
+        about["faults"] = " ".join(faults)
+    files = {
+        run_folder / "export" / branch.path[1:] / file.name: file
+        for branch in tree.subtree
+        if branch.data_vars
+        for file in _files_of(branch, write_maps, about)
+    }
+    own.check({path: file.is_earlier for path, file in files.items()})
+    written = []
+    for path, file in files.items():
+        if not file.is_empty():
+            with own.replacing(path) as draft:
+                file.write(draft)
+            written.append(path)
     return written

@@ -3,6 +3,9 @@
 BAND_UNIT = "band_unit"  # the `units` of what is in each band's own unit, and the variable to read
 OWN_UNIT = "the parameter's"  # the `units` of an array over parameters
 
+REPORT_NAME, FIGURES = "report.html", "figures"  # beside the store, or in a sweep's folder
+SWEEP_TABLE, SWEEP_FIGURE = "sweep.csv", "sweep"
+
 BY_BAND, BY_PARAMETER = ("band",), ("parameter",)
 
 # These name variables and dimensions beside the components, so no component can have them.

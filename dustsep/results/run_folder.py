@@ -1,19 +1,24 @@
 """A run's folder: starting a result in it, resuming one, and refusing to mix two."""
 
-import fcntl
-import shutil
-from collections.abc import Iterator, Mapping
+import hashlib
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import cache
 from importlib import metadata
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dustsep.errors import UserError
-from dustsep.results.store import FORMAT_VERSION, Store, stored_attributes
+from dustsep.results.known_faults import known_faults
+from dustsep.results.leftovers import foreign_leftovers, remove_checkpoints
+from dustsep.results.locks import LOCK_NAME, locked
+from dustsep.results.ownership import refuse_foreign
+from dustsep.results.store import FORMAT_VERSION, STORE_NAME, Store, read_result, stored_attributes
 
-CHECKPOINTS = ".checkpoints"  # in the run folder, until the run is complete
+OUTPUTS = Path("outputs")  # where a run goes if the user names no folder
 
 # Keys that change no number in a result.
 _FREE_KEYS = ("task", "output", "threads", "report", "cache_dir")
@@ -23,17 +28,50 @@ _MAY_CHANGE = ("dataset.root", "mask.file", "sampler.max_iterations")
 _ORDERED = ("dataset.bands.", "dataset.maps.", "model.components.", "grid.scans.")
 _PACKAGES = ("dustsep", "numpy", "scipy", "numba", "astropy", "ducc0", "zarr", "xarray")
 _DIFFERENCES_SHOWN = 6
+_FITS_NOTHING = ("app", "report")  # packages whose code may change while a run is unfinished
+
+
+def _fresh_folder(parent: Path, name: str) -> Path:
+    parent.mkdir(exist_ok=True)
+    for attempt in count():
+        folder = parent / (f"{name}_{attempt}" if attempt else name)
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
 
 
 def new_folder() -> Path:
     """A fresh folder under `outputs/`, named by the time."""
-    stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
-    for attempt in count():
-        folder = Path("outputs", f"{stamp}_{attempt}" if attempt else stamp)
-        with suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            break
-    return folder
+    return _fresh_folder(OUTPUTS, datetime.now().strftime("%Y-%m-%d_%H-%M-%S"))
+
+
+def sweep_runs(folder: Path) -> list[Path]:
+    """The numbered folders that hold a result."""
+    runs = [each for each in folder.glob("*") if each.name.isdecimal() and stored_attributes(each)]
+    return sorted(runs, key=lambda each: int(each.name))
+
+
+def check_holds_no_run(folder: Path) -> None:
+    """Refuse a single run's folder as the folder of a sweep."""
+    if stored_attributes(folder):
+        raise UserError(f"{folder} holds a single run, not a sweep. Choose another `output`.")
+
+
+def check_run_folder(folder: Path) -> dict[str, Any]:
+    """Refuse a folder in which a fit would harm a sweep, or files that dustsep did not write.
+
+    Return the root attributes of the result that it holds, which are empty if there is none.
+    """
+    stored = stored_attributes(folder) or {}
+    if not stored and sweep_runs(folder):
+        raise UserError(
+            f"{folder} holds a sweep, not a single run. Add -m to resume it, or choose another `output`."
+        )
+    if stored.get("status") != "complete":
+        foreign = foreign_leftovers(folder, has_run=bool(stored))
+        refuse_foreign(folder, foreign, ", or choose another `output`")
+    return stored
 
 
 def _without_nulls(value: Any) -> Any:
@@ -56,7 +94,10 @@ def _refuse(folder: Path, differences: list[str]) -> None:
     if differences:
         more = len(differences) - _DIFFERENCES_SHOWN
         listed = "; ".join(differences[:_DIFFERENCES_SHOWN]) + (f"; and {more} more" * (more > 0))
-        raise UserError(f"{folder} holds a different run: {listed}. Choose another `output`.")
+        refusal = f"{folder} holds a different run: {listed}. Choose another `output`."
+        if faults := known_faults(read_result(folder)):
+            refusal += f" The run that it holds has known faults. {' '.join(faults)}"
+        raise UserError(refusal)
 
 
 class Recorded(NamedTuple):
@@ -93,6 +134,16 @@ def check_same_config(folder: Path, config: Recorded) -> None:
     _refuse(folder, differences)
 
 
+@cache
+def code_checksum() -> str:
+    """The SHA-256 of the code that makes results, which tells methods apart within one version."""
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    for path in sorted(package.rglob("*.py")):
+        if path.relative_to(package).parts[0] not in _FITS_NOTHING:
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
 def root_attributes(
     config: Mapping[str, Any], checksums: Mapping[str, str], notes: list[str]
 ) -> dict[str, Any]:
@@ -105,33 +156,50 @@ def root_attributes(
         "format_version": FORMAT_VERSION,
         "config": config,
         "versions": versions,
+        "code_checksum": code_checksum(),
         "input_checksums": checksums,
         "notes": notes,
     }
 
 
-@contextmanager
-def locked(path: Path, *, wait: bool = False) -> Iterator[None]:
-    """The kernel drops this lock when its holder dies, so a dead job blocks no successor."""
-    with path.open("a") as lock:
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except (BlockingIOError, PermissionError):
-            raise UserError(
-                f"another job is writing to {path.parent}. Choose another `output`."
-            ) from None
-        yield
+def _made_by(attributes: Mapping[str, Any]) -> tuple[str | None, str | None]:
+    return attributes["versions"].get("dustsep"), attributes.get("code_checksum")
+
+
+def _set_aside(folder: Path, stored: Mapping[str, Any]) -> Path:
+    """Move an unfinished result into a run folder of its own, and return that folder."""
+    remove_checkpoints(folder)
+    Store(folder, dict(stored)).clear_debris()
+    version = re.sub(r"[^\w.+]", "_", stored["versions"].get("dustsep", "unknown"))
+    aside = _fresh_folder(folder, f"unfinished-{version}")
+    (folder / STORE_NAME).rename(aside / STORE_NAME)
+    return aside
+
+
+def _resumed(stored: Mapping[str, Any], attributes: dict[str, Any]) -> dict[str, Any]:
+    """The attributes of a resumed run, which keeps the package versions that it began with."""
+    later = stored.get("resumed_with", [])
+    if attributes["versions"] not in (stored["versions"], *later):
+        attributes = attributes | {"resumed_with": [*later, attributes["versions"]]}
+    return attributes | {"versions": stored["versions"]}
 
 
 @contextmanager
 def writing(
-    folder: Path, config: Recorded, checksums: Mapping[str, str], notes: list[str]
+    folder: Path,
+    config: Recorded,
+    checksums: Mapping[str, str],
+    notes: list[str],
+    say: Callable[[str], None],
 ) -> Iterator[Store | None]:
-    """The store to fill, new or resumed; or None if the same run is already complete there."""
+    """The store to fill, new or resumed; or None if the same run is already complete there.
+
+    A run that another release of dustsep began is set aside, and `say` tells the user so.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder / ".lock"):
+    with locked(folder / LOCK_NAME):
+        stored = check_run_folder(folder)
         check_same_config(folder, config)
-        stored = stored_attributes(folder) or {}
         old = stored.get("input_checksums", checksums)
         _refuse(
             folder,
@@ -144,17 +212,22 @@ def writing(
         if stored.get("status") == "complete":
             yield None
             return
-        store = Store(folder)
+        attributes = root_attributes(config.whole, checksums, notes) | {"status": "running"}
+        if stored and _made_by(stored) != _made_by(attributes):
+            say(
+                f"{folder} was begun by another version of dustsep, whose fits may differ, so the "
+                f"run starts afresh. The earlier fits are kept in {_set_aside(folder, stored)}."
+            )
+        elif stored:
+            attributes = _resumed(stored, attributes)
+        store = Store(folder, attributes)
         store.clear_debris()
-        attributes = root_attributes(config.whole, checksums, notes)
-        if not stored or stored["versions"].get("dustsep") != attributes["versions"].get("dustsep"):
-            shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
-        store.set_attributes(**attributes, status="running")
+        store.set_attributes(**attributes)
         try:
             yield store
         except Exception:
             with suppress(OSError):  # the disk may be what failed
                 store.consolidate(status="failed")
             raise
-        shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+        remove_checkpoints(folder)
         store.consolidate(status="complete")

@@ -1,6 +1,8 @@
 """A Zarr v3 folder that plain `xarray.open_datatree` opens. One process writes it."""
 
+import json
 import os
+import re
 import shutil
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,6 +14,7 @@ import numpy as np
 import zarr
 
 from dustsep.errors import UserError
+from dustsep.results.known_faults import known_faults
 from dustsep.settings import Array
 
 if TYPE_CHECKING:
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 STORE_NAME = "result.zarr"
+DISCARDED = ".discarded"  # beside the store: a node on its way to being deleted
 MAP_CHUNK = 1 << 20
 
 
@@ -81,17 +85,25 @@ def blank_value(like: Any) -> tuple[Any, np.dtype[Any]]:
     return (np.nan if dtype.kind == "f" else dtype.type(0)), dtype
 
 
+def is_unfinished_write(path: Path) -> bool:
+    """Whether this is the temporary file in which Zarr writes a chunk or a node's metadata."""
+    return bool(re.fullmatch(r".+\.[0-9a-f]{32}\.partial", path.name))
+
+
 class Store:
     """The writer of one run's result. Paths name nodes and arrays from its root."""
 
-    def __init__(self, folder: Path) -> None:
-        self.path, self._discarded = folder / STORE_NAME, folder / ".discarded"
-        self.root = zarr.open_group(self.path, mode="a", zarr_format=3, use_consolidated=False)
+    def __init__(self, folder: Path, attributes: dict[str, Any]) -> None:
+        """Open the folder's store. A new one has `attributes` from its first write, to mark it ours."""
+        self.path, self._discarded = folder / STORE_NAME, folder / DISCARDED
+        self.root = zarr.open_group(
+            self.path, mode="a", zarr_format=3, use_consolidated=False, attributes=attributes
+        )
 
     def clear_debris(self) -> None:
         """Remove the temporary files and empty nodes that a killed writer left."""
         shutil.rmtree(self._discarded, ignore_errors=True)
-        for file in list(self.path.rglob("*.partial")):
+        for file in list(filter(is_unfinished_write, self.path.rglob("*.partial"))):
             file.unlink()
         for folder, _, _ in os.walk(self.path, topdown=False):
             if not os.listdir(folder):
@@ -170,32 +182,48 @@ class Store:
 
 
 def stored_attributes(folder: Path) -> dict[str, Any] | None:
-    """The root attributes of the folder's result, if it has one."""
+    """The root attributes of the folder's result, or None if it has none that dustsep wrote."""
     path = folder / STORE_NAME
-    if not (path / "zarr.json").exists():
+    if not (path / "zarr.json").is_file():
         return None
     try:
-        attributes: dict[str, Any] = dict(
-            zarr.open_group(path, mode="r", use_consolidated=False).attrs
-        )
+        metadata = json.loads((path / "zarr.json").read_bytes())
     except ValueError as error:
-        raise UserError(f"{path} is damaged ({error}).") from None
-    if attributes and attributes.get("format_version") != FORMAT_VERSION:
         raise UserError(
-            f"{path} has format version {attributes.get('format_version')}, and this dustsep reads "
-            f"version {FORMAT_VERSION}. Upgrade dustsep."
-        )
-    return attributes or None
+            f"{path} is damaged, or is not dustsep's ({error}). Choose another `output`."
+        ) from None
+    match metadata:
+        case {"attributes": {"format_version": int(version)}} if version > FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format version {version}, and this dustsep reads "
+                f"version {FORMAT_VERSION}. Upgrade dustsep."
+            )
+        case {"attributes": {"status": _, "config": _, "versions": _, "input_checksums": _}}:
+            return dict(metadata["attributes"])
+    return None
 
 
 def open_result(path: str | Path) -> "xarray.DataTree":
-    """Open a run folder, or the `result.zarr` in it. Values are read when they are used."""
+    """Open a run folder, or the `result.zarr` in it. Values are read when they are used.
+
+    A `UserWarning` names each fault that a later release has found in results like this one.
+    """
+    tree = read_result(path)
+    for fault in known_faults(tree):
+        warnings.warn(f"{path}: {fault}", stacklevel=2)
+    return tree
+
+
+def read_result(path: str | Path) -> "xarray.DataTree":
+    """Open a result as `open_result` does, for a caller that tells of its known faults itself."""
     import xarray
 
     folder = Path(path).expanduser()
     folder = folder.parent if folder.name == STORE_NAME else folder
     if (attributes := stored_attributes(folder)) is None:
-        raise UserError(f"{folder} holds no {STORE_NAME}. Name the folder of an earlier run.")
+        raise UserError(
+            f"{folder} holds no {STORE_NAME} of dustsep's. Name the folder of an earlier run."
+        )
     options: dict[str, Any] = {"engine": "zarr", "chunks": None, "cache": False}
     if attributes["status"] == "complete":
         return xarray.open_datatree(folder / STORE_NAME, **options)

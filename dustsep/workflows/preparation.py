@@ -1,7 +1,7 @@
 """Prepare a dataset once and keep it in the cache, sharing its bands among the ranks."""
 
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -11,7 +11,7 @@ import numpy as np
 from dustsep.errors import UserError
 from dustsep.model.laws import QUADRUPOLE
 from dustsep.physics.emission import quadrupole_template
-from dustsep.results.run_folder import locked
+from dustsep.results.locks import locked
 from dustsep.simulate.settings import Simulation
 from dustsep.sky import sphere
 from dustsep.sky.layers import Layer, MapInfo, regressed_factor
@@ -122,6 +122,18 @@ class _Builder:
         (self.scratch / path.name).replace(path)
 
 
+def _clear_abandoned(path: Path) -> None:
+    """Remove the scratch folders that dead jobs left beside `path`, but for the one that it resumes.
+
+    A live job holds its dataset's lock for as long as it has a scratch folder.
+    """
+    for scratch in list(path.parent.glob("[0-9a-f]" * len(path.stem) + ".partial")):
+        lock = scratch.with_suffix(".lock")
+        if lock.exists() and (scratch.stem != path.stem or path.exists()):
+            with suppress(UserError, OSError), locked(lock):  # a live job's, or another user's
+                shutil.rmtree(scratch)
+
+
 def _build(dataset: FileDataset | Simulation, path: Path, context: Context) -> None:
     """Build the prepared dataset at `path`, unless another job has done so meanwhile.
 
@@ -143,7 +155,8 @@ def _build(dataset: FileDataset | Simulation, path: Path, context: Context) -> N
                 builder.make_layers()
                 world.from_root(lambda: builder.assemble(path))
         except UserError:  # the mended input will have another name
-            shutil.rmtree(scratch, ignore_errors=True)
+            if world.is_root:  # which holds the lock
+                shutil.rmtree(scratch, ignore_errors=True)
             raise
         if world.is_root:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -156,6 +169,7 @@ def prepare(config: RunConfig, context: Context) -> PreparedDataset:
     """
     dataset = context.world.from_root(lambda: resolved(config)[0])
     path = context.world.from_root(lambda: cache_path(dataset, config.cache_folder))
+    context.world.from_root(lambda: _clear_abandoned(path))
     if not context.world.from_root(path.exists):
         _build(dataset, path, context)
     return open_prepared(path, dataset.bands)

@@ -5,8 +5,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from dustsep.results.leftovers import CHECKPOINTS
 from dustsep.results.memory import MemoryStore
-from dustsep.results.run_folder import CHECKPOINTS, new_folder, writing
+from dustsep.results.run_folder import new_folder, writing
 from dustsep.results.store import Store
 from dustsep.sky.prepared import PreparedDataset
 from dustsep.workflows.config import RunConfig
@@ -44,6 +45,7 @@ def run_store(
             config.recorded,
             inputs,
             [*resolved(config)[1], *dataset.notes, *notes],
+            context.say,
         )
         store = stack.enter_context(record)
         if store is None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 from contextlib import ExitStack
 from functools import partial
@@ -13,7 +14,10 @@ import yaml
 
 from dustsep.errors import UserError
 from dustsep.physics.bands import Band
-from dustsep.results.run_folder import CHECKPOINTS, locked, new_folder
+from dustsep.results.leftovers import CHECKPOINTS
+from dustsep.results.locks import LOCK_NAME, check_lockable, locked
+from dustsep.results.ownership import refuse_foreign
+from dustsep.results.run_folder import code_checksum, new_folder
 from dustsep.simulate.observation import Observation
 from dustsep.simulate.settings import Simulation
 from dustsep.simulate.skies import observation_of
@@ -24,20 +28,34 @@ from dustsep.workflows.context import Context
 from dustsep.workflows.inputs import resolved
 
 _DATASET = Path("conf", "dataset", "simulated.yaml")
+_PARTS = ("maps", "bandpasses", "conf", "truth.fits", "truth.json")  # all that is written
+# The files are made among the checkpoints, in a folder that is renamed once they are all there.
+_DRAFT, _WHOLE = "draft", "whole"
+
+
+def _check_room(folder: Path, checkpoints: Path) -> None:
+    """Refuse a folder in which the user has put something in the place of a part still to come."""
+    whole = checkpoints / _WHOLE
+    places = [folder / name for name in (os.listdir(whole) if whole.exists() else _PARTS)]
+    refuse_foreign(folder, filter(os.path.lexists, places), ", or choose another `output`")
 
 
 def _claim(folder: Path, settings: Simulation, stack: ExitStack) -> Path:
     """The folder of this simulation's checkpoints, which marks its files as unfinished."""
-    digest = hashlib.sha256(settings.model_dump_json().encode()).hexdigest()[:16]
+    digest = hashlib.sha256((settings.model_dump_json() + code_checksum()).encode()).hexdigest()[
+        :16
+    ]
     checkpoints = folder / f"{CHECKPOINTS}-{digest}"
-    if folder.exists() and any(folder.iterdir()) and not checkpoints.exists():
+    if any(folder.glob("*")) and not checkpoints.exists():
         raise UserError(
             f"{folder} is not empty, and simulated files could replace yours. Choose another `output`."
         )
+    _check_room(folder, checkpoints)
+    check_lockable(folder)
     checkpoints.mkdir(parents=True, exist_ok=True)
-    stack.enter_context(locked(folder / ".lock"))
+    stack.enter_context(locked(folder / LOCK_NAME))
     for part in ("maps", "bandpasses", _DATASET.parent):
-        (folder / part).mkdir(parents=True, exist_ok=True)
+        (checkpoints / _DRAFT / part).mkdir(parents=True, exist_ok=True)
     return checkpoints
 
 
@@ -46,7 +64,7 @@ def _write_layer(observation: Observation, folder: Path, key: str) -> dict[str, 
     layer, name = observation.observed(key), key.partition(".")[2]
     about, file = layer.about, f"maps/{key.replace('.', '_')}.fits"
     if not isinstance(about, Band):
-        columns = {name.upper(): (layer.values, str(about.unit))}
+        columns = {name.upper(): (layer.values, about.unit or "")}
         described = {"file": file, "column": name.upper()}
         if layer.variance is not None:
             columns["VARIANCE"] = (layer.variance, f"({about.unit})^2")
@@ -80,30 +98,43 @@ def _write_truth(observation: Observation, folder: Path) -> None:
     (folder / "truth.json").write_text(json.dumps(observation.truth(), indent=1), encoding="utf-8")
 
 
-def _write_dataset(settings: Simulation, entries: dict[str, dict[str, Any]], folder: Path) -> None:
+def _write_dataset(
+    settings: Simulation, entries: dict[str, dict[str, Any]], folder: Path, draft: Path
+) -> None:
     dataset: dict[str, Any] = {"root": str(folder.absolute()), "nside": settings.nside}
     dataset |= {"kinematic_quadrupole": settings.kinematic_quadrupole, "bands": {}, "maps": {}}
     for key, entry in entries.items():
         section, _, name = key.partition(".")
         dataset[section][name] = entry
     text = yaml.safe_dump(dataset, sort_keys=False, default_flow_style=None, allow_unicode=True)
-    (folder / _DATASET).write_text(text, encoding="utf-8")
+    (draft / _DATASET).write_text(text, encoding="utf-8")
+
+
+def _move_into_place(folder: Path, checkpoints: Path) -> None:
+    _check_room(folder, checkpoints)
+    for part in list((checkpoints / _WHOLE).iterdir()):
+        part.rename(folder / part.name)
+    shutil.rmtree(checkpoints, ignore_errors=True)
 
 
 def simulate(config: RunConfig, context: Context) -> Path:
+    """Write the simulated sky into an empty folder, or finish it there, and return the folder."""
     if not isinstance(config.dataset, Simulation):
         raise UserError("task=simulate needs a simulated dataset, such as dataset=sim.")
     settings, world = cast(Simulation, resolved(config)[0]), context.world
     folder = world.from_root(lambda: config.folder or new_folder())
     with ExitStack() as stack:
         checkpoints = world.from_root(lambda: _claim(folder, settings, stack))
-        observation = observation_of(settings, context.team.threads, checkpoints)
-        work = partial(_write_layer, observation, folder)
-        entries = share_resumably("Simulating", observation.keys, work, checkpoints, context)
-        if world.is_root:
-            _write_truth(observation, folder)
-            _write_dataset(settings, entries, folder)
-            shutil.rmtree(checkpoints, ignore_errors=True)
+        draft, whole = checkpoints / _DRAFT, checkpoints / _WHOLE
+        if not world.from_root(whole.exists):
+            observation = observation_of(settings, context.team.threads, checkpoints)
+            work = partial(_write_layer, observation, draft)
+            entries = share_resumably("Simulating", observation.keys, work, checkpoints, context)
+            if world.is_root:
+                _write_truth(observation, draft)
+                _write_dataset(settings, entries, folder, draft)
+                draft.rename(whole)
+        world.from_root(lambda: _move_into_place(folder, checkpoints))
     context.say(
         f"Wrote {folder}. To fit it: dustsep --config-dir {folder / 'conf'} dataset={_DATASET.stem}"
     )

@@ -4,10 +4,13 @@ import h5py
 import healpy
 import numpy as np
 import pytest
+import zarr
+from astropy.io import fits
 from helpers import launch, needs_mpi
 
 import dustsep
 from dustsep.results.export import write_csv
+from dustsep.sky.map_writing import write_maps
 
 
 def rows(path):
@@ -30,6 +33,50 @@ def test_exported_files_hold_the_result(cli, tmp_path):
     with h5py.File(folder / "posterior/chains.h5") as file:
         np.testing.assert_array_equal(file["gain"], tree["posterior/gain"])
         assert list(file["band"].asstr()) == list(tree["best/band"].values)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_maps_header_gives_its_beam_law_and_unit(cli, tmp_path):
+    job = ("dataset.nside=8", "grid=single", "grid.scans.a.cold.T=[10,12]", "report=false")
+    few = ("sampler=joint", "sampler.draws=10", "sampler.warmup=10", "sampler.parameters=[cold_T]")
+    assert cli(*job, *few, "grid.keep.points=all", "sampler.map_draws=2", "output=run")[0] == 0
+    store = zarr.open_group(tmp_path / "run/result.zarr", use_consolidated=False)
+    store["maps"].attrs["fwhm_arcmin"] = 90.0
+    zarr.consolidate_metadata(store.store)
+    assert cli("task=export", "output=run")[::2] == (0, "")
+    tree, folder = dustsep.open_result(tmp_path / "run"), tmp_path / "run/export"
+
+    def cards(name, *keys):
+        return [fits.getheader(folder / f"{name}.fits", 1).get(key) for key in keys]
+
+    law = ("SED", "NU_REF", "SED_T", "SED_BETA")
+    best = [pytest.approx(tree[f"best/cold_{key}"].item()) for key in ("T", "beta")]
+    assert cards("maps/cold", "FWHM", *law) == [1.5, "mbb", 545, *best]
+    assert cards("maps/cold_rms", *law) == ["mbb", 545, *best]
+    assert cards("maps/co10", *law) == ["line", 115.2712018, None, None]
+    assert cards("maps/chi2", "SED", "TUNIT1") == [None, None]
+    assert cards("kept/a/cold_cold_T-12.0", *law) == ["mbb", 545, 12, 1.85]
+    drawn = tree["posterior/cold_T"].isel(chain=1, draw=0).item()
+    assert cards("map_draws/cold_draw-1", "SED_T") == [pytest.approx(drawn, rel=1e-12)]
+    assert cards("dust/tracer_map_tracer-hi", "TUNIT1") == [None]
+
+
+@pytest.mark.parametrize(
+    ("unit", "written"),
+    [("µK", "uK"), ("(μK_CMB)²", "(uK_CMB)^2"), ("10²⁰ cm⁻²", "10^20 cm^-2"), ("Å", None)],
+)
+def test_a_header_is_written_in_ascii(tmp_path, unit, written):
+    write_maps(tmp_path / "a.fits", {"Hα": (np.zeros(12), unit)}, {"SED_NU_PEAK": 2, "SED": "é"})
+    header = fits.getheader(tmp_path / "a.fits", 1)
+    assert [header.get(key) for key in ("TUNIT1", "SED_NU_PEAK")] == [written, 2]
+
+
+def test_a_sweep_shows_which_fits_did_not_converge(cli, tmp_path):
+    job = ("dataset.nside=4", "model=single", "grid=single", "sampler=joint", "report=false")
+    status, output, _ = cli("-m", *job, "sampler.draws=10,1000", "output=sweep")
+    assert (status, "Run 0: The fit did not converge" in output) == (0, True)
+    statuses = [row["status"] for row in rows(tmp_path / "sweep/sweep.csv")]
+    assert statuses == ["not converged", "complete"]
 
 
 def test_text_is_no_formula_and_no_path(cli, tmp_path):

@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import pytest
 import zarr
 from helpers import LAUNCHER, assert_same_bits, launch, needs_mpi
 
 import dustsep
+from dustsep.results import run_folder
 from dustsep.results.store import stored_attributes
 from dustsep.workflows import checkpoints
 
@@ -118,6 +120,27 @@ def test_a_full_disk_is_named_and_the_run_resumes(cli, run, monkeypatch, tmp_pat
     assert "is full" in errors
     assert cli(*JOBS["grid"], "output=run")[0] == 0
     assert_same_bits(dustsep.open_result(tmp_path / "run"), run(*JOBS["grid"]))
+
+
+@pytest.mark.parametrize("is_same_code", [True, False])
+def test_only_the_code_that_began_a_run_keeps_its_fits(tmp_path, monkeypatch, is_same_code):
+    def writing():
+        return run_folder.writing(tmp_path, run_folder.Recorded({}, {}), {}, [], said.append)
+
+    said, versions = [], run_folder.root_attributes({}, {}, [])["versions"]
+    with suppress(KeyboardInterrupt), writing() as store:
+        store.write("mixture", {})
+        store.set_attributes(versions=versions | {"numpy": "1.0"})
+        checkpoints.save(tmp_path / ".checkpoints/0.done", 1)
+        raise KeyboardInterrupt
+    if not is_same_code:
+        monkeypatch.setattr(run_folder, "code_checksum", lambda: "another")
+    with writing() as store:
+        assert store.has("mixture") == (tmp_path / ".checkpoints/0.done").exists() == is_same_code
+    stored = stored_attributes(tmp_path)
+    assert len(said) == len(list(tmp_path.glob("unfinished-*/result.zarr"))) == (not is_same_code)
+    assert (stored["versions"]["numpy"] == "1.0") == is_same_code
+    assert stored.get("resumed_with") == ([versions] if is_same_code else None)
 
 
 def test_a_simulation_resumes(cli, monkeypatch, tmp_path):
