@@ -83,6 +83,7 @@ def _show_config(arguments: argparse.Namespace) -> None:
 
 
 def _run(arguments: argparse.Namespace, world: World) -> None:
+    from dustsep.app.folders import check_sweep_output
     from dustsep.app.tasks import compare_runs, execute, plan_runs
     from dustsep.workflows.context import user_console
 
@@ -95,6 +96,8 @@ def _run(arguments: argparse.Namespace, world: World) -> None:
             only=arguments.only,
         )
     )
+    if arguments.multirun:
+        world.from_root(lambda: check_sweep_output([run for run, _ in runs]))
     for run, heading in runs:
         if arguments.multirun:
             console.print(heading, style="bold", soft_wrap=True)

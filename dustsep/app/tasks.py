@@ -9,6 +9,7 @@ from rich.console import Console
 from threadpoolctl import threadpool_limits
 
 from dustsep.app.compose import compose
+from dustsep.app.folders import check_output
 from dustsep.app.overrides import Sweep
 from dustsep.app.validation import validate
 from dustsep.cluster.team import Team
@@ -95,9 +96,9 @@ def plan_runs(
 
 def _conclude(folder: Path, context: Context, *, with_report: bool) -> None:
     from dustsep.report.findings import findings_of, print_findings
-    from dustsep.results.store import STORE_NAME, open_result
+    from dustsep.results.store import STORE_NAME, read_result
 
-    tree = open_result(folder)
+    tree = read_result(folder)
     findings = findings_of(tree)
     print_findings(findings, context.console)
     context.say(f"Result: {folder / STORE_NAME}")
@@ -109,8 +110,9 @@ def _conclude(folder: Path, context: Context, *, with_report: bool) -> None:
 
 def compare_runs(folder: Path, console: Console) -> None:
     from dustsep.report.findings import print_findings
-    from dustsep.report.page import REPORT_NAME
-    from dustsep.report.sweep import sweep_runs, write_sweep
+    from dustsep.report.sweep import write_sweep
+    from dustsep.results.layout import REPORT_NAME
+    from dustsep.results.run_folder import sweep_runs
 
     if sweep_runs(folder):
         print_findings(write_sweep(folder), console)
@@ -118,9 +120,12 @@ def compare_runs(folder: Path, console: Console) -> None:
 
 
 def _do_stored_task(run: StoredRun, context: Context) -> None:
-    from dustsep.report.sweep import sweep_runs
-    from dustsep.results.store import stored_attributes
+    from dustsep.results.known_faults import known_faults
+    from dustsep.results.run_folder import sweep_runs
+    from dustsep.results.store import read_result, stored_attributes
 
+    for fault in known_faults(read_result(run.folder)) if run.task != "report" else ():
+        context.say(f"Caution: {fault}")
     if run.prediction:
         for path in predict(run.folder, run.prediction):
             context.say(f"Wrote {path}")
@@ -140,6 +145,7 @@ def execute(run: RunConfig | StoredRun, world: World, console: Console) -> Path 
     if isinstance(run, StoredRun):
         world.from_root(lambda: _do_stored_task(run, Context(world, Team(), console)))
         return run.folder
+    world.from_root(lambda: check_output(run))
     import scipy.linalg  # noqa: F401  # loads its BLAS, which must be there to be limited
 
     context = Context(world, Team(run.threads or world.fair_threads()), console)

@@ -88,11 +88,6 @@ def _add_parameters(best: Dataset, findings: Findings) -> None:
     findings.cautions += [
         f"{name} lies on an edge of its prior." for name in best.attrs["at_bounds"]
     ]
-    if "parameter_error" not in best:
-        findings.cautions.append(
-            "This result is from before dustsep 0.3.0. Its best point may not be the minimum, and its "
-            "errors leave out faults of the model. Run it again into a new output before you quote it."
-        )
 
 
 def _add_fit_quality(best: Dataset, findings: Findings) -> None:

@@ -12,7 +12,9 @@ from dustsep.model.laws import Dust, Law
 from dustsep.model.parameters import with_parameters
 from dustsep.physics.bands import Band
 from dustsep.physics.units import parse_unit
-from dustsep.results.store import open_result
+from dustsep.results.earlier_files import is_predicted_map
+from dustsep.results.ownership import OwnFiles
+from dustsep.results.store import read_result
 from dustsep.settings import Name, Positive, Settings
 from dustsep.sky.file_settings import BandpassFile
 
@@ -32,7 +34,7 @@ def predict(folder: Path, settings: Prediction) -> list[Path]:
     from dustsep.sky.bandpass_files import read_bandpass
     from dustsep.sky.map_writing import write_maps
 
-    tree = open_result(folder)
+    tree = read_result(folder)
     if tree.attrs["status"] != "complete" or "maps" not in tree.children:
         raise UserError(f"{folder} holds no finished component fit to predict from.")
     best, maps = tree["best"].to_dataset(), tree["maps"].to_dataset()
@@ -55,7 +57,8 @@ def predict(folder: Path, settings: Prediction) -> list[Path]:
                 read_bandpass(entry.bandpass, entry.frequency_ghz) if entry.bandpass else None
             )
             bands.append(Band(name, entry.frequency_ghz, parse_unit(entry.unit), bandpass))
-    (folder / "predicted").mkdir(exist_ok=True)
+    own = OwnFiles(folder)
+    own.check({folder / "predicted" / f"{band.name}.fits": is_predicted_map for band in bands})
     for band, responses in zip(bands, Instrument(bands).mixing_matrix(laws), strict=True):
         values = np.zeros(maps.sizes["pixel"])
         for name, response in zip(laws, responses, strict=True):
@@ -64,9 +67,6 @@ def predict(folder: Path, settings: Prediction) -> list[Path]:
             "FREQ": band.frequency_ghz,
             "COMMENT": "Dust alone, at the best point of a dustsep fit.",
         }
-        write_maps(
-            folder / "predicted" / f"{band.name}.fits",
-            {"I_STOKES": (values, band.unit.name)},
-            cards,
-        )
+        with own.replacing(folder / "predicted" / f"{band.name}.fits") as draft:
+            write_maps(draft, {"I_STOKES": (values, band.unit.name)}, cards)
     return [folder / "predicted" / f"{band.name}.fits" for band in bands]

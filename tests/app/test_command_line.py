@@ -150,7 +150,7 @@ def test_a_mistake_gives_one_message_and_touches_nothing(
     for name in ("no_unit.fits", "empty.fits"):
         healpy.write_map(tmp_path / "files" / name, np.zeros(3072), coord="G", dtype=float)
     (tmp_path / "earlier").mkdir()
-    (tmp_path / "earlier/report.html").write_text("mine")
+    (tmp_path / "earlier/notes.txt").write_text("mine")
     before = snapshot(tmp_path)
     dataset = ("--config-dir", "files/conf", "dataset=simulated", "dataset.root=files")
     status, output, errors = cli(*dataset, "output=earlier", *overrides)
