@@ -16,7 +16,14 @@ from dustsep.workflows.preparation import prepare
 def slope_ranks(seed):
     """For each pair and population of the simulated sky, the share of draws below the truth."""
     with tempfile.TemporaryDirectory() as folder:
-        job = ["model=mixture", "model.compare=[]", "model.spectra=null", "sampler.draws=400", f"seed={seed}", *QUIET]
+        job = [
+            "model=mixture",
+            "model.compare=[]",
+            "model.spectra=null",
+            "sampler.draws=400",
+            f"seed={seed}",
+            *QUIET,
+        ]
         job.append(f"cache_dir={folder}/cache")
         tree, (config, context) = (
             dustsep.run([*job, f"output={folder}/run"], quiet=True),

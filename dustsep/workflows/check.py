@@ -11,6 +11,8 @@ from dustsep.results.memory import MemoryStore
 from dustsep.settings import Prior
 from dustsep.sky.layers import MapInfo
 from dustsep.sky.prepared import PreparedDataset
+from dustsep.sky.settings import FileDataset
+from dustsep.sky.table_summary import describe_tables
 from dustsep.workflows.components.native_inputs import native_system
 from dustsep.workflows.components.scanning import Scanner
 from dustsep.workflows.components.setup import check_bands_and_maps, describe_plan, plan_of, set_up
@@ -125,6 +127,11 @@ def check(config: RunConfig, context: Context) -> None:
         plan, budget = describe_plan(job.plan) if job.plan else [], budget_of(job)
         for line in (
             *resolved(config)[1],
+            *(
+                describe_tables(files)
+                if isinstance(files := resolved(config)[0], FileDataset)
+                else ()
+            ),
             *plan,
             *lines,
             *budget.describe(world.size, context.team.threads),
