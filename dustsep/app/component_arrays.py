@@ -12,7 +12,11 @@ from dustsep.app.validation import validate
 from dustsep.cluster.team import Team
 from dustsep.cluster.world import World
 from dustsep.errors import UserError
-from dustsep.model.instrument import Instrument
+from dustsep.inference.varying.problem import FieldProblem
+from dustsep.likelihood.design import Pixels
+from dustsep.model.laws import Dust
+from dustsep.model.sky_model import SkyModel
+from dustsep.model.variation import Fit
 from dustsep.physics.bands import Band
 from dustsep.products import single_dust
 from dustsep.results.memory import MemoryStore
@@ -24,7 +28,7 @@ from dustsep.sky.arrays import numbers
 from dustsep.sky.layers import MapInfo
 from dustsep.sky.prepared import MAIN, PreparedDataset, ResolutionGroup, to_blocks
 from dustsep.workflows.components.grid_search import fit_components as fit_prepared
-from dustsep.workflows.components.products import single_dust_variables
+from dustsep.workflows.components.one_dust import single_dust_variables
 from dustsep.workflows.components.setup import check_bands_and_maps, join, plan_of
 from dustsep.workflows.config import Analysis, Components, RunConfig
 from dustsep.workflows.context import Context, user_console
@@ -53,15 +57,38 @@ def _band_arrays(data: Any, rms: Any, bands: Sequence[Band]) -> tuple[Array, Arr
 
 @interruptible()
 def fit_single_dust(
-    data: Any, rms: Any, bands: Sequence[Band], *, threads: int = 1
+    data: Any,
+    rms: Any,
+    bands: Sequence[Band],
+    *,
+    components: Mapping[str, Any] | None = None,
+    priors: Mapping[str, Any] | None = None,
+    threads: int = 1,
 ) -> "xarray.DataTree":
-    """One modified blackbody in each pixel of bands that hold dust alone, with no offset.
+    """Fit one modified blackbody in each of any number of pixels. No gain or monopole is fitted.
 
-    `data` is (band, pixel) in each band's unit. The amplitude is in µK_RJ at 545 GHz.
+    `data` is (band, pixel) in each band's unit. The amplitude is in µK_RJ at 545 GHz. `components`
+    are others that are free in each pixel, as under `model.components`. `priors` may give `T` and
+    `beta` a `mean`, `sigma` and `bounds`. Theirs are 20 ± 5 K and 1.6 ± 0.4, and `{}` makes one flat.
     """
     values, variance = _band_arrays(data, rms, bands)
-    fit = single_dust.fit_single_dust(Instrument(bands), values, variance, Team(threads))
-    return Group(single_dust_variables(fit)).as_tree()
+    others = validate(Components, {"components": components}).components if components else {}
+    if any(law.template or law.fit for law in others.values()):
+        raise UserError("here, `components` can have no `template` or `fit`. Use fit_components.")
+    fits = validate(Dust, {"T": 20, "beta": 1.6, "fit": priors or {}}, "priors").fit
+    laws = single_dust.with_one_dust(
+        others, single_dust.PRIORS | {k: f or Fit() for k, f in fits.items()}
+    )
+    blocks = to_blocks(values, variance)
+    sky = SkyModel(
+        bands, blocks[:, :, 1].max(axis=(0, 2)).astype(float) + 1e-300, len(bands), laws, {}
+    )
+    flags = np.zeros(blocks[:, 0, 0].size, np.uint8)
+    problem = FieldProblem(
+        sky, Pixels(blocks, np.zeros((0, len(flags)), np.float32), flags), Team(threads)
+    )
+    found = single_dust.fit_single_dust(problem, sky.parameters.start)
+    return Group(single_dust_variables(found, values.shape[1])).as_tree()
 
 
 def _from_overrides(overrides: Sequence[str], nside: int) -> tuple[Analysis, int | None]:

@@ -20,7 +20,8 @@ from dustsep.app.locations import BUILT_IN, group_options
 from dustsep.app.overrides import Change, partition
 from dustsep.app.validation import validate
 from dustsep.errors import UserError
-from dustsep.inference.grid import MAX_POINTS, AroundModel
+from dustsep.inference.grid import MAX_POINTS, AroundModel, Grid
+from dustsep.model.laws import varying_fits
 from dustsep.sky.file_settings import resolve_path
 from dustsep.workflows.config import Components, cache_folder
 
@@ -129,8 +130,8 @@ def _drop_null_entries(config: DictConfig) -> None:
                 del entries[name]
 
 
-def _lay_scans_around_model(config: DictConfig) -> None:
-    around = config.grid.pop("around_model", None)
+def _lay_scans_around_model(config: DictConfig) -> dict[str, Any]:
+    around, scans = config.grid.pop("around_model", None), {}
     if around is not None:
         model = _plain(config.model)
         if "components" not in model:
@@ -140,6 +141,23 @@ def _lay_scans_around_model(config: DictConfig) -> None:
         components = validate(Components, {"components": model["components"]}, "model").components
         scans = validate(AroundModel, _plain(around), "grid.around_model").scans(components)
         config.grid.scans = OmegaConf.merge(scans, config.grid.get("scans") or {})
+    return scans
+
+
+def _fit_in_place_of_scans(config: DictConfig, laid: dict[str, Any]) -> None:
+    """Where spectra vary, each point is a whole fit, so what those scans would find is fitted directly."""
+    if not laid:
+        return
+    components = validate(
+        Components, {"components": _plain(config.model.components)}, "model"
+    ).components
+    grid = validate(Grid, _plain(config.grid), "grid")
+    for name, scan in laid.items() if varying_fits(components) or grid.scans_layouts else ():
+        if name in config.grid.scans and config.grid.scans[name] == scan:
+            del config.grid.scans[name]
+            for component, axes in scan.items() if grid.polish else ():
+                fits = {key: True for key in axes if key not in components[component].fit}
+                OmegaConf.update(config.model.components[component], "fit", fits, force_add=True)
 
 
 def compose(changes: Sequence[Change], config_dirs: Sequence[str | Path] = ()) -> dict[str, Any]:
@@ -160,8 +178,9 @@ def compose(changes: Sequence[Change], config_dirs: Sequence[str | Path] = ()) -
         with open_dict(config):
             _apply(config, others)
             _drop_null_entries(config)
-            _lay_scans_around_model(config)
+            laid = _lay_scans_around_model(config)
             _apply(config, of_scans)
+            _fit_in_place_of_scans(config, laid)
         return dict(_plain(config))
     except MissingMandatoryValue as error:
         raise UserError(

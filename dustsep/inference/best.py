@@ -36,6 +36,7 @@ def freedom_of(
     bounds: Mapping[str, Bounds],
     *,
     frees_more: bool,
+    has_fields: bool = False,
 ) -> Freedom:
     """All that has a `fit`, and the named parameters unless they are held.
 
@@ -53,7 +54,9 @@ def freedom_of(
     optional = [[place] for place in layout.places("spectral", None) if entries[place].key == SCALE]
     optional += [layout.places("shift", None) + layout.places("line", None)]
     space = Space(layout, [*fitted, *problem.space.places])
-    return Freedom(space, [group for group in optional if group and fitted and frees_more])
+    return Freedom(
+        space, [group for group in optional if group and (fitted or has_fields) and frees_more]
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
 
 from dustsep.errors import UserError
 from dustsep.model.laws import Dust, Law
@@ -16,10 +16,14 @@ from dustsep.settings import Array, Name, Nside, Positive, Settings
 MAX_POINTS = 2_000_000
 MAX_KEPT = 5000  # each kept map is a file
 
-Axis = Annotated[
-    tuple[float, ...],
-    BeforeValidator(lambda value: [value] if isinstance(value, int | float) else value),
-    Field(min_length=1),
+_AS_LIST = BeforeValidator(lambda value: [value] if isinstance(value, int | float) else value)
+Axis = Annotated[tuple[float, ...], _AS_LIST, Field(min_length=1)]
+_Counts = Annotated[tuple[Annotated[int, Field(ge=0)], ...], _AS_LIST, Field(min_length=1)]
+# Under a component, a parameter's values; or under its `fit`, each parameter's layouts.
+_Entry = Annotated[
+    Annotated[Axis, Tag("<values>")]
+    | Annotated[dict[str, dict[Literal["nside", "clusters"], _Counts]], Tag("<layouts>")],
+    Discriminator(lambda entry: "<layouts>" if isinstance(entry, dict) else "<values>"),
 ]
 
 
@@ -86,25 +90,39 @@ class Grid(Settings):
 
     polish: bool = True
     refine: Refine | None = None
-    scans: dict[Name, dict[Name, dict[str, Axis]]] = {}
+    scans: dict[Name, dict[Name, dict[str, _Entry]]] = {}
     keep: Keep = Keep()
+
+    @property
+    def scans_layouts(self) -> bool:
+        """Whether some axis is of the layouts on which a parameter varies."""
+        return any("fit" in entries for scan in self.scans.values() for entries in scan.values())
 
 
 @dataclass(frozen=True, eq=False)
 class Scan:
-    """The product of its axes, each named `<component>_<parameter>`."""
+    """The product of its axes, each named `<component>_<parameter>`.
+
+    An axis of layouts has `_nside` or `_clusters` after that, and its three parts in `layouts`.
+    """
 
     name: str
     axes: dict[str, Array]
+    layouts: dict[str, tuple[str, str, str]]
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The number of values on each axis."""
         return tuple(len(values) for values in self.axes.values())
 
+    @property
+    def size(self) -> int:
+        """The number of points."""
+        return math.prod(self.shape)
+
     def table(self, defaults: Mapping[str, float]) -> Array:
         """(point, parameter), in C order, with the model's value for what is not scanned."""
-        table = np.tile(list(defaults.values()), (math.prod(self.shape), 1))
+        table = np.tile(list(defaults.values()), (self.size, 1))
         meshes = np.meshgrid(*self.axes.values(), indexing="ij")
         for name, mesh in zip(self.axes, meshes, strict=True):
             table[:, list(defaults).index(name)] = mesh.ravel()
@@ -127,7 +145,7 @@ def scans_of(grid: Grid, components: Mapping[str, Law]) -> list[Scan]:
     """The grid's scans, checked against the model."""
     scans = []
     for name, by_component in grid.scans.items():
-        axes = {}
+        axes, layouts = {}, dict[str, tuple[str, str, str]]()
         for component, by_parameter in by_component.items():
             if component not in components:
                 raise UserError(
@@ -136,13 +154,23 @@ def scans_of(grid: Grid, components: Mapping[str, Law]) -> list[Scan]:
                 )
             for parameter, values in by_parameter.items():
                 key = f"grid.scans.{name}.{component}.{parameter}"
-                axes[f"{component}_{parameter}"] = _axis(
-                    key, components[component], parameter, values
-                )
+                law = components[component]
+                if isinstance(values, dict) != (parameter == "fit"):
+                    raise UserError(
+                        f"{key}: give a parameter a list of values, or give fit.<parameter>.nside one."
+                    )
+                if not isinstance(values, dict):
+                    axes[f"{component}_{parameter}"] = _axis(key, law, parameter, values)
+                    continue
+                for varied, by_kind in values.items():
+                    for kind, counts in by_kind.items():
+                        _axis(f"{key}.{varied}", law, varied, (getattr(law, varied, 0),))
+                        axes[f"{component}_{varied}_{kind}"] = np.array(list(dict.fromkeys(counts)))
+                        layouts[f"{component}_{varied}_{kind}"] = component, varied, kind
         if not axes:
             raise UserError(f"grid.scans.{name} has no axis. Give <component>.<parameter>: a list.")
-        scans.append(Scan(name, axes))
-    if (count := sum(math.prod(scan.shape) for scan in scans)) > MAX_POINTS:
+        scans.append(Scan(name, axes, layouts))
+    if (count := sum(scan.size for scan in scans)) > MAX_POINTS:
         raise UserError(f"the grid has {count:,} points, and the limit is {MAX_POINTS:,}.")
     return scans
 

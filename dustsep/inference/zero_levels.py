@@ -47,17 +47,42 @@ class RuleSums(NamedTuple):
 class ZeroLevels:
     """The rules for one model, and the monopoles that meet them."""
 
-    def __init__(self, sky: SkyModel, pixels: Pixels, map_names: list[str]) -> None:
-        self.sky, self.pixels = sky, pixels
+    def __init__(
+        self,
+        sky: SkyModel,
+        pixels: Pixels,
+        map_names: list[str],
+        varying: Iterable[str] = (),
+        *,
+        fits_varying: bool = False,
+    ) -> None:
+        """The level of a component whose spectrum is `varying` matters, so a zero mean will not do.
+
+        Unless it is dust that H I can set, it keeps the maps' own zero: no monopole has any of its
+        spectrum. With `fits_varying` it has no rule, and the data set it.
+        """
+        is_varying = np.isin(sky.free, list(varying))
+        self.sky, self.pixels, self._is_fitted = sky, pixels, is_varying & fits_varying
         self.hi_row = map_names.index(HI) if HI in map_names else None
         polar = np.count_nonzero(pixels.flags & POLAR)
         mean = _Rule(POLAR, 1 / polar, 0.0) if polar >= _MIN_PIXELS else None
         intercept = None
         if self.hi_row is not None:
             intercept = _intercept_rule(pixels.maps[self.hi_row][pixels.flags & DIFFUSE > 0])
-        rules = [intercept if sky.components[name].is_dust else mean for name in sky.free]
+        rules = [
+            None
+            if fitted
+            else intercept
+            if sky.components[name].is_dust
+            else None
+            if varies
+            else mean
+            for name, varies, fitted in zip(sky.free, is_varying, self._is_fitted, strict=True)
+        ]
         self.rules = {index: rule for index, rule in enumerate(rules) if rule}
         self.has_rule = np.array([rule is not None for rule in rules], bool)
+        self._keeps_zero = is_varying & ~self._is_fitted & ~self.has_rule
+        self.has_rule |= self._keeps_zero
         # Errors need only how the levels change, which a sample of a large sky tells well enough.
         starts = np.arange(0, len(pixels.flags), _PIECE)
         self._starts = starts[np.maximum.reduceat(pixels.flags & (DIFFUSE | POLAR), starts) > 0]
@@ -75,7 +100,14 @@ class ZeroLevels:
             levels[row] = rule.constant * x + rule.slope * xy
         return levels
 
-    def _weights(self, part: slice) -> Array:
+    def from_sums(self, sums: Array, matrix: Array) -> Array:
+        """The same, from each map's sum with its `weights`."""
+        return np.where(
+            self._keeps_zero, -self.sky.estimators(matrix) @ matrix[-1, : self.sky.main_count], sums
+        )
+
+    def weights(self, part: slice) -> Array:
+        """The weights, over (free component, pixel), with which each map sums to its level."""
         weights = np.zeros((len(self.has_rule), part.stop - part.start))
         for row, rule in self.rules.items():
             hi = self.pixels.maps[self.hi_row, part].astype(float) if rule.slope else 0.0
@@ -89,7 +121,7 @@ class ZeroLevels:
         sums, noise = np.zeros((free, bands + len(rows) + 1)), np.zeros((free, free, bands))
         for start in self._starts[::stride]:
             part = slice(start, min(start + _PIECE, len(self.pixels.flags)))
-            (data, weight), probes = band_rows(self.pixels, part), self._weights(part)
+            (data, weight), probes = band_rows(self.pixels, part), self.weights(part)
             inputs = np.vstack([data, self.pixels.maps[rows, part], np.ones(data.shape[1])])
             sums += probes @ np.where((weight > 0).all(axis=0) & probes.any(axis=0), inputs, 0).T
             noise += (probes[:, None] * probes) @ np.divide(
@@ -119,8 +151,11 @@ class ZeroLevels:
         """The changes of level that no known monopole forbids, as columns; and the maps' scales."""
         white, scales = self.sky.whitened(matrix)
         if self.sky.has_free_monopole.all():
-            return np.diag(1 / scales), scales
-        _, values, vectors = np.linalg.svd(np.nan_to_num(white.T[~self.sky.has_free_monopole]))
+            return np.diag(1 / scales)[:, ~self._is_fitted], scales
+        forbidden = np.vstack(
+            [white.T[~self.sky.has_free_monopole], np.eye(len(white))[self._is_fitted]]
+        )
+        _, values, vectors = np.linalg.svd(np.nan_to_num(forbidden))
         return vectors[np.count_nonzero(values > _UNSEEN_LEVEL) :].T / scales[:, None], scales
 
     def constrained_monopoles(self, matrix: Array) -> Array:

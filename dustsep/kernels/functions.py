@@ -3,7 +3,8 @@
 import math
 
 from dustsep.kernels.jit import inline
-from dustsep.kernels.lanes import Lanes, shift_exponent, where
+from dustsep.kernels.lanes import WIDTH, Lanes, load, shift_exponent, store, where
+from dustsep.settings import Array
 
 # The product of two values above this is still a normal number; smaller ones are slow.
 _LOWEST = -300.0
@@ -25,3 +26,9 @@ def exp(x: Lanes) -> Lanes:
     even = (((square * (1 / 40320) + 1 / 720) * square + 1 / 24) * square + 0.5) * square + 1.0
     odd = (((square * (1 / 362880) + 1 / 5040) * square + 1 / 120) * square + 1 / 6) * square + 1.0
     return shift_exponent(even + r * odd, rounded)
+
+
+@inline
+def add_to(sums: Array, index: int, value: Lanes) -> None:
+    """Add to one of the sets of lanes that a flat array holds."""
+    store(sums, index * WIDTH, load(sums, index * WIDTH) + value)

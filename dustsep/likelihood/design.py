@@ -76,6 +76,13 @@ class Layout:
         )
 
 
+def band_spans(by_band: Array) -> Array:
+    """For each row, its first band that is not 0, and one past its last; over (row, 2)."""
+    is_moved = by_band != 0
+    ends = [is_moved.argmax(axis=1), by_band.shape[1] - is_moved[:, ::-1].argmax(axis=1)]
+    return np.asarray(np.column_stack(ends) * is_moved.any(axis=1, keepdims=True))
+
+
 def unblock(blocks: Array, row: int) -> Array:
     """The data (row 0) or weights (row 1) of some blocks, as float64 over (band, pixel)."""
     return (

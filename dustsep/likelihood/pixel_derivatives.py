@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dustsep.cluster.team import Team
+from dustsep.kernels.functions import add_to
 from dustsep.kernels.jit import inline, kernel
 from dustsep.kernels.lanes import (
     WIDTH,
@@ -15,7 +16,6 @@ from dustsep.kernels.lanes import (
     load,
     repeat,
     scratch,
-    store,
     total,
     where,
 )
@@ -34,11 +34,6 @@ class Directions(NamedTuple):
     by_band: Array
     spans: Array  # (parameter, 2): the range of bands in which `by_band` is not zero
     residual_share: float  # 1 for the exact curvature, or 0 for that of Gauss and Newton
-
-
-@inline
-def _add(sums: Array, index: int, value: Lanes) -> None:
-    store(sums, index * WIDTH, load(sums, index * WIDTH) + value)
 
 
 @inline
@@ -80,7 +75,7 @@ def _add_curvature(
                 value += both * (by_band[i, band] * by_band[j, band])
             for k in range(free):
                 value -= solved[k] * work[(free + 1) * j + k]
-            _add(sums, i * len(spans) + j, value)
+            add_to(sums, i * len(spans) + j, value)
 
 
 @kernel
@@ -108,8 +103,8 @@ def _derivative_sums(
             pulls[band] = pull = solution.weight[band] * difference
             chi2 += pull * difference
             for k in range(rows):
-                _add(sums, size * size + k * bands + band, pull * sources[k])
-        _add(sums, len(result) - 1, chi2)
+                add_to(sums, size * size + k * bands + band, pull * sources[k])
+        add_to(sums, len(result) - 1, chi2)
         _add_curvature(design, solution, directions, sources, pulls, counts, work, sums)
     for index in range(len(result)):
         result[index] = total(load(sums, index * WIDTH))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dustsep.cluster.team import Team
-from dustsep.likelihood.design import REGION, Design, Layout, Pixels
+from dustsep.likelihood.design import REGION, Design, Layout, Pixels, band_spans
 from dustsep.likelihood.pixel_derivatives import Directions, pixel_derivatives
 from dustsep.likelihood.pixel_pass import NO_REQUESTS, ONE_MASK, PassSums, Requests, pixel_pass
 from dustsep.likelihood.protocol import Derivatives
@@ -22,12 +22,7 @@ def layout_of(sky: SkyModel, bands: int) -> Layout:
 
 
 def _directions(by_component: Array, by_band: Array, *, is_exact: bool = False) -> Directions:
-    is_moved = by_band != 0
-    spans = np.column_stack(
-        [is_moved.argmax(axis=1), by_band.shape[1] - is_moved[:, ::-1].argmax(axis=1)]
-    )
-    spans *= is_moved.any(axis=1, keepdims=True)
-    return Directions(by_component.copy(), by_band.copy(), spans, float(is_exact))
+    return Directions(by_component.copy(), by_band.copy(), band_spans(by_band), float(is_exact))
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationError, model_validator
 
+from dustsep.model.variation import Fit
 from dustsep.physics.constants import CMB_TEMPERATURE, KELVIN_PER_GHZ
 from dustsep.physics.emission import MICRO, cmb_to_rj, modified_blackbody
 from dustsep.settings import Array, Name, Positive, Prior, Settings
@@ -29,11 +30,13 @@ class Quantity(NamedTuple):
 
 def _read_switch(entry: Any) -> Any:
     """Under `fit`, `true` and a bare key ask for a flat prior."""
+    if isinstance(entry, Prior):
+        return entry.model_dump()
     return {} if entry is True or entry is None else entry
 
 
 _FitEntry = Annotated[
-    Annotated[Prior, Tag("<prior>")] | Annotated[Literal[False], Tag("<held>")],
+    Annotated[Fit, Tag("<prior>")] | Annotated[Literal[False], Tag("<held>")],
     Discriminator(lambda entry: "<held>" if entry is False else "<prior>"),
     BeforeValidator(_read_switch),
 ]
@@ -247,3 +250,11 @@ def with_quadrupole(components: Mapping[str, Law], present: bool) -> dict[str, L
     """The components, and the kinematic quadrupole where the maps still hold it."""
     extra = {QUADRUPOLE: KinematicQuadrupole(template=QUADRUPOLE)} if present else {}
     return {**components, **extra}
+
+
+def varying_fits(components: Mapping[str, Law]) -> dict[tuple[str, str], Fit]:
+    """Return the `fit` of each parameter that varies, by its component and its key."""
+    entries = (
+        ((name, key), fit) for name, law in components.items() for key, fit in law.fit.items()
+    )
+    return {which: fit for which, fit in entries if fit and fit.varies}

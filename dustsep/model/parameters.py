@@ -188,6 +188,18 @@ class Parameters:
         vector[[self.names.index(name) for name in values]] = list(values.values())
         return vector
 
+    def places_of(self, other: "Parameters", places: Iterable[int]) -> dict[int, int]:
+        """For those of another layout's places whose parameter is in this one too, where it is."""
+        own = {(e.role, e.owner, e.key): place for place, e in enumerate(self.entries)}
+        keys = {place: (e.role, e.owner, e.key) for place in places for e in [other.entries[place]]}
+        return {place: own[key] for place, key in keys.items() if key in own}
+
+    def carried(self, other: "Parameters", vector: Array) -> Array:
+        """The starting vector, with the values of another layout's vector wherever they apply."""
+        places, own = self.places_of(other, range(len(vector))), self.start.copy()
+        own[list(places.values())] = vector[list(places)]
+        return own
+
     def named(self, vector: Array) -> dict[str, float]:
         """The spectral parameters of a vector, by name."""
         return dict(zip(self.names, vector[self.spectral].tolist(), strict=True))

@@ -2,12 +2,13 @@
 
 import hashlib
 import inspect
+import itertools
 import pkgutil
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import BeforeValidator, SerializeAsAny, create_model
+from pydantic import BeforeValidator, Field, SerializeAsAny, create_model, model_validator
 
 from dustsep.errors import UserError
 from dustsep.model.laws import (
@@ -28,6 +29,7 @@ _BUILT_IN: dict[str, type[Law]] = {
     law.model_fields["sed"].default: law
     for law in (Cmb, Dust, FreeFree, PowerLaw, SpinningDust, Tabulated, Line)
 }
+_MOMENT_STEP = 1e-4  # of a parameter
 _registered: dict[str, type[Law]] = {}
 
 
@@ -103,14 +105,14 @@ def register_law(
     component's map is in µK_RJ at `reference_ghz`. `units` label the parameters in the result.
     Under MPI, every rank must make this call.
     """
-    if name in _BUILT_IN:
+    if name in {*_BUILT_IN, "moment"}:
         raise UserError(f"{name} is a built-in law. Give yours another name.")
     _registered[name] = _law_of(name, function, reference_ghz, units or {})
     return _registered[name]
 
 
 def _law_named(sed: Any) -> type[Law]:
-    known = _BUILT_IN | _registered
+    known = _BUILT_IN | {"moment": Moment} | _registered
     if isinstance(sed, str) and sed in known:
         return known[sed]
     if not (isinstance(sed, str) and {".", ":"} & set(sed)):
@@ -123,6 +125,21 @@ def _law_named(sed: Any) -> type[Law]:
         raise ValueError(f"`sed` names {sed}, which cannot be loaded: {error}") from None
 
 
+def with_parent(entry: Any, components: Mapping[str, Any]) -> Any:
+    """Return a component's settings, with the law in place of the name that a moment is `of`."""
+    if not (
+        isinstance(entry, dict)
+        and entry.get("sed") == "moment"
+        and isinstance(entry.get("of"), str)
+    ):
+        return entry
+    if entry["of"] not in components:
+        raise ValueError(
+            f"a moment is `of` {entry['of']}, which is none of {', '.join(components)}"
+        )
+    return entry | {"of": components[entry["of"]]}
+
+
 def _component(values: Any) -> Any:
     if not isinstance(values, dict):
         return values
@@ -130,3 +147,44 @@ def _component(values: Any) -> Any:
 
 
 Component = Annotated[SerializeAsAny[Law], BeforeValidator(_component)]
+
+
+class Moment(Law):
+    """A term in the Taylor series of another law, for spectra that mix along the line of sight.
+
+    It is that law's derivative in the one or two parameters of `by`, at their stated values, and is
+    halved if both are the same. Its map is the amplitude times the mean departure of the parameter,
+    or times the mean product of the two departures.
+    """
+
+    sed: Literal["moment"] = "moment"
+    of: Component
+    by: Annotated[
+        tuple[str, ...],
+        BeforeValidator(lambda by: [by] if isinstance(by, str) else by),
+        Field(min_length=1, max_length=2),
+    ]
+    is_smooth: ClassVar[bool] = False
+
+    @model_validator(mode="after")
+    def _has_those_parameters(self) -> Self:
+        if unknown := [key for key in self.by if key not in self.of.spectral]:
+            raise ValueError(
+                f"`by` names {unknown[0]}, and that law has: {', '.join(self.of.spectral) or 'no parameter'}"
+            )
+        return self
+
+    def emission(self, ghz: Array, values: Mapping[str, Array]) -> Array:
+        signs = np.array(list(itertools.product((1, -1), repeat=len(self.by))))
+        steps = [_MOMENT_STEP * (abs(getattr(self.of, key)) or 1) for key in self.by]
+        shifted = {
+            key: np.full((len(signs), 1), float(getattr(self.of, key))) for key in self.of.spectral
+        }
+        for key, step, sign in zip(self.by, steps, signs.T, strict=True):
+            shifted[key] += step * sign[:, None]
+        repeats = len(self.by) / len(set(self.by))
+        return np.asarray(
+            signs.prod(axis=1)
+            @ self.of.emission(ghz, shifted)
+            / (np.prod(steps) * len(signs) * repeats)
+        )

@@ -65,6 +65,7 @@ class SkyModel:
         """`band_weights` are each band's typical 1/σ² in a pixel."""
         self.bands, self.band_weights, self.main_count = tuple(bands), band_weights, main_count
         self.components, self.templates = dict(components), dict(templates)
+        self._dust_temperatures = dust_temperatures
         self.free = [name for name in components if name not in templates]
         self.templated = list(templates)
         self.order = self.free + self.templated
@@ -97,6 +98,15 @@ class SkyModel:
         self._own = {
             n: self.instrument.column(n, law) for n, law in components.items() if not law.spectral
         }
+
+    def with_components(self, components: Mapping[str, Law]) -> "SkyModel":
+        """Another model of the full-resolution bands. A component keeps its name's template."""
+        count, templates = (
+            self.main_count,
+            {n: t for n, t in self.templates.items() if n in components},
+        )
+        bands, weights = self.bands[:count], self.band_weights[:count]
+        return SkyModel(bands, weights, count, components, templates, self._dust_temperatures)
 
     def _seen_responses(
         self, name: str, line: Line, shifts: Sequence[Parameter]

@@ -1,12 +1,15 @@
 """The maps of a fitted point, made a piece at a time so that any sky streams."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from dustsep.inference.errors import Errors
 from dustsep.inference.problem import Problem
+from dustsep.inference.varying.posterior import PixelMaps
 from dustsep.likelihood.amplitudes import amplitudes
 from dustsep.likelihood.design import REGION, Pixels, band_rows
 from dustsep.model.laws import QUADRUPOLE, SCALE
@@ -19,12 +22,14 @@ from dustsep.sky.prepared import BLOCK
 _PIECE = 1 << 11
 
 
-class MapPiece(NamedTuple):
-    """Over (component, pixel) or pixel, with NaN where the pixel was not solved."""
+Solver = Callable[[slice], PixelMaps]  # from some whole blocks of pixels to their maps
 
-    amplitude: Array
-    rms: Array
-    chi2: Array
+
+class MapPiece(NamedTuple):
+    """Maps and their draws by name, with NaN where the pixel was not solved; and the residuals."""
+
+    maps: dict[str, Array]
+    draws: dict[str, Array]
     band_sums: Array  # over the region: (n, Σr, Σr², Σs, Σs²) by band, s being dust + residual r
     # (dust + residual, residual, variance; band; coarse pixel), in each band's unit with its gain.
     coarse: Array
@@ -63,17 +68,67 @@ def template_maps(problem: Problem, vector: Array, part: slice) -> dict[str, Arr
     }
 
 
-def _best_piece(
-    problem: Problem, matrix: Array, errors: Errors, part: slice, children: int
-) -> MapPiece:
-    amplitude, variance = amplitudes(problem.pixels, problem.exact.design(matrix), part)
+@dataclass(frozen=True, eq=False)
+class ConstantMaps:
+    """The `Solver` of a fit whose spectra are constant. `drawn` has a vector for each draw of the maps."""
+
+    problem: Problem
+    vector: Array
+    errors: Errors
+    drawn: Array
+    seed: int
+
+    @property
+    def units(self) -> dict[str, str]:
+        """The unit of each map."""
+        return {name: law.unit for name, law in self.problem.sky.components.items()}
+
+    @cached_property
+    def _matrices(self) -> list[Array]:
+        sky = self.problem.sky
+        return [sky.matrix(each)[:, : sky.main_count] for each in (self.vector, *self.drawn)]
+
+    def _template_errors(self, part: slice) -> dict[str, Array]:
+        """The rms of each template component whose scale was fitted, or whose map was found to err."""
+        sky, errors = self.problem.sky, self.errors.quoted.copy()
+        for cause in self.errors.misfit.causes:
+            if cause.is_template:
+                place = sky.parameters.names.index(f"{sky.order[cause.source]}_{SCALE}")
+                errors[place] = np.hypot(errors[place], cause.size * self.vector[place])
+        named = sky.parameters.named(errors)
+        return {
+            f"{name}_rms": np.abs(values)
+            for name, values in template_maps(self.problem, errors, part).items()
+            if named[f"{name}_{SCALE}"]
+        }
+
+    def __call__(self, part: slice) -> PixelMaps:
+        """Return the best amplitudes, their rms with every error included, and their draws."""
+        problem, sky, (matrix, *drawn) = self.problem, self.problem.sky, self._matrices
+        amplitude, variance = amplitudes(problem.pixels, problem.exact.design(matrix), part)
+        sources = sources_of(sky, problem.pixels, amplitude, part)
+        variance *= self.errors.misfit.noise_factor
+        variance += np.maximum(
+            np.einsum("kip,ip->kp", self.errors.map_covariance @ sources, sources), 0
+        )
+        maps = dict(zip(sky.free, amplitude, strict=True))
+        maps |= {f"{name}_rms": rms for name, rms in zip(sky.free, np.sqrt(variance), strict=True)}
+        maps |= template_maps(problem, self.vector, part) | self._template_errors(part)
+        draws = np.empty((len(sky.free), len(drawn), amplitude.shape[1]), np.float32)
+        for draw, own in enumerate(drawn):
+            random = stream(self.seed, "amplitudes", draw, part.start)
+            draws[:, draw] = amplitudes(
+                problem.pixels, problem.exact.design(own), part, random=random
+            )[0]
+        return PixelMaps(
+            maps, dict(zip(sky.free, draws, strict=True)), *emission(sky, matrix, sources)
+        )
+
+
+def _best_piece(problem: Problem, solved: PixelMaps, part: slice, children: int) -> MapPiece:
     data, weight = band_rows(problem.pixels, part)
-    sources = sources_of(problem.sky, problem.pixels, amplitude, part)
-    variance *= errors.misfit.noise_factor
-    variance += np.maximum(np.einsum("kip,ip->kp", errors.map_covariance @ sources, sources), 0)
-    dust, other = emission(problem.sky, matrix, sources)
-    cleaned = data - other
-    residual = cleaned - dust
+    cleaned = data - solved.other
+    residual = cleaned - solved.dust
     chi2 = np.einsum("bp,bp,bp->p", weight, residual, residual)
     present = (weight > 0) & (problem.pixels.flags[part] > 0)
     counts = present & (problem.pixels.flags[part] & REGION > 0)
@@ -91,27 +146,28 @@ def _best_piece(
     coarse = np.array(
         [totals[0] / members, totals[1] / members, totals[2] / members**2], np.float32
     )
-    return MapPiece(amplitude, np.sqrt(variance), chi2, np.array(sums), coarse)
+    return MapPiece(solved.maps | {"chi2": chi2}, solved.draws, np.array(sums), coarse)
 
 
-def best_maps(
-    problem: Problem, vector: Array, errors: Errors, part: slice, coarse_nside: int
-) -> MapPiece:
-    """Best-fit amplitudes, their rms with every error included, χ², and residuals."""
-    matrix, children = (
-        problem.sky.matrix(vector)[:, : problem.sky.main_count],
-        (problem.group.nside // coarse_nside) ** 2,
-    )
-    spans = _pieces(part, children)
+def best_maps(problem: Problem, solver: Solver, part: slice, coarse_nside: int) -> MapPiece:
+    """A solver's maps on a range of pixels, with χ² and the residuals."""
+    children, count = (problem.group.nside // coarse_nside) ** 2, part.stop - part.start
     pieces = problem.team.map(
-        lambda span: _best_piece(problem, matrix, errors, span, children), spans
+        lambda span: _best_piece(problem, solver(span), span, children), _pieces(part, children)
     )
-    amplitude, rms, chi2 = (_joined(problem, part, [p[i] for p in pieces]) for i in range(3))
-    coarse = np.concatenate([piece.coarse for piece in pieces], axis=-1)[
-        ..., : (part.stop - part.start) // children
-    ]
+
+    def joined(name: str, own: list[dict[str, Array]]) -> Array:
+        values = [each[name] for each in own]
+        is_known = (
+            name.removesuffix("_rms") in problem.sky.templates
+        )  # even where bands are missing
+        return np.hstack(values)[:count] if is_known else _joined(problem, part, values)
+
     return MapPiece(
-        amplitude, rms, chi2, np.sum([piece.band_sums for piece in pieces], axis=0), coarse
+        {name: joined(name, [each.maps for each in pieces]) for name in pieces[0].maps},
+        {name: joined(name, [each.draws for each in pieces]) for name in pieces[0].draws},
+        np.sum([piece.band_sums for piece in pieces], axis=0),
+        np.concatenate([piece.coarse for piece in pieces], axis=-1)[..., : count // children],
     )
 
 
@@ -120,17 +176,6 @@ def efficiency(band_sums: Array) -> Array:
     n, r, rr, s, ss = band_sums
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.asarray(1 - (n * rr - r * r) / (n * ss - s * s))
-
-
-def drawn_maps(problem: Problem, vector: Array, part: slice, seed: int, draw: int) -> Array:
-    """Amplitudes drawn given one vector of parameters, over (component, pixel)."""
-    design = problem.exact.design(problem.sky.matrix(vector))
-
-    def piece(span: slice) -> Array:
-        random = stream(seed, "amplitudes", draw, span.start)
-        return amplitudes(problem.pixels, design, span, random=random)[0]
-
-    return _joined(problem, part, problem.team.map(piece, _pieces(part)))
 
 
 def coarse_maps(problem: Problem, vector: Array, nside: int) -> Iterator[Array]:

@@ -20,5 +20,7 @@ class Products(Settings):
     # Of residuals, comparisons and the single spectrum; or the dataset's, if lower.
     nside: Nside = 128
     single_dust: tuple[Literal["model", "data"], ...] = ("model", "data")
+    # Whether two free dusts are compared with one that varies, and a poor fit with varying spectra.
+    varying_rivals: bool = True
     jackknife: bool = True
     systematics: Systematics | None = Systematics()

@@ -49,7 +49,7 @@ def _add_parameters(best: Dataset, findings: Findings) -> None:
             float(own.get(f"parameter_{key}", np.nan))
             for key in ("error", "limit", "rms", "jackknife")
         )
-        if (status := str(own["range_status"].values)) == "fixed":
+        if (status := str(own["range_status"].values)) in ("fixed", "varies"):
             continue
         span = ""
         if np.isnan(error):
@@ -59,14 +59,14 @@ def _add_parameters(best: Dataset, findings: Findings) -> None:
         parts.append(
             [name, *("" if np.isnan(each) else f"{each:.2g}" for each in (error, *others))]
         )
-        if np.isfinite(own["cleanest"]) and own["cleanest"] != value:
+        if "cleanest" in own and np.isfinite(own["cleanest"]) and own["cleanest"] != value:
             moved.append(f"{name} = {float(own['cleanest']):g}")
     if rows:
         headings = [
             "parameter",
             "value",
             "unit",
-            f"range within Δχ² = {float(best['range_chi2']):.3g}",
+            f"range within Δχ² = {float(best.get('range_chi2', 0)):.3g}",
         ]
         findings.tables.append(TextTable("Best point", headings, rows).without_empty_columns())
     if any(any(row[1:]) for row in parts):
@@ -150,7 +150,7 @@ def _add_scan_faults(tree: DataTree, findings: Findings) -> None:
                 )
         lowest = np.nanmin(chi2[~scan["physical"].values], initial=lowest)
     if (
-        "best" in tree.children
+        "range_chi2" in tree.children.get("best", ())
         and (gap := float(tree["best/chi2"]) - lowest) > tree["best/range_chi2"]
     ):
         findings.cautions.append(f"An unphysical point fits better, by Δχ² = {gap:,.1f}.")

@@ -11,6 +11,7 @@ from xarray import DataArray, Dataset, DataTree
 from dustsep.report.drawing import COLOURS, Picture, log_axis, picture
 from dustsep.report.sky_figures import colour_scale, displayed, map_figure, panel_figure
 from dustsep.report.text import with_unit
+from dustsep.report.varying_figures import parameter_figure
 from dustsep.settings import Array
 
 _SIZE = (4.45, 3.6)
@@ -110,17 +111,9 @@ def _tracer_pictures(dust: Dataset) -> list[Picture]:
 def _single_pictures(tree: DataTree) -> list[Picture]:
     pictures, nodes = [], tree["single_dust"].children if "single_dust" in tree.children else {}
     for key, title in (("T", "T"), ("beta", "β")):
-        maps = {
-            source: displayed(nodes[source].to_dataset()[key])
-            for source in ("model", "data")
-            if source in nodes
-        }
-        if not maps or not np.isfinite(first := next(iter(maps.values()))).any():
-            continue
-        scale = Normalize(*np.nanpercentile(first, [1, 99]) + np.array([-1e-3, 1e-3])), "viridis"
-        for source, values in maps.items():
+        for source in (each for each in ("model", "data") if each in nodes):
             about = "the sum of the dust components" if source == "model" else "the cleaned bands"
-            figure = map_figure(f"{title} of the {source}", values, "K" * (key == "T"), scale)
+            figure = parameter_figure(f"{title} of the {source}", nodes[source].to_dataset()[key])
             pictures.append(
                 picture(
                     f"single_{key}_{source}", f"One modified blackbody, fitted to {about}.", figure

@@ -10,6 +10,7 @@ from dustsep.report.mixture_findings import add_mixture_findings
 from dustsep.report.multiband_findings import add_multiband_findings
 from dustsep.report.native_findings import add_native_findings
 from dustsep.report.text import Findings
+from dustsep.report.varying_findings import add_varying_findings
 from dustsep.report.verdict_findings import add_verdict_findings
 from dustsep.results.known_faults import known_faults
 
@@ -24,6 +25,7 @@ def findings_of(tree: DataTree) -> Findings:
         )
     add_component_findings(tree, findings)
     add_band_findings(tree, findings)
+    add_varying_findings(tree, findings)
     add_native_findings(tree, findings)
     add_verdict_findings(tree, findings)
     add_mixture_findings(tree, findings)

@@ -16,6 +16,7 @@ from dustsep.report.multiband_figures import multiband_pictures
 from dustsep.report.scan_figures import scan_pictures
 from dustsep.report.sky_figures import component_pictures, mask_picture, native_pictures
 from dustsep.report.text import Findings
+from dustsep.report.varying_figures import varying_pictures
 from dustsep.results.earlier_files import is_figure, is_page
 from dustsep.results.layout import FIGURES, REPORT_NAME
 from dustsep.results.ownership import OwnFiles
@@ -28,6 +29,7 @@ def _sections(tree: DataTree) -> dict[str, list[Picture]]:
         "Maps at native resolution": native_pictures(tree),
     }
     if tree.attrs["status"] == "complete" and "maps" in tree.children:
+        sections["Spectra that vary"] = varying_pictures(tree)
         sections["Maps at the best point"] = [*component_pictures(tree), mask_picture(tree)]
         sections |= dust_sections(tree) | fit_sections(tree)
     return {title: pictures for title, pictures in sections.items() if pictures}

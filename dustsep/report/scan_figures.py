@@ -108,12 +108,16 @@ def _line(scan: Dataset, name: str, excess: Array, figure: Figure) -> tuple[Any,
 
 
 def scan_pictures(tree: DataTree) -> list[Picture]:
-    """Return a picture of Δχ² for each scan that has any finite χ².
+    """Return a picture of Δχ² for each scan of constant spectra that has any finite χ².
 
     Δχ² is measured from the best point, or from the lowest χ² of all scans if there is none yet. It
     is a curve for one scanned parameter and an image for more. Unphysical points are hatched.
     """
-    scans = {name: scan for name, scan in scans_in(tree).items() if np.isfinite(scan["chi2"]).any()}
+    scans = {
+        name: scan
+        for name, scan in scans_in(tree).items()
+        if "correlation" in scan and np.isfinite(scan["chi2"]).any()
+    }
     best = tree["best"] if "best" in tree.children else None
     on_grid = grid_best(tree)
     lowest = min((float(scan["chi2"].min()) for scan in scans.values()), default=0.0)

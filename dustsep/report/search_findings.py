@@ -40,7 +40,11 @@ def _add_sampler(tree: DataTree, best: Dataset, findings: Findings) -> None:
 
 def _add_search(tree: DataTree, best: Dataset, findings: Findings) -> None:
     attributes, say = best.attrs, findings.statements.append
-    if best["parameter_error"].notnull().any() and "scans" in tree.children:
+    if (
+        best["parameter_error"].notnull().any()
+        and "scans" in tree.children
+        and "ln_evidence" not in best
+    ):
         gain = float(tree["grid_best/chi2"]) - float(best["chi2"])
         say(f"The search lowered χ² by {gain:,.1f} from the best scanned point.")
     shifted = [name for name in best["band"].values if f"{name}_shift" in attributes["freed"]]

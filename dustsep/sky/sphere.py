@@ -145,6 +145,14 @@ def degrade(values: Array, nside: int) -> Array:
     return average_children(values, values.shape[-1] // pixel_count(nside))
 
 
+def degrade_in_pieces(values: Array, nside: int) -> Array:
+    """Average one map down to `nside`, without holding a copy of all of it."""
+    children = len(values) // pixel_count(nside)
+    return np.concatenate(
+        [average_children(values[p], children) for p in chunks(len(values), max(CHUNK, children))]
+    )
+
+
 def at_nside(values: Array, nside: int) -> Array:
     """Return one map at `nside`, by averaging finer pixels or by repeating coarser ones."""
     return degrade(np.repeat(values, max(1, pixel_count(nside) // len(values))), nside)

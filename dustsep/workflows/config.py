@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import platformdirs
-from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from dustsep.inference.grid import Grid
 from dustsep.inference.settings import Cg, ComponentSampler, GibbsPlain, Joint, Moments, Physicality
-from dustsep.model.laws import QUADRUPOLE, Dust
-from dustsep.model.registry import Component, UserLaw
+from dustsep.model.laws import QUADRUPOLE, Dust, varying_fits
+from dustsep.model.registry import Component, UserLaw, with_parent
 from dustsep.populations.settings import Mixture, Multiband
 from dustsep.products.settings import Products
 from dustsep.results.layout import RESERVED_NAMES
@@ -43,13 +43,30 @@ def _check_names(components: dict[str, Any]) -> dict[str, Any]:
     for name in components:
         if name in {*RESERVED_NAMES, QUADRUPOLE} or name.endswith("_rms"):
             raise ValueError(f"the result uses the name {name}; call the component something else")
+    for name, key in varying_fits(components):
+        if f"{name}_{key}" in components:
+            raise ValueError(
+                f"{name}_{key} is the map of {name}'s {key}; call the component something else"
+            )
     return components
+
+
+def _with_parents(components: Any) -> Any:
+    """Give each moment the law of the component that it names."""
+    if not isinstance(components, dict):
+        return components
+    return {name: with_parent(entry, components) for name, entry in components.items()}
 
 
 class Components(Settings):
     """The part of a model that describes sky components."""
 
-    components: Annotated[dict[Name, Component], Field(min_length=1), AfterValidator(_check_names)]
+    components: Annotated[
+        dict[Name, Component],
+        Field(min_length=1),
+        AfterValidator(_check_names),
+        BeforeValidator(_with_parents),
+    ]
     physical: Physicality = Physicality()
     products: Products = Products()
 
@@ -269,9 +286,16 @@ class RunConfig(Analysis):
         }
 
     def mask_files(self) -> dict[str, Path]:
-        """Every mask file, by the key that names it."""
+        """Every file of a mask or of regions, by the key that names it."""
         cut = self.model.high_pass if isinstance(self.model, Mixture) else None
         extra = {"model.high_pass.file": resolve_path(cut.file)} if cut and cut.file else {}
+        laws = self.model.components if isinstance(self.model, Components) else {}
+        for name, law in laws.items():
+            for key, fit in law.fit.items():
+                if fit and fit.regions:
+                    extra[f"model.components.{name}.fit.{key}.regions"] = resolve_path(
+                        str(fit.regions.file)
+                    )
         return self.mask.files() | extra
 
     @property

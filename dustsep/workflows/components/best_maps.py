@@ -8,12 +8,11 @@ import numpy as np
 
 from dustsep.cluster.scheduler import share_out
 from dustsep.inference.problem import Problem
-from dustsep.model.laws import SCALE
-from dustsep.products.maps import best_maps, drawn_maps, template_maps
+from dustsep.inference.varying.posterior import FieldPosterior
+from dustsep.products.maps import ConstantMaps, Solver, best_maps
 from dustsep.results.store import MAP_CHUNK, Store, Variable, map_attributes
 from dustsep.settings import Array
 from dustsep.sky import sphere
-from dustsep.workflows.components.posteriors import BestPoint
 from dustsep.workflows.config import Analysis
 from dustsep.workflows.context import Context
 
@@ -25,24 +24,9 @@ class MapSummary:
     """What the products need, at their own nside."""
 
     nside: int
-    components: dict[str, Array]
+    components: dict[str, Array]  # every map of `/maps`
     bands: Array  # as `MapPiece.coarse`
     band_sums: Array
-
-
-def _template_errors(problem: Problem, best: BestPoint, part: slice) -> dict[str, Array]:
-    """The rms of each template component whose scale was fitted, or whose map was found to err."""
-    sky, errors = problem.sky, best.errors.quoted.copy()
-    for cause in best.errors.misfit.causes:
-        if cause.is_template:
-            place = sky.parameters.names.index(f"{sky.order[cause.source]}_{SCALE}")
-            errors[place] = np.hypot(errors[place], cause.size * best.fit.vector[place])
-    named = sky.parameters.named(errors)
-    return {
-        f"{name}_rms": np.abs(values)
-        for name, values in template_maps(problem, errors, part).items()
-        if named[f"{name}_{SCALE}"]
-    }
 
 
 class _Chunk(NamedTuple):
@@ -50,32 +34,15 @@ class _Chunk(NamedTuple):
     summary: MapSummary
 
 
-def _chunk(
-    analysis: Analysis, problem: Problem, best: BestPoint, nside: int, part: slice
-) -> _Chunk:
-    sky = problem.sky
-    piece = best_maps(problem, best.fit.vector, best.errors, part, nside)
-    maps = dict(zip(sky.free, piece.amplitude, strict=True))
-    maps |= {f"{name}_rms": rms for name, rms in zip(sky.free, piece.rms, strict=True)}
-    maps |= (
-        template_maps(problem, best.fit.vector, part)
-        | _template_errors(problem, best, part)
-        | {"chi2": piece.chi2}
-    )
-    children = (problem.group.nside // nside) ** 2
+def _chunk(problem: Problem, solver: Solver, nside: int, part: slice) -> _Chunk:
+    piece, children = best_maps(problem, solver, part, nside), (problem.group.nside // nside) ** 2
     coarse = {
-        name: sphere.average_children(maps[name], children)
-        for name in sky.components
-        if name in maps
+        name: sphere.average_children(values, children) for name, values in piece.maps.items()
     }
-    stored = {f"maps/{name}": values.astype(np.float32) for name, values in maps.items()}
-    draws = np.empty(
-        (len(sky.free), analysis.component_sampler.map_draws, part.stop - part.start), np.float32
-    )
-    for draw in range(draws.shape[1]):
-        vector = best.draws[draw % len(best.draws), draw // len(best.draws) % best.draws.shape[1]]
-        draws[:, draw] = drawn_maps(problem, vector, part, analysis.seed, draw)
-    stored |= {f"map_draws/{name}": values for name, values in zip(sky.free, draws, strict=True)}
+    stored = {f"maps/{name}": values.astype(np.float32) for name, values in piece.maps.items()}
+    stored |= {
+        f"map_draws/{name}": values.astype(np.float32) for name, values in piece.draws.items()
+    }
     return _Chunk(stored, MapSummary(nside, coarse, piece.coarse, piece.band_sums))
 
 
@@ -83,7 +50,7 @@ def store_maps(
     store: Store,
     analysis: Analysis,
     problem: Problem,
-    best: BestPoint,
+    solver: ConstantMaps | FieldPosterior,
     context: Context,
 ) -> MapSummary | None:
     """Every rank makes chunks. Rank 0 writes them and gets the summary."""
@@ -94,8 +61,8 @@ def store_maps(
     arrays: dict[str, Any] = {}
 
     def create(path: str, values: Array) -> Any:
-        law = problem.sky.components.get(path.partition("/")[2].removesuffix("_rms"))
-        like = Variable(("draw", "pixel")[-values.ndim :], np.float32(0), law.unit if law else "1")
+        unit = solver.units.get(path.partition("/")[2].removesuffix("_rms"), "1")
+        like = Variable(("draw", "pixel")[-values.ndim :], np.float32(0), unit)
         return store.create(path, like, (*values.shape[:-1], count), (1, size)[-values.ndim :])
 
     def collect(part: slice, chunk: _Chunk) -> None:
@@ -110,7 +77,7 @@ def store_maps(
     for node in ("maps", "map_draws") if context.world.is_root else ():
         store.write(node, {}, map_attributes(group.nside) | {"fwhm_arcmin": group.fwhm_arcmin})
     with context.progress("Making maps", count) as advance:
-        work = partial(_chunk, analysis, problem, best, nside)
+        work = partial(_chunk, problem, solver, nside)
         share_out(context.world, list(sphere.chunks(count, size)), work, collect)
     if not (parts := [summaries[start] for start in sorted(summaries)]):
         return None

@@ -12,36 +12,27 @@ from dustsep.model.parameters import Parameter
 from dustsep.products.settings import Systematics
 from dustsep.products.systematics import systematics
 from dustsep.results.layout import BAND_UNIT, BY_BAND, BY_PARAMETER, OWN_UNIT
-from dustsep.results.store import Store, Variable, labels, map_attributes
+from dustsep.results.store import Store, Variable, labels
 from dustsep.settings import Array
 from dustsep.workflows.chain_nodes import chain_checks, chain_counters
 from dustsep.workflows.components.best_maps import MapSummary
 from dustsep.workflows.components.exploring import Scanned
 from dustsep.workflows.components.nodes import (
     POINT_FIELDS,
+    band_errors,
     band_labels,
+    line_responses,
     point_labels,
     point_variables,
+    sky_variables,
+    spectral_variables,
+    store_masks,
 )
+from dustsep.workflows.components.one_dust import constant_spectra_tests
 from dustsep.workflows.components.posteriors import BestPoint
 from dustsep.workflows.components.products import store_products
 from dustsep.workflows.components.setup import ComponentSetup
 from dustsep.workflows.config import Analysis
-
-
-def _spectral(
-    problem: Problem,
-    vectors: Array,
-    dims: tuple[str, ...] = (),
-    places: Sequence[int] | None = None,
-) -> dict[str, Variable]:
-    """A variable for each spectral parameter, or for those at some places, under its own name."""
-    layout = problem.sky.parameters
-    return {
-        each.name: Variable(dims, vectors[..., place], each.unit)
-        for place, each in enumerate(layout.entries[layout.spectral])
-        if places is None or place in places
-    }
 
 
 def _store_draws(store: Store, problem: Problem, found: Best, best: BestPoint) -> None:
@@ -53,7 +44,7 @@ def _store_draws(store: Store, problem: Problem, found: Best, best: BestPoint) -
         "monopole": Variable((*dims, "band"), best.draws[..., layout.monopole], BAND_UNIT),
     }
     if joint := best.joint:
-        node |= _spectral(problem, best.draws, dims, found.space.places.tolist())
+        node |= spectral_variables(problem, best.draws, dims, found.space.places.tolist())
         if best.rms[layout.shift].any():
             node["band_shift"] = Variable((*dims, "band"), best.draws[..., layout.shift])
         statistics = {
@@ -91,7 +82,7 @@ def _store_grid_best(store: Store, problem: Problem, scanned: Scanned) -> None:
         name: field._replace(values=scanned.columns[name][point])
         for name, field in POINT_FIELDS.items()
     }
-    node |= _spectral(problem, scanned.plan.points[point]) | point_labels(problem)
+    node |= spectral_variables(problem, scanned.plan.points[point]) | point_labels(problem)
     store.write("grid_best", node | _grid_ranges(scanned))
 
 
@@ -127,30 +118,25 @@ def _errors(
         limit = found.vector[place] + inward * LIMIT_ERRORS * quoted[place]
         limits[place] = np.clip(limit, *found.space.parameters.entries[place].bounds)
     noise = ((best.rms if best.joint else errors.noise) + held)[layout.spectral]
-    node = _ranges(problem, scanned, found, best, noise) | {
-        "parameter_error": Variable(
-            BY_PARAMETER, quoted[layout.spectral], OWN_UNIT, "the error to quote"
-        ),
-        "parameter_limit": Variable(
-            BY_PARAMETER, limits[layout.spectral], OWN_UNIT, "at about 95%, for a value at a bound"
-        ),
-        "parameter_rms": Variable(BY_PARAMETER, noise, OWN_UNIT, "from noise alone"),
-        "gain_error": Variable(BY_BAND, quoted[layout.gain], "1", "the error to quote"),
-        "gain_rms": Variable(BY_BAND, best.rms[layout.gain], "1", "of the draws in /posterior"),
-        "monopole_error": Variable(
-            BY_BAND, quoted[layout.monopole], BAND_UNIT, "the error to quote"
-        ),
-        "monopole_rms": Variable(
-            BY_BAND, best.rms[layout.monopole], BAND_UNIT, "of the draws in /posterior"
-        ),
-        "band_shift": Variable(
-            BY_BAND, found.vector[layout.shift], "1", "as a fraction of the frequency"
-        ),
-        "band_shift_error": Variable(BY_BAND, quoted[layout.shift]),
-        "error_widening": Variable(
-            (), np.sqrt(errors.widening), "1", "of a typical error, for a poor fit"
-        ),
-    }
+    node = (
+        _ranges(problem, scanned, found, best, noise)
+        | band_errors(problem, found.vector, quoted, best.rms)
+        | {
+            "parameter_error": Variable(
+                BY_PARAMETER, quoted[layout.spectral], OWN_UNIT, "the error to quote"
+            ),
+            "parameter_limit": Variable(
+                BY_PARAMETER,
+                limits[layout.spectral],
+                OWN_UNIT,
+                "at about 95%, for a value at a bound",
+            ),
+            "parameter_rms": Variable(BY_PARAMETER, noise, OWN_UNIT, "from noise alone"),
+            "error_widening": Variable(
+                (), np.sqrt(errors.widening), "1", "of a typical error, for a poor fit"
+            ),
+        }
+    )
     if np.isfinite(errors.jackknife).all():
         node["parameter_jackknife"] = Variable(
             BY_PARAMETER, (errors.jackknife + held)[layout.spectral], OWN_UNIT
@@ -159,22 +145,10 @@ def _errors(
     return node
 
 
-def _line_responses(problem: Problem, vector: Array) -> dict[str, Variable]:
-    layout, bands = problem.sky.parameters, [band.name for band in problem.sky.bands]
-    entries = layout.entries[layout.line]
-    lines = list(dict.fromkeys(each.owner for each in entries))
-    table = np.zeros((len(lines), len(bands)))
-    for each, value in zip(entries, vector[layout.line], strict=True):
-        table[lines.index(each.owner), bands.index(each.key)] = value
-    return labels("line", lines) | {
-        "line_response": Variable(("line", "band"), table, BAND_UNIT, "to 1 K km/s")
-    }
-
-
 def _store_rivals(store: Store, problem: Problem, found: Best) -> None:
     if found.rivals:
         vectors, over = np.array([each.fit.vector for each in found.rivals]), ("rival",)
-        node = _spectral(problem, vectors, over, found.space.places.tolist())
+        node = spectral_variables(problem, vectors, over, found.space.places.tolist())
         attributes = {"parameters": list(node)}
         node |= {
             key: Variable(over, [getattr(each.fit, key) for each in found.rivals])
@@ -240,17 +214,16 @@ def store_best_point(
     _store_grid_best(store, problem, scanned)
     _store_draws(store, problem, found, best)
     _store_rivals(store, problem, found)
-    assert setup.masks is not None
-    masks = {
-        name: Variable(("pixel",), getattr(setup.masks, name))
-        for name in ("region", "gain", "monopole")
-    }
-    store.write("masks", masks, map_attributes(problem.group.nside))
+    store_masks(store, setup)
     efficiency = store_products(store, products, problem, best.fit, summary)
     if products.systematics and problem.compressed:
         _store_systematics(store, problem, found, products.systematics)
 
-    node = _spectral(problem, found.vector) | point_labels(problem) | point_variables(best.fit)
+    node = (
+        spectral_variables(problem, found.vector)
+        | point_labels(problem)
+        | point_variables(best.fit)
+    )
     del node["r_hat"]  # that of the best point's own chains takes its place
     if (
         found.space.is_linear
@@ -258,13 +231,13 @@ def store_best_point(
         node["chi2"] = node["chi2"]._replace(values=scanned.columns["chi2"][scanned.choice.best])
     checks = chain_checks(best.diagnostics) if best.diagnostics else {}
     node |= {name.replace("converged", "sampler_converged"): each for name, each in checks.items()}
-    node |= _errors(problem, scanned, found, best) | _line_responses(problem, found.vector)
-    node |= {
-        "dof": Variable((), coverage.pixel_dof - len(found.space)),
-        "frequency": Variable(BY_BAND, [band.frequency_ghz for band in problem.sky.bands], "GHz"),
-        "efficiency": Variable(BY_BAND, efficiency, "1", "of the dust's variance explained"),
-        "oversampling": Variable((), problem.oversampling, "1", "pixels to an independent one"),
-        "region_pixels": Variable((), coverage.region_pixels),
-        "unsolved_pixels": Variable((), coverage.unsolved_pixels, "1", "on the whole sky"),
-    }
-    store.write("best", node, _attributes(problem, found))
+    node |= _errors(problem, scanned, found, best) | line_responses(problem, found.vector)
+    node |= {"dof": Variable((), coverage.pixel_dof - len(found.space))} | sky_variables(
+        problem, efficiency
+    )
+    variation = constant_spectra_tests(store, products, problem, found)
+    store.write(
+        "best",
+        node | dict(variation.variables),
+        _attributes(problem, found) | dict(variation.attributes),
+    )

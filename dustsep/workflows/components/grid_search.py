@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import numpy as np
+
+from dustsep.products.maps import ConstantMaps
 from dustsep.results.store import Store
 from dustsep.workflows.components.best_maps import store_maps
 from dustsep.workflows.components.best_point import store_best_point
@@ -10,6 +13,8 @@ from dustsep.workflows.components.native import solve_native
 from dustsep.workflows.components.posteriors import BestPoint, sample_best
 from dustsep.workflows.components.scanning import Scanner
 from dustsep.workflows.components.setup import ComponentSetup, set_up
+from dustsep.workflows.components.varying.fitting import fit_varying
+from dustsep.workflows.components.varying.settings import is_varying
 from dustsep.workflows.config import Analysis, RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.run_store import run_store
@@ -21,8 +26,11 @@ def fit_components(
     store: Store,
     checkpoints: Path | None,
     context: Context,
-) -> BestPoint:
-    """Every rank calls this, and gets the best point. Only rank 0's store is written."""
+) -> BestPoint | None:
+    """Every rank calls this, and gets the best point of constant spectra. Only rank 0's store is written."""
+    if is_varying(analysis):
+        fit_varying(analysis, setup, store, checkpoints, context)
+        return None
     problem, world, scanned, explored = setup.problem, context.world, None, None
     scanner = Scanner(analysis, setup, store, context)
     if world.is_root:
@@ -36,7 +44,16 @@ def fit_components(
     best = sample_best(
         problem, explored, analysis.component_sampler, analysis.seed, checkpoints, context
     )
-    summary = store_maps(store, analysis, problem, best, context)
+    chains, draws = best.draws.shape[:2]
+    drawn = np.arange(analysis.component_sampler.map_draws)
+    maps = ConstantMaps(
+        problem,
+        best.fit.vector,
+        best.errors,
+        best.draws[drawn % chains, drawn // chains % draws],
+        analysis.seed,
+    )
+    summary = store_maps(store, analysis, problem, maps, context)
     if scanned and explored and summary:
         store_best_point(store, analysis, setup, scanned, explored.best, best, summary)
     if scanner.mixture:
@@ -50,6 +67,6 @@ def grid_search(config: RunConfig, context: Context) -> Path:
     with run_store(config, setup.dataset, context) as run:
         if not run.is_complete:
             best = fit_components(config, setup, run.store, run.checkpoints, context)
-            if config.component_sampler.native:
+            if best and config.component_sampler.native:
                 solve_native(run, config, setup.problem, best, context)
     return run.folder

@@ -9,31 +9,21 @@ from dustsep.inference.problem import PointFit, Problem
 from dustsep.inference.statistics import pearson
 from dustsep.likelihood.amplitudes import amplitudes
 from dustsep.likelihood.design import REGION, band_rows
-from dustsep.model.instrument import Instrument
 from dustsep.model.laws import Law
 from dustsep.model.parameters import with_parameters
 from dustsep.products.cleaning import dust_shares
 from dustsep.products.maps import efficiency, emission, sources_of
 from dustsep.products.settings import Products
-from dustsep.products.single_dust import SingleDust, fit_single_dust
 from dustsep.results.layout import BAND_UNIT
 from dustsep.results.store import Store, Variable, labels, map_attributes, pair_name
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
 from dustsep.workflows.components.best_maps import MapSummary
 from dustsep.workflows.components.nodes import band_labels
+from dustsep.workflows.components.one_dust import single_dust_node
 
 _SKY_FRACTIONS = (0.70, 0.94)
-_SINGLE_UNITS = {"amplitude": "uK_RJ", "T": "K"}
 _BAND_MAP = ("band", "pixel")
-
-
-def single_dust_variables(fit: SingleDust) -> dict[str, Variable]:
-    """The maps of one modified blackbody's fit, as the result holds them."""
-    return {
-        name: Variable(("pixel",), values, _SINGLE_UNITS.get(name.removesuffix("_rms"), "1"))
-        for name, values in fit._asdict().items()
-    }
 
 
 def _store_residuals(store: Store, problem: Problem, best: PointFit, summary: MapSummary) -> None:
@@ -101,16 +91,6 @@ def _store_low_resolution(store: Store, problem: Problem, best: PointFit) -> Arr
     return efficiency(np.array([members, r, r * r, s, s * s]).sum(axis=2))
 
 
-def _coarse_map(values: Array, nside: int) -> Array:
-    children = len(values) // sphere.pixel_count(nside)
-    return np.concatenate(
-        [
-            sphere.average_children(values[part], children)
-            for part in sphere.chunks(len(values), max(sphere.CHUNK, children))
-        ]
-    )
-
-
 def _comparisons(
     problem: Problem, best: PointFit, summary: MapSummary, dust: dict[str, Law]
 ) -> dict[str, Variable]:
@@ -121,7 +101,7 @@ def _comparisons(
         name for name in problem.statistics.tracers if name not in templates and name not in dust
     ]
     maps = {name: summary.components[name] for name in dust} | {
-        name: _coarse_map(group.map(name), summary.nside) for name in tracers
+        name: sphere.degrade_in_pieces(group.map(name), summary.nside) for name in tracers
     }
     blurs = {
         name: group.map_info[source].blur_arcmin
@@ -130,9 +110,16 @@ def _comparisons(
         for name in maps
     }
     region = (
-        _coarse_map(problem.pixels.flags[: group.pixel_count] & REGION > 0, summary.nside) > 0.5
+        sphere.degrade_in_pieces(
+            problem.pixels.flags[: group.pixel_count] & REGION > 0, summary.nside
+        )
+        > 0.5
     )
-    exact = dict(zip(problem.statistics.pairs, best.correlation, strict=True))
+    exact = {
+        p: r
+        for p, r in zip(problem.statistics.pairs, best.correlation, strict=True)
+        if np.isfinite(r)
+    }
     matrix, seen = np.eye(len(maps)), {}
     for (i, first), (j, second) in combinations(enumerate(maps), 2):
         blur = max(blurs[first], blurs[second])
@@ -200,7 +187,6 @@ def store_products(
     store: Store, settings: Products, problem: Problem, best: PointFit, summary: MapSummary
 ) -> Array:
     """Write the further products of the best fit, and return every band's efficiency."""
-    gain = best.gain[: problem.sky.main_count]
     attributes = map_attributes(summary.nside)
     _store_residuals(store, problem, best, summary)
     dust = {
@@ -217,16 +203,10 @@ def store_products(
             attributes,
         )
     if dust and len({band.frequency_ghz for band in problem.group.bands}) >= 3:
-        shifts = best.vector[problem.sky.parameters.shift]
-        shifted = [
-            band.shifted(shift) if shift else band
-            for band, shift in zip(problem.group.bands, shifts, strict=False)
-        ]
-        cleaned, residual, variance = summary.bands
         for source in settings.single_dust:
-            values = (cleaned - residual if source == "model" else cleaned) / gain[:, None]
-            fit = fit_single_dust(
-                Instrument(shifted), values, variance / gain[:, None] ** 2, problem.team
+            store.write(
+                f"single_dust/{source}",
+                single_dust_node(problem, best, summary, source),
+                attributes,
             )
-            store.write(f"single_dust/{source}", single_dust_variables(fit), attributes)
     return np.append(efficiency(summary.band_sums), _store_low_resolution(store, problem, best))

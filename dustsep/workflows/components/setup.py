@@ -1,10 +1,10 @@
 """From settings to a component fit that is ready on every rank, with every check made."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dustsep.errors import UserError
-from dustsep.inference.grid import Keep, Plan
+from dustsep.inference.grid import Grid, Keep, Plan
 from dustsep.inference.problem import Problem
 from dustsep.likelihood.assembly import check_model, sky_model_of
 from dustsep.likelihood.coverage import Coverage, find_coverage
@@ -14,7 +14,8 @@ from dustsep.populations.settings import Mixture
 from dustsep.settings import Array
 from dustsep.sky.layers import MapInfo
 from dustsep.sky.masks import Masks, build_masks
-from dustsep.sky.prepared import PreparedDataset
+from dustsep.sky.prepared import MAIN, PreparedDataset
+from dustsep.workflows.components.varying.settings import check_layouts, check_varying, is_varying
 from dustsep.workflows.config import Analysis, RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.inspection import preview
@@ -30,6 +31,7 @@ class ComponentSetup:
     plan: Plan
     problem: Problem
     masks: Masks | None  # on rank 0 alone, as they are as large as a map
+    left_out: list[str]  # the low-resolution bands that this fit cannot use
 
 
 def named_parameters(analysis: Analysis) -> tuple[list[str], dict[str, Bounds]]:
@@ -82,6 +84,9 @@ def check_bands_and_maps(
 
 def plan_of(analysis: Analysis) -> Plan:
     """The grid's points, after the checks that need no dataset."""
+    if is_varying(analysis):  # it has scans of its own
+        check_varying(analysis)
+        return Plan(Grid(), analysis.component_model.components)
     named_parameters(analysis)
     grid = analysis.grid  # those of `refine` are not known yet, so it cannot keep their maps
     return Plan(
@@ -99,6 +104,17 @@ def join(
 ) -> ComponentSetup:
     """Set up the fit of a prepared dataset. A `region` narrows the masks."""
     model, world, team = analysis.component_model, context.world, context.team
+    left_out: list[str] = []
+    if is_varying(
+        analysis
+    ):  # a wide beam mixes spectra, which no pixel of such a band could follow
+        left_out = (
+            [band.name for band in dataset.low.bands[len(dataset.main.bands) :]]
+            if dataset.low
+            else []
+        )
+        dataset = replace(dataset, groups={MAIN: dataset.main})
+        check_layouts(analysis, dataset.main.nside)
     sky = sky_model_of(dataset.main, model.components, dataset.low, model.physical.temperatures)
     masks = problem = None
 
@@ -116,7 +132,7 @@ def join(
 
     coverage = world.from_root(cover)
     problem = problem or Problem(dataset.main, sky, coverage, model.physical, team, dataset.low)
-    return ComponentSetup(dataset, plan, problem, masks)
+    return ComponentSetup(dataset, plan, problem, masks, left_out)
 
 
 def set_up(config: RunConfig, context: Context) -> ComponentSetup:

@@ -1,0 +1,1 @@
+"""Fits in which spectral parameters vary over the sky."""

@@ -1,0 +1,127 @@
+"""Gauss-Newton steps on a field objective, between which the smoothness is learned."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dustsep.errors import UserError
+from dustsep.inference.varying.objective import FieldObjective, Point
+from dustsep.likelihood.varying.likelihood import Position
+from dustsep.sampling.sparse_gaussian import SparseGaussian
+from dustsep.settings import Array
+
+_MAX_STEPS, _MAX_SOLVES = 60, 5
+_HELD = 1e10  # times an unknown's own stiffness
+_STRIDES = (1.0, 0.3, 0.08, 0.02)
+_ENOUGH_A_CELL = 2e-5  # of χ² left to gain
+_STRENGTHS = (0.1, 1e8)
+_SETTLED = 0.2  # in σ of the log of a strength
+
+
+class Reached(NamedTuple):
+    """Where a descent ended."""
+
+    position: Position
+    strengths: Array
+    converged: bool
+
+
+class Step(NamedTuple):
+    """A Newton step within the bounds, with the fall in -2 ln(posterior) that it promises."""
+
+    change: Array
+    promise: float
+    gaussian: SparseGaussian
+    trust: Array
+
+
+def newton_step(objective: FieldObjective, point: Point, strengths: Array) -> Step:
+    """Solve for the step. What would pass a bound or its reach is held there, and the rest solved again."""
+    trust = np.where(objective.has_prior, point.trust, 1.0)
+    gradient, stiffness = (
+        objective.gradient(point, strengths, trust),
+        objective.stiffness(point, strengths, trust),
+    )
+    least = np.maximum(objective.low - point.unknowns, -objective.reach)
+    most = np.minimum(objective.high - point.unknowns, objective.reach)
+    is_held = np.where(gradient < 0, most, -least) <= 1e-10 * np.abs(point.unknowns)
+    change = np.zeros(len(gradient))
+    for _ in range(_MAX_SOLVES):
+        springs = _HELD * stiffness * is_held
+        gaussian = objective.gaussian(point, strengths, trust, springs)
+        wanted = np.where(is_held, change, gaussian.solve(springs * change - gradient))
+        change = np.clip(wanted, least, most)
+        is_held |= change != wanted
+        promise = float(-gradient @ change)
+        if stiffness @ (wanted - change) ** 2 <= 0.05 * abs(promise):
+            break
+    return Step(change, abs(promise), gaussian, trust)
+
+
+def _rise(
+    objective: FieldObjective, start: Point, end: Point, strengths: Array, trust: Array
+) -> float:
+    """The change of -2 ln(posterior), less the part of the data's pull that is not trusted."""
+    cells = slice(objective.cells)
+    distrusted = ((1 - trust) * (start.gradient + end.gradient)[cells]) @ (
+        end.unknowns - start.unknowns
+    )[cells]
+    roughness = objective.roughness(end.unknowns) - objective.roughness(start.unknowns)
+    return float(end.value - start.value + strengths @ roughness - distrusted)
+
+
+def _advance(
+    objective: FieldObjective, point: Point, step: Step, strengths: Array, slack: float
+) -> Point | None:
+    for stride in _STRIDES:
+        trial = objective.moved(point, stride * step.change)
+        if _rise(objective, point, trial, strengths, step.trust) < slack:
+            return trial
+        if np.isfinite(trial.value):
+            # A step along a curved valley climbs its side, and the next may bring it down again.
+            trial = objective.moved(trial, newton_step(objective, trial, strengths).change)
+            if _rise(objective, point, trial, strengths, step.trust) < slack:
+                return trial
+    return None
+
+
+def _learned(objective: FieldObjective, point: Point, step: Step, strengths: Array) -> Array:
+    """Move each strength towards the evidence's maximum, by MacKay's rule, unless it is there."""
+    if not objective.links.size:
+        return strengths
+    ranks = np.bincount(objective.owners) - 1
+    determined = ranks - strengths * objective.expected_roughness(step.gaussian.covariances())
+    roughness = objective.roughness(
+        np.clip(point.unknowns + step.change, objective.low, objective.high)
+    )
+    wanted = np.maximum(determined, 1e-9) / (roughness + 1e-300)
+    wanted = np.clip(np.clip(wanted, strengths / 100, strengths * 100), *_STRENGTHS)
+    is_off = np.abs(determined - strengths * roughness) > _SETTLED * np.sqrt(
+        2 * np.maximum(determined, 1)
+    )
+    is_off &= (np.abs(np.log(wanted / strengths)) > 0.02) & [
+        each.is_smooth for each in objective.fields
+    ]
+    return np.where(is_off, wanted, strengths)
+
+
+def descend(
+    objective: FieldObjective, point: Point, strengths: Array, tolerance: float
+) -> tuple[Point, Array, bool]:
+    """Return the minimum, its strengths, and whether it was reached."""
+    if not np.isfinite(point.value):
+        raise UserError("at the model's own values, two components have the same spectrum.")
+    problem, local = objective.problem, point.position.local
+    for _ in range(_MAX_STEPS):
+        scale = max(1.0, point.sums.chi2 / max(problem.pixel_dof, 1))
+        enough = scale * (tolerance + _ENOUGH_A_CELL * objective.cells)
+        step = newton_step(objective, point, strengths)
+        learned = _learned(objective, point, step, strengths)
+        slack = 1e-10 * point.value + 1e-6 * len(local) * problem.region_pixels
+        moved = (
+            _advance(objective, point, step, strengths, slack) if step.promise > enough else None
+        )
+        if moved is None and (learned == strengths).all():
+            break
+        point, strengths = moved or point, learned
+    return point, strengths, step.promise < 100 * enough

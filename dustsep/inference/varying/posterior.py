@@ -1,0 +1,192 @@
+"""The errors of a fit of fields, from the Gaussian about its best point, and the maps that carry them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dustsep.inference.varying.fit import FieldFit
+from dustsep.model.laws import QUADRUPOLE, SCALE
+from dustsep.model.parameters import Space
+from dustsep.sampling.density import covariance_root
+from dustsep.sampling.streams import stream
+from dustsep.settings import Array
+from dustsep.sky import sphere
+
+RMS_DRAWS = 64  # whose scatter gives what the cells and the global parameters add to a map's rms
+
+_PIECE, _LEVEL_PIECES = 1 << 11, 48
+
+
+class PixelMaps(NamedTuple):
+    """Some pixels of a fit. Maps are by name, such as `cmb`, `cmb_rms` or `dust_T`."""
+
+    maps: dict[str, Array]
+    draws: dict[str, Array]  # each over (draw, pixel)
+    dust: Array  # the model's dust over (band, pixel), with the gains applied
+    other: Array  # likewise all else, with the monopoles
+
+
+def _level_slopes(fit: FieldFit) -> Array:
+    """How each map's zero level follows each unknown, from a sample of a large sky."""
+    objective, position = fit.objective, fit.point.position
+    likelihood, free = objective.likelihood, len(objective.problem.sky.free)
+    slopes, rows = np.zeros((free, len(fit.point.unknowns))), free + len(likelihood.local)
+    parts = (
+        list(sphere.chunks(len(objective.problem.region), _PIECE)) if objective.levels.rules else []
+    )
+    design, stride = (
+        likelihood.design(position.vector, objective.space),
+        (len(parts) // _LEVEL_PIECES) | 1,
+    )
+    for part in parts[::stride] if slopes.size else ():
+        details = np.nan_to_num(likelihood.solve(position, design, part).details[:free, rows:])
+        details *= stride * objective.levels.weights(part)[:, None]
+        for own, by_cause in zip(slopes, details, strict=True):
+            np.add.at(own, likelihood.cells_of(part), by_cause[: len(objective.fields)])
+            own[objective.cells :] += by_cause[len(objective.fields) :].sum(axis=1)
+    slopes[:, objective.cells :] *= objective.space.slopes(fit.point.unknowns[objective.cells :])
+    return slopes
+
+
+def _vector_slopes(fit: FieldFit) -> tuple[Array, Array]:
+    """Some sums of the unknowns, over (sum, unknown), and how the levelled vector follows each."""
+    objective, vector, unknowns = fit.objective, fit.vector, fit.point.unknowns
+    sky, count, size = objective.problem.sky, len(objective.fields), len(objective.space)
+    sums = np.vstack([np.zeros((count + size, len(unknowns))), _level_slopes(fit)])
+    for own, field, part in zip(sums, objective.fields, objective.parts, strict=False):
+        own[part] = (
+            field.slopes(unknowns[part])
+            * objective.region_counts[part]
+            / objective.problem.region_pixels
+        )
+    sums[count : count + size, objective.cells :] = np.diag(
+        objective.space.slopes(unknowns[objective.cells :])
+    )
+    changes, matrix = np.zeros((len(sums), len(vector))), sky.matrix(vector)
+    changes[
+        np.arange(count + size),
+        np.array([*(f.place for f in objective.fields), *objective.space.places], int),
+    ] = 1
+    levels = [
+        objective.levels.from_sums(own, np.vstack([matrix[:-1], change[sky.parameters.monopole]]))
+        for own, change in zip(np.eye(len(sums))[:, count + size :], changes, strict=True)
+    ]
+    return sums, objective.levels.apply(changes, matrix[None], np.array(levels))[0]
+
+
+class FieldPosterior:
+    """Every error is multiplied by the root of `widening`. `map_draws` draws of the maps are made."""
+
+    def __init__(self, fit: FieldFit, widening: float, seed: int = 0, map_draws: int = 0) -> None:
+        self.fit, self.scale, self.seed, self.map_draws = fit, np.sqrt(widening), seed, map_draws
+        objective, self.vector, self.sky = fit.objective, fit.vector, fit.objective.problem.sky
+        sums, slopes = _vector_slopes(fit)
+        # Rows are independent 1σ changes of the vector, in which each field has its mean.
+        self.steps = self.scale * covariance_root(sums @ fit.gaussian.solve(sums.T.copy())) @ slopes
+        self.cell_rms = self.scale * np.sqrt(fit.covariances[objective.diagonal])
+        count = max(RMS_DRAWS * (len(fit.point.unknowns) > 0), map_draws)
+        draws = self.scale * fit.gaussian.draw(count, stream(seed, "fields"))
+        self.cell_changes, self.vector_changes = (
+            draws[: objective.cells].astype(np.float32),
+            (sums @ draws).T @ slopes,
+        )
+        moved = self.sky.parameters.places("monopole") if len(objective.space) else []
+        self._space = Space(self.sky.parameters, [*objective.space.places, *moved])
+        self._design = objective.likelihood.design(fit.point.position.vector, self._space)
+
+    @property
+    def units(self) -> dict[str, str]:
+        """The unit of each map."""
+        fields = self.fit.objective.likelihood.fields
+        return {n: law.unit for n, law in self.sky.components.items()} | {
+            f.parameter.name: f.parameter.unit for f in fields
+        }
+
+    def vector_draws(self, chains: int, draws: int) -> Array:
+        """Return draws over (chain, draw, parameter). The first in each chain go with the maps' draws."""
+        changes = (
+            stream(self.seed, "vectors").standard_normal((draws * chains, len(self.steps)))
+            @ self.steps
+        )
+        changes[: self.map_draws] = self.vector_changes[: min(self.map_draws, len(changes))]
+        return self.vector + changes.reshape(draws, chains, -1).swapaxes(0, 1)
+
+    def __call__(self, part: slice) -> PixelMaps:
+        """Return the maps on some whole blocks of pixels."""
+        objective, position, sky = self.fit.objective, self.fit.point.position, self.sky
+        likelihood, count = objective.likelihood, part.stop - part.start
+        solved, cells = likelihood.solve(position, self._design, part), likelihood.cells_of(part)
+        rows = len(solved.details)
+        noise, by_cell, by_global = np.split(solved.details, [rows, rows + len(cells)], axis=1)
+        changes = self.vector_changes[:, self._space.places] @ by_global  # (row, draw, pixel)
+        for own, slopes in zip(cells, by_cell.swapaxes(0, 1), strict=True):
+            changes += slopes[:, None] * self.cell_changes[own].T
+        variance = self.scale**2 * (noise**2).sum(axis=1) + (changes**2).sum(axis=1) / max(
+            changes.shape[1], 1
+        )
+        drawn = changes[:, : self.map_draws]
+        for draw in range(self.map_draws):
+            normals = stream(self.seed, "amplitudes", draw, part.start).standard_normal(
+                (rows, count)
+            )
+            drawn[:, draw] += self.scale * (noise * normals).sum(axis=1)
+        maps, draws, free = dict[str, Array](), dict[str, Array](), len(sky.free)
+        for row, name in enumerate(sky.free):
+            maps |= {name: solved.amplitudes[row], f"{name}_rms": np.sqrt(variance[row])}
+            draws[name] = solved.amplitudes[row] + drawn[row]
+        coordinates = [*zip(solved.local, np.sqrt(variance[free:]), drawn[free:], strict=True)]
+        for field, own in zip(objective.fields, cells, strict=True):
+            is_known = field.is_smooth | (objective.region_counts[own] > 0)
+            coordinates.append(
+                (
+                    np.where(is_known, position.cells[own], np.nan),
+                    self.cell_rms[own],
+                    self.cell_changes[own, : self.map_draws].T,
+                )
+            )
+        for field, (best, rms, change) in zip(likelihood.fields, coordinates, strict=True):
+            if field.varies:
+                name = field.parameter.name
+                maps |= {name: field.values(best), f"{name}_rms": rms * np.abs(field.slopes(best))}
+                draws[name] = field.values(np.clip(best + change, -1, 1))
+        return PixelMaps(
+            maps | self._template_maps(part, maps),
+            draws,
+            *self._emission(part, solved.amplitudes, solved.responses),
+        )
+
+    def _template_maps(self, part: slice, fields: dict[str, Array]) -> dict[str, Array]:
+        named, maps = self.sky.parameters.named, {}
+        scales, errors = named(self.vector) | fields, named(np.linalg.norm(self.steps, axis=0))
+        for name, template in self.sky.templates.items():
+            if name != QUADRUPOLE:
+                values, key = (
+                    self.fit.objective.problem.pixels.maps[template.row, part] * template.factor,
+                    f"{name}_{SCALE}",
+                )
+                maps[name] = values * scales[key]
+                if f"{key}_rms" in fields or errors[key]:
+                    maps[f"{name}_rms"] = np.abs(values) * fields.get(f"{key}_rms", errors[key])
+        return maps
+
+    def _emission(self, part: slice, amplitudes: Array, responses: dict[int, Array]) -> Array:
+        sky, matrix = self.sky, self._design[0].matrix
+        templates = self.fit.objective.problem.pixels.maps[list(sky.template_rows), part]
+        both = np.zeros((2, matrix.shape[1], amplitudes.shape[1]))
+        both[1] = matrix[-1, :, None]
+        for row, source in enumerate([*amplitudes, *templates]):
+            both[int(not sky.is_dust[row])] += responses.get(row, matrix[row, :, None]) * source
+        return both
+
+    def whole_maps(self, names: list[str]) -> dict[str, Array]:
+        """Return some whole maps, which are NaN where a pixel cannot be solved."""
+        problem = self.fit.objective.problem
+        pieces = problem.team.map(
+            lambda part: np.array(
+                [maps[name] for maps in [self(part).maps] for name in names], np.float32
+            ),
+            sphere.chunks(len(problem.region), _PIECE),
+        )
+        return dict(
+            zip(names, np.where(problem.pixels.flags > 0, np.hstack(pieces), np.nan), strict=True)
+        )

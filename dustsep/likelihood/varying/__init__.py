@@ -1,0 +1,1 @@
+"""χ² and its derivatives where each pixel has a mixing matrix of its own."""

@@ -1,0 +1,187 @@
+"""χ² on the sky as a function of some fields and the global parameters, with its derivatives."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dustsep.cluster.team import Team, stop_if_abandoned
+from dustsep.likelihood.design import REGION, SOLVABLE, Pixels, band_spans
+from dustsep.likelihood.protocol import Derivatives
+from dustsep.likelihood.varying import sums as terms
+from dustsep.likelihood.varying.pixel import Model
+from dustsep.likelihood.varying.series import Series, response_series
+from dustsep.likelihood.varying.sums import Globals, Piece, field_pass
+from dustsep.model.parameters import Space
+from dustsep.model.sky_model import SkyModel
+from dustsep.model.variation import SkyField
+from dustsep.settings import Array
+from dustsep.sky import sphere
+
+_PIECE, _MAX_PIECES = 1 << 11, 1 << 11
+_DAMPING = 1e3
+_NOTHING = np.zeros((0, 0, 0))
+
+
+class Position(NamedTuple):
+    """The values of everything that is fitted, but for the amplitudes."""
+
+    vector: Array  # of the global parameters; a field's own place is not used
+    cells: Array  # the coordinates of the fields in cells, one field after another
+    local: Array  # (local field, pixel): likewise, as float32
+
+
+class Sums(NamedTuple):
+    """One pass over the region, in which the amplitudes and local fields were fitted."""
+
+    derivatives: Derivatives  # of χ² with the local priors, in the global parameters
+    chi2: float
+    used_dof: float  # by the local fields
+    log_determinant: float  # of their posterior's precision, over their prior's
+    atoms: Array  # as `field_pass` gives them
+    levels: Array  # each amplitude map's sum with the weights that were given
+    local: Array
+
+
+class Solved(NamedTuple):
+    """Some pixels' amplitudes and local coordinates, and the rest that `field_pass` describes."""
+
+    amplitudes: Array
+    local: Array
+    details: Array
+    responses: dict[int, Array]  # by row of the mixing matrix: over (band, pixel), with the gains
+
+
+class FieldLikelihood:
+    """`fields` has the local ones first. Only the bands at full resolution are used."""
+
+    def __init__(
+        self, sky: SkyModel, pixels: Pixels, fields: Sequence[SkyField], team: Team
+    ) -> None:
+        self.sky, self.pixels, self.fields, self.team = sky, pixels, list(fields), team
+        self.local = [each for each in fields if each.cells is None]
+        self.in_cells = list(fields[len(self.local) :])
+        self.layouts = [each.cells for each in fields if each.cells]
+        self.edges = np.cumsum([0, *(each.count for each in self.layouts)])
+        count = len(pixels.flags)
+        parts = sphere.chunks(count, _PIECE * -(-count // (_PIECE * _MAX_PIECES)))
+        self._parts = [part for part in parts if (pixels.flags[part] & REGION).any()]
+        self._atoms, cells = zip(*map(self._atoms_of, self._parts), strict=True)
+        self._atom_edges = np.cumsum([0, *map(len, cells)])
+        self.atom_cells = np.vstack(cells)  # (atom, field in cells): places in `Position.cells`
+        self._series: tuple[bytes, Series] | None = None
+
+    def cells_of(self, part: slice) -> Array:
+        """Return each pixel's places in `Position.cells`, over (field in cells, pixel)."""
+        places = [
+            each.of(part) + first for each, first in zip(self.layouts, self.edges, strict=False)
+        ]
+        return np.array(places, int).reshape(len(places), part.stop - part.start)
+
+    def _atoms_of(self, part: slice) -> tuple[Array, Array]:
+        cells, atoms = self.cells_of(part), np.zeros(part.stop - part.start, int)
+        first = np.zeros(1, int)
+        for row in cells:
+            _, first, atoms = np.unique(
+                atoms * self.edges[-1] + row, return_index=True, return_inverse=True
+            )
+        return atoms.astype(np.int32), cells[:, first].T
+
+    def _series_at(self, vector: Array) -> Series:
+        layout, owners = self.sky.parameters, {each.parameter.owner for each in self.fields}
+        own = [
+            place
+            for place, each in enumerate(layout.entries[layout.spectral])
+            if each.owner in owners
+        ]
+        key = np.append(vector[own], vector[layout.shift]).tobytes()
+        if not self._series or self._series[0] != key:
+            self._series = key, response_series(self.sky, vector, self.fields)
+        return self._series[1]
+
+    def design(self, vector: Array, space: Space) -> tuple[Model, Globals]:
+        """Return the kernel's view of the model, and of its derivatives in a space."""
+        sky, series, count = self.sky, self._series_at(vector), self.sky.main_count
+        matrix, by_component, by_band = (each[0] for each in sky.mixing(vector[None], space)[:3])
+        matrix, by_band = matrix[:, :count].copy(), by_band[:, :count].copy()
+        slots = np.full(len(matrix), -1)
+        slots[series.rows] = np.arange(len(series.rows))
+        priors = [(*f.line, f.parameter.is_reciprocal, f.mean, f.precision) for f in self.local]
+        model = Model(
+            matrix,
+            vector[sky.parameters.gain][:count].copy(),
+            len(sky.free),
+            np.array(sky.template_rows, int),
+            slots,
+            series,
+            max(2, int(series.orders.max(initial=0)) + 1),
+            np.array(priors, float).reshape(-1, 5),
+        )
+        low, high = band_spans(by_band).T
+        spans = np.column_stack([low, high, np.cumsum(high - low) - (high - low)])
+        per_response = 1 / np.where(matrix[series.rows], matrix[series.rows], np.inf)
+        return model, Globals(by_component.copy(), by_band, spans, per_response)
+
+    def _piece(
+        self, position: Position, part: slice, mask: int, atoms: Array, cells: Array
+    ) -> Piece:
+        amplitudes = np.zeros((len(self.sky.free), len(atoms)))
+        local = position.local[:, part].astype(float, order="C")
+        # Pixels outside the region are first fitted for the maps.
+        damping = _DAMPING * (mask != REGION or not np.ptp(local, axis=1).any())
+        return Piece(
+            part.start, mask, damping, atoms, position.cells[cells].copy(), local, amplitudes
+        )
+
+    def sums(
+        self, position: Position, space: Space, level_weights: Callable[[slice], Array]
+    ) -> Sums:
+        """Pass over the region. `level_weights` gives weights over (free component, pixel)."""
+        design, size, fields = self.design(position.vector, space), len(space), len(self.in_cells)
+        atoms = np.zeros((len(self.atom_cells), fields, terms.CURVATURE + fields + size))
+        moves, length = np.zeros_like(position.local), terms.TOTALS + size * (size + 3) // 2
+
+        def work(first: int, last: int, partials: Array) -> None:
+            for index in range(first, last):
+                stop_if_abandoned()
+                part, own = self._parts[index], slice(*self._atom_edges[index : index + 2])
+                piece = self._piece(
+                    position, part, REGION, self._atoms[index], self.atom_cells[own]
+                )
+                field_pass(
+                    self.pixels,
+                    *design,
+                    piece,
+                    partials[index, :length],
+                    atoms[own],
+                    _NOTHING,
+                    _NOTHING,
+                )
+                partials[index, length:] = (level_weights(part) * piece.amplitudes).sum(axis=1)
+                moves[:, part] = piece.local - position.local[:, part]
+
+        shape = (length + len(self.sky.free),)
+        totals = self.team.total(work, len(self._parts), shape, (atoms, moves), least_share=1)
+        curvature = np.zeros((size, size))
+        curvature[np.tril_indices(size)] = totals[terms.TOTALS + size : length]
+        gradient = totals[terms.TOTALS : terms.TOTALS + size]
+        return Sums(
+            Derivatives(totals[terms.VALUE], gradient, curvature + np.tril(curvature, -1).T),
+            chi2=float(totals[terms.CHI2]),
+            used_dof=float(totals[terms.USED_DOF]),
+            log_determinant=float(totals[terms.LOG_DETERMINANT]),
+            atoms=atoms,
+            levels=totals[length:],
+            local=np.clip(position.local + moves, -1, 1, out=moves),
+        )
+
+    def solve(self, position: Position, design: tuple[Model, Globals], part: slice) -> Solved:
+        """Solve every pixel of some whole blocks that can be solved. The others' details are NaN."""
+        (model, directions), count = design, part.stop - part.start
+        piece = self._piece(position, part, SOLVABLE, *self._atoms_of(part))
+        rows = model.free + len(self.local)
+        details = np.full((rows, rows + len(self.in_cells) + len(directions.spans), count), np.nan)
+        responses = np.zeros((len(model.series.rows), len(model.gain), count))
+        field_pass(self.pixels, *design, piece, np.zeros(0), _NOTHING, details, responses)
+        by_row = dict(zip(model.series.rows.tolist(), responses, strict=True))
+        return Solved(piece.amplitudes, piece.local, details, by_row)

@@ -1,0 +1,1 @@
+"""A component fit whose spectra vary over the sky, from its settings to its result."""
