@@ -28,7 +28,7 @@ class TwoDusts(NamedTuple):
     """The fit with two dusts, as the comparison needs it."""
 
     layout: Parameters
-    vector: Array
+    starts: Sequence[Array]  # from which a rival might begin
     places: Collection[int]  # of all that was fitted
     score: Callable[
         [FieldProblem], tuple[float, float]
@@ -50,7 +50,7 @@ class Comparison(NamedTuple):
 
 
 def _rival(
-    problem: FieldProblem, two: TwoDusts, vector: Array, *, varies_beta: bool, is_sample: bool
+    problem: FieldProblem, two: TwoDusts, starts: list[Array], *, varies_beta: bool, is_sample: bool
 ) -> FieldFit:
     layout, (temperature, beta) = problem.sky.parameters, one_dust_fields(problem.sky)
     moved = layout.places_of(two.layout, {*two.places, *(each.place for each in two.fields)})
@@ -65,6 +65,7 @@ def _rival(
         if layout.entries[p].role != "monopole" and all(p != f.place for f in fields)
     ]
     fitter = FieldFitter(problem, places, tolerance=1.0)
+    vector = fitter.nearest(fields, starts) if len(starts) > 1 else starts[0]
     if not is_sample:
         return fitter.fit(fields, vector)
     objective = fitter.objective(fields, vector, fits_levels=True)
@@ -78,18 +79,11 @@ def _compared(
     others = {n: law for n, law in sky.components.items() if n in sky.templates or not law.is_dust}
     one, (chi2, dof) = problem.with_components(with_one_dust(others)), two.score(problem)
     layout, misfit, scores = one.sky.parameters, max(1.0, chi2 / max(dof, 1)), {}
-    if start is None:  # two dusts may have pulled the gains and the templates far off
-        start = layout.carried(two.layout, two.vector)
-        fitted = [
-            p
-            for p in layout.places_of(two.layout, two.places).values()
-            if layout.entries[p].role != "monopole"
-        ]
-        start[fitted] = layout.start[fitted]
+    starts = [layout.carried(two.layout, each) for each in two.starts] if start is None else [start]
     needed = _LEAST_GAIN + _SIGMAS * np.sqrt(2 * problem.region_pixels / problem.oversampling)
     needed *= misfit * problem.oversampling
     for varies_beta in (False, True):
-        rival = _rival(one, two, start, varies_beta=varies_beta, is_sample=is_sample)
+        rival = _rival(one, two, starts, varies_beta=varies_beta, is_sample=is_sample)
         scores[rival] = rival.chi2 - chi2 - 2 * misfit * (rival.dof - dof)
         if misfit < _POOR_FIT or rival.misfit < _POOR_FIT:
             break

@@ -1,6 +1,6 @@
 """What a poor fit with constant spectra would gain if they varied over the sky."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from dustsep.errors import UserError
 from dustsep.inference.varying.fit import FieldFit, FieldFitter
@@ -13,28 +13,30 @@ _SAMPLE = 3000  # pixels
 
 
 def trial_variation(
-    problem: FieldProblem, vector: Array, places: Collection[int]
+    problem: FieldProblem, starts: Sequence[Array], places: Collection[int]
 ) -> FieldFit | None:
     """Refit a sample of the sky with the free components' indices free in each pixel, if they have any.
 
     `places` are those of the fitted parameters. Any other index is that of a dust or a power law.
     """
-    sky, fields, start = problem.sky, [], vector.copy()
+    sky, fields = problem.sky, []
     entries, fitted = (
         sky.parameters.entries,
         [p for p in places if sky.parameters.entries[p].role != "monopole"],
     )
-    start[fitted] = sky.parameters.start[fitted]  # the poor fit may have pulled them far off
     for place, each in enumerate(entries[sky.parameters.spectral]):
         law = sky.components[each.owner]
         is_usual = law.is_dust or (isinstance(law, PowerLaw) and each.key == "beta")
         if each.owner in sky.free and (place in places or is_usual):
-            fields.append(SkyField(place, each, None).in_each_pixel(start[place]))
+            fields.append(SkyField(place, each, None).in_each_pixel(starts[0][place]))
+    if not fields:
+        return None
     fitter = FieldFitter(
         problem.thinned(_SAMPLE), {*fitted} - {each.place for each in fields}, tolerance=10.0
     )
     try:
-        objective = fitter.objective(fields, start) if fields else None
-        return fitter.converge(objective, fitter.start(objective, start)) if objective else None
+        start = fitter.nearest(fields, starts)
+        objective = fitter.objective(fields, start)
+        return fitter.converge(objective, fitter.start(objective, start))
     except UserError:  # a law of the user's cannot be taken over all of its range
         return None

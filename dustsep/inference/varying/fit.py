@@ -175,13 +175,39 @@ class FieldFitter:
             False,
         )
 
+    def nearest(self, fields: Sequence[SkyField], vectors: Sequence[Array]) -> Array:
+        """Return the vector from which the fields start with the lowest χ²."""
+        objective = self.objective(fields, vectors[0])
+        values = [
+            objective.evaluate(self.start(objective, each).position).value for each in vectors
+        ]
+        return vectors[int(np.argmin(np.nan_to_num(values, nan=np.inf)))]
+
+    def _descend(
+        self, objective: FieldObjective, point: Point, strengths: Array
+    ) -> tuple[Point, Array, bool]:
+        """If the fit is poor, local fields start again, as the first misfit may have led them astray."""
+        reached = descend(objective, point, strengths, self.tolerance)
+        position = reached[0].position
+        if not len(position.local) or reached[0].sums.chi2 < self.problem.pixel_dof:
+            return reached
+        middle = np.median(position.local[:, self.problem.region], axis=1, keepdims=True)
+        again = objective.evaluate(
+            position._replace(local=np.broadcast_to(middle, position.local.shape).copy())
+        )
+        return (
+            descend(objective, again, reached[1], self.tolerance)
+            if again.value < 0.99 * reached[0].value
+            else reached
+        )
+
     def converge(self, objective: FieldObjective, start: Reached) -> FieldFit:
         """Descend, and apply the zero levels, until those no longer move the fit."""
 
         def stage() -> Reached:
             point, strengths = objective.evaluate(start.position), start.strengths
             for rounds_left in reversed(range(_LEVEL_ROUNDS)):
-                point, strengths, converged = descend(objective, point, strengths, self.tolerance)
+                point, strengths, converged = self._descend(objective, point, strengths)
                 if not (rounds_left and self.fits_monopoles and objective.levels.has_rule.any()):
                     break
                 position, matrix = (

@@ -141,8 +141,9 @@ def _fill_columns(model: Model, work: Work) -> None:
     for slot, row in enumerate(series.rows):
         _sum_series(model, slot, -1, work, work.responses, slot * bands)
         for band in range(bands):
-            value = work.responses[slot * bands + band]
-            value = (exp(value) if series.is_log[slot, band] else value) * model.gain[band]
+            value = (
+                exp(work.responses[slot * bands + band]) - series.offsets[slot, band]
+            ) * model.gain[band]
             work.responses[slot * bands + band] = value
             if row < model.free:
                 columns[row * bands + band] = value * work.root_weight[band]
@@ -152,10 +153,10 @@ def _fill_columns(model: Model, work: Work) -> None:
         at = (model.free + field) * bands
         _sum_series(model, slot, field, work, columns, at)
         for band in range(bands):
-            if series.is_log[slot, band]:
-                columns[at + band] *= work.responses[slot * bands + band] * work.root_weight[band]
-            else:
-                columns[at + band] *= work.root_weight[band] * model.gain[band]
+            whole = (
+                work.responses[slot * bands + band] + series.offsets[slot, band] * model.gain[band]
+            )
+            columns[at + band] *= whole * work.root_weight[band]
 
 
 @inline

@@ -19,7 +19,9 @@ BANDS_AT_ONCE = 4
 _FIRST_NODES, _MAX_NODES, _MAX_POINTS = 8, 64, 20_000
 _NEGLIGIBLE = 1e-9  # of a response
 _TOLERABLE = 1e-4  # where a law has corners, and the series never gets to that
-_FAINTEST = 1e-200
+_FAINTEST, _LEAST_WEIGHT = 1e-100, 1e-3
+# In shares of the largest response. A bandpass with negative wings can read 0 or less.
+_OFFSETS = (0.0, 1e-6, 1e-3, 1.0, 30.0)
 
 
 class Series(NamedTuple):
@@ -30,7 +32,7 @@ class Series(NamedTuple):
     owners: Array  # for each field, its component among these
     orders: Array  # (term, field): of the Chebyshev polynomials whose product is the term
     coefficients: Array  # (term, band), padded to a multiple of `BANDS_AT_ONCE`
-    is_log: Array  # (component, band): whether the series is of the response's logarithm
+    offsets: Array  # (component, band): the series is of ln(response + offset)
 
 
 def _table(sky: SkyModel, vector: Array, fields: Sequence[SkyField], shape: list[int]) -> Array:
@@ -43,58 +45,82 @@ def _table(sky: SkyModel, vector: Array, fields: Sequence[SkyField], shape: list
     return sky.responses(vectors)[:, row, : sky.main_count].reshape(*shape, -1)
 
 
+def _coefficients(table: Array) -> Array:
+    for axis, count in enumerate(table.shape[:-1]):
+        basis = np.linalg.inv(chebyshev.chebvander(chebyshev.chebpts1(count), count - 1))
+        table = np.moveaxis(np.tensordot(basis, table, (1, axis)), 0, axis)
+    return table
+
+
+def _tails(sizes: Array) -> Array:
+    """The largest of the last terms along each field's axis, over (field, band)."""
+    axes = tuple(range(sizes.ndim - 1))
+    return np.array([np.take(sizes, [-2, -1], axis).max(axis=axes) for axis in axes])
+
+
+def _best_series(table: Array, matters: Array) -> tuple[Array, Array, Array]:
+    """The terms, their sizes and the offsets, with each band's offset such that its series is shortest.
+
+    `matters` is the response, in each band, against which an error there is measured.
+    """
+    axes, found = tuple(range(table.ndim - 1)), []
+    lowest, highest = table.min(axis=axes), np.abs(table).max(axis=axes)
+    for share in _OFFSETS:
+        offset = share * highest - 2 * np.minimum(lowest, 0) + _FAINTEST
+        terms = _coefficients(np.log(table + offset))
+        weight = np.clip((highest + offset) / matters, _LEAST_WEIGHT, 1) + offset / matters
+        found.append((terms, np.abs(terms) * weight, offset))
+    errors = np.maximum([_tails(sizes).max(axis=0) for _, sizes, _ in found], _NEGLIGIBLE)
+    terms, sizes, offsets = (
+        np.choose(errors.argmin(axis=0), each) for each in zip(*found, strict=True)
+    )
+    return terms, sizes, offsets
+
+
 def _fitted(sky: SkyModel, vector: Array, fields: Sequence[SkyField]) -> tuple[Array, Array, Array]:
-    """One component's orders, coefficients and `is_log`, with as many terms as it needs."""
-    shape = [_FIRST_NODES] * len(fields)
+    """One component's orders, coefficients and offsets, with as many terms as it needs."""
+    shape, noise = [_FIRST_NODES] * len(fields), sky.band_weights[: sky.main_count] ** -0.5
     advice = f"Narrow the `bounds` of {' and '.join(each.parameter.name for each in fields)}."
     while True:
         if not np.isfinite(table := _table(sky, vector, fields, shape)).all():
             raise UserError(f"a law is not finite everywhere within its bounds. {advice}")
-        flat = table.reshape(-1, table.shape[-1])
-        # In each band, the response that has the best band's signal-to-noise where that is least.
-        noise = sky.band_weights[: flat.shape[1]] ** -0.5
-        least = noise * (np.abs(flat) / noise).max(axis=1).min()
-        table[..., np.abs(flat).max(axis=0) < _NEGLIGIBLE * least] = (
-            0  # as cold dust in the near infrared
+        terms, sizes, offsets = _best_series(
+            table, noise * np.quantile((np.abs(table) / noise).max(axis=-1), 0.1) + _FAINTEST
         )
-        is_log = (table.reshape(flat.shape) > _FAINTEST).all(axis=0)
-        terms = np.log(table, out=table.copy(), where=is_log)
-        for axis, count in enumerate(shape):
-            basis = np.linalg.inv(chebyshev.chebvander(chebyshev.chebpts1(count), count - 1))
-            terms = np.moveaxis(np.tensordot(basis, terms, (1, axis)), 0, axis)
-        sizes = np.abs(
-            terms / np.where(is_log, 1, np.maximum(least, np.abs(flat).max(axis=0)) + _FAINTEST)
-        ).max(axis=-1)
-        tails = [np.take(sizes, [-2, -1], axis).max() for axis in range(len(shape))]
-        worst = int(np.argmax(tails))
-        if tails[worst] < _NEGLIGIBLE or shape[worst] == _MAX_NODES or 2 * len(flat) > _MAX_POINTS:
+        tails = _tails(sizes).max(axis=1)
+        worst = int(tails.argmax())
+        if (
+            tails[worst] < _NEGLIGIBLE
+            or shape[worst] == _MAX_NODES
+            or 2 * np.prod(shape) > _MAX_POINTS
+        ):
             break
         shape[worst] *= 2
     if tails[worst] > _TOLERABLE:
         raise UserError(
             f"a law changes too abruptly within its bounds to vary over the sky. {advice}"
         )
-    is_kept = sizes > _NEGLIGIBLE
-    return np.argwhere(is_kept), terms[is_kept], np.asarray(is_log)
+    is_kept = sizes.max(axis=-1) > _NEGLIGIBLE
+    return np.argwhere(is_kept), terms[is_kept], offsets
 
 
 def response_series(sky: SkyModel, vector: Array, fields: Sequence[SkyField]) -> Series:
     """Return the series in the fields' coordinates, with every other parameter as in `vector`."""
     names = list(dict.fromkeys(each.parameter.owner for each in fields))
     owners = np.array([names.index(each.parameter.owner) for each in fields])
-    orders, coefficients, is_log = [], [], []
+    orders, coefficients, offsets = [], [], []
     for index in range(len(names)):
         places = np.flatnonzero(owners == index).tolist()
-        own, terms, logs = _fitted(sky, vector, [fields[place] for place in places])
+        own, terms, offset = _fitted(sky, vector, [fields[place] for place in places])
         orders.append(np.zeros((len(own), len(fields)), int))
         orders[-1][:, places] = own
-        coefficients.append(np.pad(terms, ((0, 0), (0, -len(logs) % BANDS_AT_ONCE))))
-        is_log.append(logs)
+        coefficients.append(np.pad(terms, ((0, 0), (0, -len(offset) % BANDS_AT_ONCE))))
+        offsets.append(offset)
     return Series(
         np.array([sky.order.index(name) for name in names]),
         np.cumsum([0, *map(len, orders)]),
         owners,
         np.vstack(orders),
         np.ascontiguousarray(np.vstack(coefficients)),
-        np.array(is_log),
+        np.array(offsets),
     )

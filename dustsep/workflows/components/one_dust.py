@@ -57,7 +57,6 @@ def single_dust_node(
     values = (cleaned if source == "data" else cleaned - residual).astype(float)
     if calibrates:
         values += vector[own.parameters.monopole, None]
-        vector[own.parameters.gain] = own.parameters.start[own.parameters.gain]
     else:
         vector[own.parameters.monopole] = 0
     blocks, count, names = (
@@ -128,11 +127,19 @@ def constant_spectra_tests(store: Store, settings: Products, problem: Problem, b
         )[0]
         return float(chi2), part.pixel_dof - len(places) * part.region_pixels / main.region_pixels
 
-    node = two_dust_verdict(store, problem, TwoDusts(layout, best.vector, places, score))
+    # A poor fit may have pulled all that it fitted far off, so rivals may begin where it began.
+    starts = [best.vector.copy(), best.vector]
+    starts[0][places + layout.places("monopole")] = problem.start[
+        places + layout.places("monopole")
+    ]
+    node = two_dust_verdict(store, problem, TwoDusts(layout, starts, places, score))
     own = main.sky.parameters
-    vector, fitted = own.carried(layout, best.vector), own.places_of(layout, places).values()
+    starts, fitted = (
+        [own.carried(layout, each) for each in starts],
+        own.places_of(layout, places).values(),
+    )
     if not (
-        _is_poor(problem, best.conditional.fit) and (trial := trial_variation(main, vector, fitted))
+        _is_poor(problem, best.conditional.fit) and (trial := trial_variation(main, starts, fitted))
     ):
         return Group(node)
     is_tested = trial.dof > 0.02 * trial.objective.problem.pixel_dof

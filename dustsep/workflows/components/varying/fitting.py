@@ -69,7 +69,6 @@ def _fit(
     ]
     fields, chosen = fields_of(layout, places, point.fits, own.region[: problem.group.pixel_count])
     taken = {*held, *(each.place for each in fields)}
-    start[layout.gain] = layout.start[layout.gain]  # constant spectra can pull them far off
     optional = [group for group in freedom.optional if not taken.intersection(group)]
     return FieldFitter(own, {*places} - taken, remember).fit(fields, start, chosen, optional)
 

@@ -283,7 +283,13 @@ def store_best(
         node |= two_dust_verdict(
             store,
             problem,
-            TwoDusts(layout, best.vector, constant, lambda _: (fit.chi2, fit.dof), fields),
+            TwoDusts(
+                layout,
+                [best.vector, problem.start],
+                constant,
+                lambda _: (fit.chi2, fit.dof),
+                fields,
+            ),
         )
     freed = [
         each.name
