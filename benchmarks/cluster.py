@@ -23,7 +23,7 @@ world.is_root and print((time.process_time() - start) / 20000)
 """
 
 
-def _watched(*overrides: str) -> tuple[float, float]:
+def watched(*overrides: str) -> tuple[float, float]:
     """Seconds on two ranks, and the most private memory that either had, in GB."""
     start, peak = time.perf_counter(), 0
     job = subprocess.Popen(
@@ -56,7 +56,7 @@ def sky_size():
                 f"output={folder}/run",
                 f"cache_dir={folder}",
             )
-            (preparing, first), (fitting, second) = _watched("task=prepare", *job), _watched(*job)
+            (preparing, first), (fitting, second) = watched("task=prepare", *job), watched(*job)
         if nside > 16:  # that one fills the compile cache
             each = (preparing + fitting) / (12 * nside**2) * 1e6
             yield Row(

@@ -1,6 +1,7 @@
 """The moments, joint and plain samplers, and the single spectrum in each pixel."""
 
 import time
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -8,12 +9,12 @@ from components import numpy_pass
 from harness import Row, configured, fastest
 from scipy.optimize import least_squares
 
+from dustsep import fit_single_dust
 from dustsep.inference.best import conditional
 from dustsep.inference.gibbs_plain import plain_chain
 from dustsep.inference.settings import ComponentSampler, GibbsPlain
 from dustsep.model.instrument import Instrument
 from dustsep.physics.emission import modified_blackbody
-from dustsep.products.single_dust import fit_single_dust
 from dustsep.results.memory import MemoryStore
 from dustsep.sampling.diagnostics import diagnose
 from dustsep.workflows.components.exploring import Explorer
@@ -122,7 +123,10 @@ def single_dust():
         return weights @ (1e-6 * values[0] * modified_blackbody(nodes, *values[1:], 545.0))
 
     data = random.normal(np.transpose([model(row) for row in truth]), rms[:, None])
-    variance = np.broadcast_to(rms[:, None] ** 2, data.shape)
+    bands = [replace(band, gain=1.0, monopole=0.0) for band in group.bands]
+
+    def fit():
+        return fit_single_dust(data, rms, bands, priors={"T": {}, "beta": {}})
 
     def scipy_fits():
         return np.array(
@@ -132,11 +136,13 @@ def single_dust():
             ]
         )
 
-    seconds = fastest(3, ours=lambda: fit_single_dust(instrument, data, variance), scipy=scipy_fits)
-    ours = fit_single_dust(instrument, data, variance)
-    gap = (
-        np.abs(np.array(ours[:3])[:, :300] - scipy_fits().T) / np.array(ours[3:6])[:, :300]
-    ).max()
+    seconds = fastest(3, ours=fit, scipy=scipy_fits)
+    found = fit()
+    values, errors = (
+        [found[key + end].values[:300] for key in ("amplitude", "T", "beta")]
+        for end in ("", "_rms")
+    )
+    gap = (np.abs(values - scipy_fits().T) / errors).max()
     ratio = seconds["scipy"] / 300 / (seconds["ours"] / len(truth))
     return [
         Row(

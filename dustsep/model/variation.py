@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dustsep.model.parameters import Parameter
 
 MAX_CELLS = 800_000  # of all parameters, but for those that are free in each pixel
+FIRST_NSIDE, FINEST_NSIDE = 4, 128  # of the patches that a fit chooses itself
 
 _WIDE = 0.25  # in a coordinate
 
@@ -37,6 +38,11 @@ class Fit(Prior):
         if self.regions and not self.regions.file:
             raise ValueError("`regions` needs a `file`")
         return self
+
+    @property
+    def chooses_patches(self) -> bool:
+        """Whether the fit is to find the resolution itself."""
+        return self.smooth and (self.nside, self.clusters, self.regions) == (None,) * 3
 
     @property
     def varies(self) -> bool:

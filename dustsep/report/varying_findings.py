@@ -6,7 +6,7 @@ from xarray import Dataset, DataTree
 from dustsep.report.text import Findings, TextTable, unit_label, with_error
 
 _WORTHWHILE = 0.8  # of the constant fit's excess χ²
-_MANY_AT_BOUNDS = 0.02
+_MANY_AT_BOUNDS, _FAR_FROM_PRIOR, _POOR_FIT = 0.02, 3.0, 1.2
 
 
 def _override(pairs: list[list[str]]) -> str:
@@ -71,8 +71,17 @@ def _add_fields(tree: DataTree, best: Dataset, findings: Findings) -> None:
                 f"{float(own['at_bounds']):.0%} of the values of {name} lie on its bounds. "
                 "Give it `smooth: true` or a `sigma`, or widen its `bounds`."
             )
+        if (pull := abs(float(own["prior_pull"]))) > _FAR_FROM_PRIOR:
+            findings.cautions.append(
+                f"The mean of {name} lies {pull:.1f}σ from its prior, so it may be taking up a fault of the model."
+            )
         if own["determined"] < 3 and np.isfinite(own["step"]):
             findings.statements.append(f"The data show no change of {name} over the sky.")
+    if best["chi2"] > _POOR_FIT * best["dof"]:
+        findings.cautions.append(
+            "Where the fit is poor, varying parameters also take up whatever the model lacks, by more than "
+            "their errors. Look at the map of χ², and mask or model what it shows."
+        )
     headings = ["parameter", "median", "5% to 95% of the region", "typical error", "unit", "layout"]
     findings.tables.insert(
         0, TextTable("Parameters that vary", headings, rows).without_empty_columns()
@@ -86,7 +95,7 @@ def add_varying_findings(tree: DataTree, findings: Findings) -> None:
     best = tree["best"].to_dataset()
     if "two_dusts_needed" in best:
         findings.lead.insert(0, _two_dusts(tree, best))
-    if "varied_reduced_chi2" in best:
+    if "varied_reduced_chi2" in best and "one_dust" not in tree.children:
         findings.lead.append(_variation_gain(best))
     if "fields" in tree.children and tree["fields"].sizes["field"]:
         _add_fields(tree, best, findings)

@@ -36,6 +36,13 @@ def _has_native_fit_less_noisy_maps(tree: "DataTree") -> bool:
     return any(dataset["maps"][name].get("noise") for name in subtracted)
 
 
+def _has_firas_files(tree: "DataTree") -> bool:
+    bands = tree.attrs["config"]["dataset"].get("bands", {}).values()
+    return "low_resolution" in tree.children and any(
+        band.get("map", {}).get("format") == "firas" for band in bands
+    )
+
+
 KNOWN_FAULTS = (
     KnownFault(
         (0, 2, 0),
@@ -62,6 +69,12 @@ KNOWN_FAULTS = (
         lambda tree: "single_dust" in tree.children,
         "The maps in /single_dust are",
         "They held the other components fixed, and are wrong where the dust's spectrum varies.",
+    ),
+    KnownFault(
+        (0, 4, 0),
+        _has_firas_files,
+        "This fit to FIRAS files is",
+        "It left the zodiacal light in them.",
     ),
 )
 

@@ -52,7 +52,9 @@ def _law_cards(node: DataTree, name: str, place: Mapping[Any, int]) -> Cards:
         cards["TEMPLATE"] = (law["template"], "")
     values = _parameter_values(node, place)
     for key in law:
-        if math.isfinite(value := values.get(f"{component}_{key}", math.nan)):
+        if "pixel" in getattr(node.data_vars.get(f"{component}_{key}"), "dims", ()):
+            cards[f"SED_{key.upper()}"] = (f"{component}_{key}", "it varies, as in this map")
+        elif math.isfinite(value := values.get(f"{component}_{key}", math.nan)):
             cards[f"SED_{key.upper()}"] = (value, "already applied" if key == "scale" else "")
     return cards
 

@@ -9,11 +9,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from dustsep.inference.grid import Plan
+from dustsep.inference.varying.layouts import cell_count
+from dustsep.inference.varying.posterior import RMS_DRAWS
+from dustsep.model.variation import FINEST_NSIDE, MAX_CELLS
 from dustsep.populations.settings import Mixture, SkyMixture
 from dustsep.results.store import MAP_CHUNK
 from dustsep.sampling.hmc import Hmc
 from dustsep.sky import sphere
 from dustsep.sky.settings import FileDataset
+from dustsep.workflows.components.varying.settings import all_layouts, is_varying
 from dustsep.workflows.config import Components, HotColdMixture, RunConfig
 
 _FILE_BYTES = 8192  # that a chunk of the result takes beyond its values, with its folder
@@ -192,6 +196,33 @@ def _map_draws(job: Job) -> Cost:
     )
 
 
+def _fields(job: Job) -> Cost:
+    """Return the cost of the fits whose spectra vary. Patches that a fit chooses count at their finest."""
+    nside, bands, memory, seconds = job.config.dataset.nside, len(job.band_nsides), 0.0, 0.0
+    layouts = all_layouts(job.config)
+    for fits in layouts:
+        counts = [
+            min(sphere.pixel_count(min(nside, FINEST_NSIDE)), MAX_CELLS / len(fits))
+            if fit.chooses_patches
+            else cell_count(fit, nside)
+            for fit in fits.values()
+        ]
+        cells, is_smooth = sum(counts), any(fit.smooth for fit in fits.values())
+        draws = max(RMS_DRAWS, job.config.component_sampler.map_draws)
+        memory = max(memory, 16 * job.pixels * len(fits) + cells * (2000 + 40 * bands + 20 * draws))
+        seconds += 1 + 20 * (1 + is_smooth) * (30 * job.pass_seconds + 1.5e-5 * cells)
+    maps = 2 + job.config.component_sampler.map_draws
+    disk = 4 * job.pixels * maps * max(map(len, layouts))
+    return Cost(
+        "varying spectra",
+        "dataset.nside or the `fit` keys",
+        memory,
+        disk,
+        seconds * (1 + 1 / len(layouts)),
+        len(layouts),
+    )
+
+
 def _native_solve(job: Job) -> Cost:
     sampler, working = job.config.component_sampler, job.config.dataset.nside
     nsides = [max(working, min(nside, sampler.nside or nside)) for nside in job.band_nsides]
@@ -274,6 +305,7 @@ def costs_of(job: Job) -> list[Cost]:
         sampler = job.config.component_sampler
         parts += [_scans, _kept_maps, _search, _posterior_draws, _best_maps, _map_draws]
         parts += [_chain_steps] * (sampler.posterior != "gibbs") + [_native_solve] * sampler.native
+        parts += [_fields] * is_varying(job.config)
     if isinstance(model, SkyMixture):
         parts += [_mixture_maps, _mixture_draws]
     if isinstance(model, HotColdMixture):

@@ -34,7 +34,7 @@ def test_single_dust_gives_scipys_answers():
     rms = 0.01 * data + 1e-3
     data = random.normal(data, rms)
     data[1, :5], data[2:, 5] = np.nan, np.nan
-    fit = dustsep.fit_single_dust(data, rms, BANDS)
+    fit = dustsep.fit_single_dust(data, rms, BANDS, priors={"T": {}, "beta": {}})
     assert np.isnan(fit["T"][5])
     for pixel in np.delete(np.arange(37), 5):
         found = least_squares(

@@ -13,7 +13,7 @@ from dustsep.settings import Array
 _MAX_STEPS, _MAX_SOLVES = 60, 5
 _HELD = 1e10  # times an unknown's own stiffness
 _STRIDES = (1.0, 0.3, 0.08, 0.02)
-_ENOUGH_A_CELL = 2e-5  # of χ² left to gain
+_ENOUGH_A_CELL, _ENOUGH_OF_A_MISFIT = 2e-5, 1e-4  # of χ² left to gain
 _STRENGTHS = (0.1, 1e8)
 _SETTLED = 0.2  # in σ of the log of a strength
 
@@ -66,8 +66,7 @@ def _rise(
     distrusted = ((1 - trust) * (start.gradient + end.gradient)[cells]) @ (
         end.unknowns - start.unknowns
     )[cells]
-    roughness = objective.roughness(end.unknowns) - objective.roughness(start.unknowns)
-    return float(end.value - start.value + strengths @ roughness - distrusted)
+    return float(objective.total(end, strengths) - objective.total(start, strengths) - distrusted)
 
 
 def _advance(
@@ -89,8 +88,8 @@ def _learned(objective: FieldObjective, point: Point, step: Step, strengths: Arr
     """Move each strength towards the evidence's maximum, by MacKay's rule, unless it is there."""
     if not objective.links.size:
         return strengths
-    ranks = np.bincount(objective.owners) - 1
-    determined = ranks - strengths * objective.expected_roughness(step.gaussian.covariances())
+    scatter = objective.expected_roughness(step.gaussian.covariances())
+    determined = strengths * (objective.prior_roughness(point, strengths) - scatter)
     roughness = objective.roughness(
         np.clip(point.unknowns + step.change, objective.low, objective.high)
     )
@@ -115,6 +114,11 @@ def descend(
     for _ in range(_MAX_STEPS):
         scale = max(1.0, point.sums.chi2 / max(problem.pixel_dof, 1))
         enough = scale * (tolerance + _ENOUGH_A_CELL * objective.cells)
+        enough += (
+            _ENOUGH_OF_A_MISFIT
+            * max(0, point.sums.chi2 - 1.1 * problem.pixel_dof)
+            * bool(objective.links.size)
+        )
         step = newton_step(objective, point, strengths)
         learned = _learned(objective, point, step, strengths)
         slack = 1e-10 * point.value + 1e-6 * len(local) * problem.region_pixels

@@ -12,13 +12,11 @@ from dustsep.inference.varying.objective import FieldObjective, Point
 from dustsep.inference.varying.problem import FieldProblem
 from dustsep.likelihood.varying.likelihood import Position
 from dustsep.model.parameters import Space
-from dustsep.model.variation import MAX_CELLS, SkyField
+from dustsep.model.variation import FINEST_NSIDE, MAX_CELLS, SkyField
 from dustsep.sampling.sparse_gaussian import SparseGaussian
 from dustsep.settings import Array
 from dustsep.sky import sphere
 from dustsep.sky.cells import patches
-
-FIRST_NSIDE, FINEST_NSIDE = 4, 128  # of the patches that a fit chooses itself
 
 _FIRST_STRENGTH = 1e3
 _RESOLVED, _WELL_RESOLVED = (
@@ -27,6 +25,7 @@ _RESOLVED, _WELL_RESOLVED = (
 )  # the shares of determined cells that halve or quarter the patches
 _TOLERABLE_MISFIT = 2.0
 _LEVEL_ROUNDS = 5
+_ABSURD = 16.0  # what each freed parameter may add to the priors' penalty
 _DECISIVE, _FOR_EACH = 25.0, 3.0  # the fall in χ² that frees some parameters
 
 Remember = Callable[
@@ -82,13 +81,11 @@ class FieldFit:
     def ln_evidence(self) -> float:
         """By Laplace's approximation in the fields, at the best amplitudes and global parameters."""
         objective, point = self.objective, self.point
-        volume = self.gaussian.log_determinant - objective.prior_log_determinant(
-            point, self.strengths
+        volume = (
+            self.gaussian.log_determinant - objective.prior(point, self.strengths).log_determinant
         )
         volume += point.sums.log_determinant / objective.problem.oversampling
-        return float(
-            -(point.value + self.strengths @ objective.roughness(point.unknowns) + volume) / 2
-        )
+        return float(-(objective.total(point, self.strengths) + volume) / 2)
 
     @property
     def vector(self) -> Array:
@@ -302,11 +299,13 @@ class FieldFitter:
         ):
             return fit
         other = self.converge(wider, Reached(fit.point.position, fit.strengths, False))
-        return (
-            other
-            if 2 * (other.ln_evidence - fit.ln_evidence) > needed * other.misfit / fit.misfit
-            else fit
+        before, after = (
+            wider.space.penalty(wider.space.position(each.point.position.vector))
+            for each in (fit, other)
         )
+        # Shifts far outside their priors have taken up some other fault.
+        is_better = 2 * (other.ln_evidence - fit.ln_evidence) > needed * other.misfit / fit.misfit
+        return other if is_better and after - before < _ABSURD * added else fit
 
     def fit(
         self,

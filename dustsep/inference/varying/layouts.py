@@ -5,10 +5,9 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 
 from dustsep.errors import UserError, concerning
-from dustsep.inference.varying.fit import FIRST_NSIDE
 from dustsep.model.laws import SCALE
 from dustsep.model.parameters import Parameters
-from dustsep.model.variation import MAX_CELLS, Fit, SkyField
+from dustsep.model.variation import FIRST_NSIDE, MAX_CELLS, Fit, SkyField
 from dustsep.settings import Array
 from dustsep.sky import cells, sphere
 from dustsep.sky.cells import Cells
@@ -40,7 +39,7 @@ def _cells(fit: Fit, region: Array) -> Cells | None:
         return cells.clusters(fit.clusters, region)
     if fit.regions:
         return cells.regions(fit.regions, nside)
-    if fit.nside is None and fit.smooth:
+    if fit.chooses_patches:
         return cells.patches(min(FIRST_NSIDE, nside), len(region))
     return cells.patches(fit.nside or 0, len(region)) if cell_count(fit, nside) else None
 
@@ -63,6 +62,6 @@ def fields_of(
             fields.append(
                 SkyField(place, each, own, fit.smooth and own is not None and own.count > 1)
             )
-            chosen += [place] * (fit.varies and not (fit.nside or fit.clusters or fit.regions))
+            chosen += [place] * fit.chooses_patches
     check_cell_count(each.cells.count for each in fields if each.cells)
     return fields, chosen

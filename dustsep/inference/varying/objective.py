@@ -32,7 +32,7 @@ _CELL_REACH = 0.5  # of one step, in a coordinate
 class Point:
     """One evaluation. `value` is -2 ln(posterior), and the derivatives are of half of it.
 
-    All leave out the smoothness, and the cells' derivatives leave out their priors too.
+    All leave out the cells' priors, which change as the smoothness is learned.
     """
 
     position: Position
@@ -44,6 +44,18 @@ class Point:
     border: Array  # (cell, global parameter)
     corner: Array
     trust: Array  # by cell: the share of its curvature that is not just noise in the amplitudes
+
+
+def _own_share(field: SkyField, strength: float) -> float:
+    """The share of its Gaussian prior's precision that a smooth field's cell must have for itself.
+
+    Its neighbours hold it too, and `sigma` is to be about its whole scatter. This joins the two limits
+    of a square lattice. Where the steps are well below `sigma`, the prior bears on the mean alone.
+    """
+    if not (field.is_smooth and field.precision):
+        return 0.0
+    ratio = strength / (field.precision * field.slopes(np.array(field.coordinate(field.mean))) ** 2)
+    return float((1 + 9 * ratio + 32 * ratio**2) / (1 + ratio) * np.exp(-4 * np.pi * ratio))
 
 
 class FieldObjective:
@@ -120,7 +132,7 @@ class FieldObjective:
             position._replace(local=sums.local),
             np.append(position.cells, coordinates),
             sums._replace(atoms=np.zeros(0)),
-            float(value + self._priors(position.cells)[0].sum()),
+            float(value),
             np.append(by_cell[:, GRADIENT], gradient),
             curvature,
             by_cell[:, CURVATURE + len(self.fields) :] * self.space.slopes(coordinates),
@@ -135,18 +147,22 @@ class FieldObjective:
             Position(self.space.vectors(rest, point.position.vector), cells, point.position.local)
         )
 
-    def _priors(self, cells: Array) -> Array:
-        """Each cell's Gaussian prior: its part of the value, its gradient and its precision.
-
-        A smooth field shares one prior among its cells, so that it bears on their mean alone.
-        """
+    def _priors(self, cells: Array, strengths: Array) -> Array:
+        """Each cell's Gaussian prior: its part of the value, its gradient and its precision."""
         terms = np.empty((3, self.cells))
-        for field, part in zip(self.fields, self.parts, strict=True):
+        for field, part, strength in zip(self.fields, self.parts, strengths, strict=True):
             gap, slope = field.values(cells[part]) - field.mean, field.slopes(cells[part])
             terms[:, part] = field.precision * np.array([gap * gap, gap * slope, slope * slope])
             terms[2, part] += 0 if field.precision else FLAT_PRECISION
-            terms[:, part] /= len(gap) if field.is_smooth else 1
+            terms[:, part] *= (
+                max(_own_share(field, strength), 1 / len(gap)) if field.is_smooth else 1
+            )
         return terms
+
+    def total(self, point: Point, strengths: Array) -> float:
+        """A point's value with every prior."""
+        own = self._priors(point.position.cells, strengths)[0].sum()
+        return float(point.value + own + strengths @ self.roughness(point.unknowns))
 
     def roughness(self, unknowns: Array) -> Array:
         """For each field, the sum of the squared differences between neighbours."""
@@ -164,7 +180,7 @@ class FieldObjective:
         pulls = (cells[self.links[0]] - cells[self.links[1]]) * strengths[
             self.owners[self.links[0]]
         ]
-        own = trust * gradient[: self.cells] + self._priors(cells)[1]
+        own = trust * gradient[: self.cells] + self._priors(cells, strengths)[1]
         own += np.bincount(self.links[0], pulls, self.cells) - np.bincount(
             self.links[1], pulls, self.cells
         )
@@ -174,7 +190,10 @@ class FieldObjective:
     def stiffness(self, point: Point, strengths: Array, trust: Array) -> Array:
         """The diagonal of the posterior's precision."""
         springs = np.tile(strengths[self.owners[self.links[0]]], 2)
-        cells = point.curvature[self.diagonal] * trust**2 + self._priors(point.position.cells)[2]
+        cells = (
+            point.curvature[self.diagonal] * trust**2
+            + self._priors(point.position.cells, strengths)[2]
+        )
         flat = FLAT_PRECISION / (self.space.high - self.space.low) ** 2 + 1e-100
         return np.append(
             cells + np.bincount(self.links.ravel(), springs, self.cells),
@@ -199,32 +218,23 @@ class FieldObjective:
                 failure = error
         raise failure
 
-    def prior_log_determinant(self, point: Point, strengths: Array) -> float:
-        """The log determinant of the cells' prior precision."""
-        precisions, result = self._priors(point.position.cells)[2], 0.0
-        for field, part, strength in zip(self.fields, self.parts, strengths, strict=True):
-            if not (field.is_smooth and field.cells):
-                result += np.log(precisions[part]).sum()
-                continue
-            # By Kirchhoff's theorem, tying one cell down leaves the determinant of the differences.
-            count, links = field.cells.count, field.cells.neighbours
-            degrees = np.bincount(links.ravel(), minlength=count) + (np.arange(count) == 0)
-            pattern = Pattern(np.hstack([[np.arange(count)] * 2, links]), field.cells.centres, 0)
-            tied = SparseGaussian(
-                pattern,
-                np.append(degrees, -np.ones(len(links.T))),
-                np.zeros((count, 0)),
-                np.zeros((0, 0)),
-            )
-            result += (
-                tied.log_determinant
-                + (count - 1) * np.log(strength)
-                + np.log(precisions[part].sum())
-            )
-        return float(result)
+    def prior(self, point: Point, strengths: Array) -> SparseGaussian:
+        """The cells' prior, which is their posterior if the data are not trusted at all."""
+        return self.gaussian(point, strengths, np.zeros(self.cells))
+
+    def prior_roughness(self, point: Point, strengths: Array) -> Array:
+        """For each field, the roughness that its prior expects."""
+        counts = np.bincount(self.owners)
+        shares = [
+            _own_share(field, strength)
+            for field, strength in zip(self.fields, strengths, strict=True)
+        ]
+        if (counts * shares <= 1).all():
+            return np.asarray((counts - 1) / strengths)
+        return self.expected_roughness(self.prior(point, strengths).covariances())
 
     def used_dof(self, point: Point, strengths: Array, covariances: Array) -> Array:
         """For each field in cells, how many of its values the data determine."""
-        by_prior = covariances[self.diagonal] * self._priors(point.position.cells)[2]
+        by_prior = covariances[self.diagonal] * self._priors(point.position.cells, strengths)[2]
         own = np.bincount(self.owners, 1 - by_prior, len(self.fields))
         return np.asarray(own - strengths * self.expected_roughness(covariances))

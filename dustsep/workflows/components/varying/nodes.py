@@ -133,6 +133,7 @@ def _fields_node(
                 determined,
                 slope / np.sqrt(strength),
                 np.mean(np.abs(own) >= 1),
+                (posterior.vector[field.place] - field.mean) * np.sqrt(field.precision),
                 np.nanmedian(summary.components[f"{name}_rms"][region]),
                 np.nanpercentile(summary.components[name][region], _PERCENTILES),
             )
@@ -142,6 +143,7 @@ def _fields_node(
         "determined": ("1", "the number of values that the data determine"),
         "step": (OWN_UNIT, "the learned width of the prior on neighbours' differences"),
         "at_bounds": ("1", "the share of the cells"),
+        "prior_pull": ("1", "of the mean, in the σ of any Gaussian prior"),
         "median_rms": (OWN_UNIT, "on the region"),
         "range": (OWN_UNIT, "on the region"),
     }
