@@ -90,7 +90,7 @@ def pysm():
         for k in ("T", "beta")
     ]
     yield (
-        "PySM's d1 in Planck's bands and 100 µm: `/single_dust/data`'s correlation with the true T and β, on the brighter half",
+        "PySM's d1 in 10 bands: `/single_dust/data`'s correlation with T and β, on the brighter half",
         f"{found[0]:.4f} and {found[1]:.4f}",
     )
     data, rms, truth = pysm_sky(data_folder(), 64, has_sync=True)

@@ -57,7 +57,7 @@ def drawn_from_smoothness(nside, step, random):
 
 
 def sync_sky(beta, random):
-    """Six bands of a CMB and a synchrotron that is far below the noise in the north, and far above it in the south."""
+    """Six bands of a CMB, and of synchrotron that runs from far below the noise to far above it."""
     count, ghz = len(beta), GHZ[:6, None]
     height = healpy.pix2vec(healpy.npix2nside(count), np.arange(count), nest=True)[2]
     amplitude = 4 * np.exp(-4 * height + 0.3 * random.normal(size=count))

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from dustsep.inference.varying.fit import FieldFit, FieldFitter
+from dustsep.inference.varying.fit import FieldFit
+from dustsep.inference.varying.fitter import FieldFitter
 from dustsep.inference.varying.posterior import FieldPosterior
 from dustsep.inference.varying.problem import FieldProblem
 from dustsep.likelihood.design import REGION, SOLVABLE, Pixels, band_rows, read_only
@@ -69,8 +70,7 @@ def _calibrated(
         problem.thinned(_CALIBRATING_PIXELS), problem.sky.parameters.places("gain")
     )
     for _ in range(2):
-        objective = fitter.objective(fields, vector)
-        vector = fitter.converge(objective, fitter.start(objective, vector)).vector
+        vector = fitter.fit(fields, vector).vector
         fields = [each.with_prior(vector[each.place], each.precision**-0.5) for each in fields]
     return fields, vector
 

@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dustsep.inference.varying.fit import FieldFit, FieldFitter
+from dustsep.inference.varying.fit import FieldFit
+from dustsep.inference.varying.fitter import FieldFitter
 from dustsep.inference.varying.problem import FieldProblem
+from dustsep.inference.varying.stages import fit_fields
 from dustsep.model.parameters import Parameters
 from dustsep.model.variation import SkyField
 from dustsep.products.single_dust import one_dust_fields, with_one_dust
@@ -66,10 +68,11 @@ def _rival(
     ]
     fitter = FieldFitter(problem, places, tolerance=1.0)
     vector = fitter.nearest(fields, starts) if len(starts) > 1 else starts[0]
-    if not is_sample:
-        return fitter.fit(fields, vector)
-    objective = fitter.objective(fields, vector, fits_levels=True)
-    return fitter.converge(objective, fitter.start(objective, vector))
+    return (
+        fitter.fit(fields, vector, fits_levels=True)
+        if is_sample
+        else fit_fields(fitter, fields, vector)
+    )
 
 
 def _compared(

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from dustsep.errors import UserError
-from dustsep.inference.varying.fit import FieldFit, FieldFitter
+from dustsep.inference.varying.fit import FieldFit
+from dustsep.inference.varying.fitter import FieldFitter
 from dustsep.inference.varying.problem import FieldProblem
 from dustsep.model.laws import PowerLaw
 from dustsep.model.variation import SkyField
@@ -35,8 +36,6 @@ def trial_variation(
         problem.thinned(_SAMPLE), {*fitted} - {each.place for each in fields}, tolerance=10.0
     )
     try:
-        start = fitter.nearest(fields, starts)
-        objective = fitter.objective(fields, start)
-        return fitter.converge(objective, fitter.start(objective, start))
+        return fitter.fit(fields, fitter.nearest(fields, starts))
     except UserError:  # a law of the user's cannot be taken over all of its range
         return None

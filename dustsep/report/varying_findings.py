@@ -73,7 +73,8 @@ def _add_fields(tree: DataTree, best: Dataset, findings: Findings) -> None:
             )
         if (pull := abs(float(own["prior_pull"]))) > _FAR_FROM_PRIOR:
             findings.cautions.append(
-                f"The mean of {name} lies {pull:.1f}σ from its prior, so it may be taking up a fault of the model."
+                f"The mean of {name} lies {pull:.1f}σ from its prior, "
+                "so it may be taking up a fault of the model."
             )
         if own["determined"] < 3 and np.isfinite(own["step"]):
             findings.statements.append(f"The data show no change of {name} over the sky.")

@@ -21,7 +21,7 @@ from varying_skies import (
 import dustsep
 from dustsep import Band, Bandpass
 from dustsep.errors import UserError
-from dustsep.inference.varying.fit import FieldFitter
+from dustsep.inference.varying.fitter import FieldFitter
 from dustsep.report.findings import findings_of
 from dustsep.sampling.sparse_gaussian import Pattern, SparseGaussian
 from dustsep.sky.cells import clusters, patches
@@ -335,7 +335,7 @@ def test_a_stopped_fit_resumes_from_its_last_stage(run, tmp_path, monkeypatch):
     monkeypatch.setattr(FieldFitter, "_descend", counted)
     whole, needed = run(*job), len(calls)
     with monkeypatch.context() as patch:
-        patch.setattr(FieldFitter, "_refined", stop)
+        patch.setattr("dustsep.inference.varying.stages._refined", stop)
         with pytest.raises(UserError, match="stopped"):
             run(*job, f"output={tmp_path}/run")
     assert_same_bits(whole, run(*job, f"output={tmp_path}/run"))

@@ -76,7 +76,7 @@ def _place(model: Model, piece: Piece, offset: int, work: Work, lanes: Array) ->
 def _add_globals(
     model: Model, directions: Globals, work: Work, columns: Scratch, dots: Scratch
 ) -> None:
-    """Give each global parameter its column, its entries in `upper`, and its `dots` with the fields and data."""
+    """Give each global parameter its column, its part of `upper`, and `dots` with the fields and data."""
     bands, free, series, upper = len(model.gain), model.free, model.series, work.upper
     size, count, stride = len(series.owners) + 1, len(model.priors), work.stride
     for index in range(len(directions.spans)):

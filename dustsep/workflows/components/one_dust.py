@@ -107,7 +107,7 @@ def two_dust_verdict(store: Store, problem: Problem, two: TwoDusts) -> dict[str,
         "two_dusts_pixels": Variable(
             (), rival.objective.problem.region_pixels, "1", "on which they were compared"
         ),
-        "one_dust_reduced_chi2": Variable((), rival.chi2 / rival.dof if rival.dof > 0 else np.nan),
+        "one_dust_reduced_chi2": Variable((), rival.reduced_chi2),
     }
 
 
@@ -142,10 +142,7 @@ def constant_spectra_tests(store: Store, settings: Products, problem: Problem, b
         _is_poor(problem, best.conditional.fit) and (trial := trial_variation(main, starts, fitted))
     ):
         return Group(node)
-    is_tested = trial.dof > 0.02 * trial.objective.problem.pixel_dof
-    node["varied_reduced_chi2"] = Variable(
-        (), trial.chi2 / trial.dof if is_tested else np.nan, "1", "on a sample of the sky"
-    )
+    node["varied_reduced_chi2"] = Variable((), trial.reduced_chi2, "1", "on a sample of the sky")
     return Group(
         node,
         {

@@ -11,10 +11,12 @@ from dustsep.inference.best import freedom_of
 from dustsep.inference.grid import scans_of
 from dustsep.inference.problem import Problem
 from dustsep.inference.varying.descent import Reached
-from dustsep.inference.varying.fit import FieldFit, FieldFitter, Remember
+from dustsep.inference.varying.fit import FieldFit
+from dustsep.inference.varying.fitter import FieldFitter, Remember
 from dustsep.inference.varying.layouts import fields_of
 from dustsep.inference.varying.posterior import FieldPosterior
 from dustsep.inference.varying.problem import FieldProblem
+from dustsep.inference.varying.stages import fit_fields
 from dustsep.model.laws import varying_fits
 from dustsep.results.store import Store
 from dustsep.workflows.checkpoints import load, save, share_resumably
@@ -70,7 +72,9 @@ def _fit(
     fields, chosen = fields_of(layout, places, point.fits, own.region[: problem.group.pixel_count])
     taken = {*held, *(each.place for each in fields)}
     optional = [group for group in freedom.optional if not taken.intersection(group)]
-    return FieldFitter(own, {*places} - taken, remember).fit(fields, start, chosen, optional)
+    return fit_fields(
+        FieldFitter(own, {*places} - taken, remember), fields, start, chosen, optional
+    )
 
 
 def _scanned(
