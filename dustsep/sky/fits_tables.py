@@ -126,7 +126,12 @@ def choose_column(names: Sequence[str], column: str | int) -> int:
 def read_column(table: Any, index: int) -> Any:
     """Return one column of a FITS table, memory-mapped where the file allows."""
     try:
-        return table.data.field(index)
+        values = table.data.field(index)
+        for (
+            column
+        ) in table.columns:  # or astropy would copy each one whole when the table is dropped
+            del column.array
+        return values
     except (TypeError, ValueError):  # how astropy reports a buffer that ends early
         raise UserError("is cut short: it ends before its table does. Copy it again.") from None
     except MemoryError:

@@ -177,10 +177,17 @@ def test_the_simulations_hold_the_cmb_that_they_claim(cache, name, nside):
 def test_the_observed_sky_with_and_without_its_cmb(data, prepared):
     dataset = yaml.safe_load((data / "observed/conf/dataset/observed.yaml").read_text())
     dataset["root"] = str(data / "observed")
-    assert axes_of(prepared(dataset, "model=mixture").main).clean.notes == []
+    assert (
+        axes_of(
+            prepared(dataset, "model=mixture", "model.pairs=[[ghz857,ghz100]]").main
+        ).clean.notes
+        == []
+    )
     dataset["maps"]["smica"] = dataset["maps"]["cmb"]
     dataset["bands"]["hfi100"]["subtract"] = ["smica"]
-    cleaner = axes_of(prepared(dataset, "model=mixture").main).clean
+    cleaner = axes_of(
+        prepared(dataset, "model=mixture", "model.pairs=[[ghz857,ghz100]]").main
+    ).clean
     assert ("hfi100" in cleaner.notes[0], cleaner.cmb_responses[0]) == (True, 0)
 
 

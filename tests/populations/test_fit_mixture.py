@@ -168,6 +168,9 @@ def test_intervals_cover_as_often_as_they_claim(likelihood):
         counts = np.random.default_rng(seed).multinomial(2000, truth["fraction"])
         # x is far less noisy than its spread: the paper's likelihood is biased otherwise.
         arrays = lines(seed, **TWO | {"counts": counts}, sigma=(0.002, 0.004), uneven=0.2)[:4]
+        arrays = np.random.default_rng(seed).permutation(
+            np.broadcast_arrays(*arrays), axis=1
+        )  # no patches
         posterior = fit_mixture(*arrays, chains=2, draws=200, seed=seed, likelihood=likelihood)[
             "posterior"
         ]

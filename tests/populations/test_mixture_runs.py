@@ -128,7 +128,7 @@ def test_scatter_in_x_does_not_bias_the_slopes(run, cache, x, y):
         slopes = np.concatenate(tree[f"mixture/ghz{x}_x_ghz{y}/posterior/slope"].values)
         truth = np.sort(true_slopes(cache, f"hfi{x}", f"hfi{y}"))
         pulls.append(np.abs((slopes.mean(axis=0) - truth) / slopes.std(axis=0)).max())
-    assert pulls[0] < 3 < pulls[1]
+    assert pulls[0] < 2 < pulls[1]
 
 
 @pytest.mark.parametrize("job", [ONE_PAIR, ("model=multiband", "sampler.draws=300")])

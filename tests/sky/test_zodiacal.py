@@ -83,7 +83,7 @@ def test_a_band_has_it_removed_in_its_own_unit_and_beam(tmp_path, prepared):
             {
                 "nside": 16,
                 "bands": {
-                    "a": entry | {"frequency_ghz": 5e5, "map": {"file": file, "unit": "MJy/sr"}}
+                    "a": entry | {"frequency_ghz": 2.8e5, "map": {"file": file, "unit": "MJy/sr"}}
                 },
             }
         )

@@ -46,9 +46,7 @@ def single_dust_node(
     Where the best fit is poor, its gains and monopoles cannot be trusted, and are fitted again too.
     """
     sky, group, (cleaned, residual, variance) = problem.sky, problem.group, summary.bands
-    others = {
-        n: sky.components[n] for n in sky.free if source == "data" and not sky.components[n].is_dust
-    }
+    others = {n: sky.components[n] for n in sky.free if not sky.components[n].is_dust}
     own = sky.with_components(with_one_dust(others))
     vector, calibrates = (
         own.parameters.carried(sky.parameters, best.vector),
