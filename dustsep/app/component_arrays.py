@@ -29,7 +29,8 @@ from dustsep.sky.layers import MapInfo
 from dustsep.sky.prepared import MAIN, PreparedDataset, ResolutionGroup, to_blocks
 from dustsep.workflows.components.grid_search import fit_components as fit_prepared
 from dustsep.workflows.components.one_dust import single_dust_variables
-from dustsep.workflows.components.setup import check_bands_and_maps, join, plan_of
+from dustsep.workflows.components.planning import plan_of
+from dustsep.workflows.components.setup import check_bands_and_maps, join
 from dustsep.workflows.config import Analysis, Components, RunConfig
 from dustsep.workflows.context import Context, user_console
 

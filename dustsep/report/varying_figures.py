@@ -33,7 +33,7 @@ def _evidence_figure(scan: Dataset) -> Figure:
     axes.set(
         xlabel=parameter_label(axis, scan[axis].units),
         ylabel="ln Z below the best",
-        ylim=(-1, None),
+        ylim=(-1, 3 * float(below.max()) + 10),
     )
     axes.yaxis.set_major_formatter(plain_numbers)
     return figure

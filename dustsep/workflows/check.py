@@ -5,6 +5,7 @@ from functools import partial
 
 from rich.table import Table
 
+from dustsep.inference.grid import scans_of
 from dustsep.physics.bands import Band
 from dustsep.populations.axes import check_cmb
 from dustsep.results.memory import MemoryStore
@@ -14,8 +15,10 @@ from dustsep.sky.prepared import PreparedDataset
 from dustsep.sky.settings import FileDataset
 from dustsep.sky.table_summary import describe_tables
 from dustsep.workflows.components.native_inputs import native_system
+from dustsep.workflows.components.planning import describe_plan, describe_scans
 from dustsep.workflows.components.scanning import Scanner
-from dustsep.workflows.components.setup import check_bands_and_maps, describe_plan, plan_of, set_up
+from dustsep.workflows.components.setup import check_bands_and_maps, set_up
+from dustsep.workflows.components.varying.settings import is_varying, plan_of
 from dustsep.workflows.config import Components, RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.costs import Job, preparation
@@ -125,6 +128,8 @@ def check(config: RunConfig, context: Context) -> None:
     def conclude() -> None:
         context.console.print(_band_table(config, survey, prepared))
         plan, budget = describe_plan(job.plan) if job.plan else [], budget_of(job)
+        if is_varying(config):
+            plan = describe_scans(scans_of(config.grid, config.component_model.components))
         for line in (
             *resolved(config)[1],
             *(

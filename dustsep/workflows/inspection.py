@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from dustsep.errors import UserError, concerning
-from dustsep.inference.grid import Keep, Plan
 from dustsep.model.instrument import Instrument
 from dustsep.model.laws import Law, Line
 from dustsep.physics.bands import Band
@@ -26,6 +25,7 @@ from dustsep.sky.prepared import CMB_MAP, calibrated, open_prepared
 from dustsep.sky.resampling import reader_of
 from dustsep.sky.settings import Cut, FileDataset, Source
 from dustsep.workflows.budget import Budget
+from dustsep.workflows.components.planning import plan_of
 from dustsep.workflows.config import Components, RunConfig
 from dustsep.workflows.costs import Job
 from dustsep.workflows.inputs import cache_path, files_of, resolved, source_of
@@ -208,11 +208,9 @@ def _job(
     bands: list[Band],
     maps: dict[str, MapInfo],
 ) -> Job:
-    model, grid, plan, mixtures = config.model, config.grid, None, []
+    model, plan, mixtures = config.model, None, []
     if config.task != "prepare" and isinstance(model, Components):
-        plan = Plan(
-            grid.model_copy(update={"keep": Keep()}) if grid.refine else grid, model.components
-        )
+        plan = plan_of(config)
     if config.task != "prepare" and isinstance(model, SkyMixture):
         mixtures = [len(target.axes) for target in targets_of(model, bands, maps).values()]
     return Job(

@@ -25,6 +25,7 @@ from dustsep.settings import Array
 from dustsep.sky import sphere
 
 _LEAST_TRUST = 0.02
+_PRIOR_PATCHES = 192  # of nside 4
 _CELL_REACH = 0.5  # of one step, in a coordinate
 
 
@@ -46,16 +47,18 @@ class Point:
     trust: Array  # by cell: the share of its curvature that is not just noise in the amplitudes
 
 
-def _own_share(field: SkyField, strength: float) -> float:
+def _own_share(field: SkyField, strength: float, patches: int = _PRIOR_PATCHES) -> float:
     """The share of its Gaussian prior's precision that a smooth field's cell must have for itself.
 
     Its neighbours hold it too, and `sigma` is to be about its whole scatter. This joins the two limits
-    of a square lattice. Where the steps are well below `sigma`, the prior bears on the mean alone.
+    of a square lattice. The prior counts at least once in each of some `patches`, or a fault of the
+    model could carry the whole field off at the price of one cell.
     """
-    if not (field.is_smooth and field.precision):
+    if not (field.is_smooth and field.precision and field.cells):
         return 0.0
     ratio = strength / (field.precision * field.slopes(np.array(field.coordinate(field.mean))) ** 2)
-    return float((1 + 9 * ratio + 32 * ratio**2) / (1 + ratio) * np.exp(-4 * np.pi * ratio))
+    share = (1 + 9 * ratio + 32 * ratio**2) / (1 + ratio) * np.exp(-4 * np.pi * ratio)
+    return float(np.clip(share, min(1, patches / field.cells.count), 1))
 
 
 class FieldObjective:
@@ -147,7 +150,7 @@ class FieldObjective:
             Position(self.space.vectors(rest, point.position.vector), cells, point.position.local)
         )
 
-    def _priors(self, cells: Array, strengths: Array) -> Array:
+    def _priors(self, cells: Array, strengths: Array, patches: int = _PRIOR_PATCHES) -> Array:
         """Each cell's Gaussian prior: its part of the value, its gradient and its precision."""
         terms = np.empty((3, self.cells))
         for field, part, strength in zip(self.fields, self.parts, strengths, strict=True):
@@ -155,7 +158,7 @@ class FieldObjective:
             terms[:, part] = field.precision * np.array([gap * gap, gap * slope, slope * slope])
             terms[2, part] += 0 if field.precision else FLAT_PRECISION
             terms[:, part] *= (
-                max(_own_share(field, strength), 1 / len(gap)) if field.is_smooth else 1
+                max(_own_share(field, strength, patches), 1 / len(gap)) if field.is_smooth else 1
             )
         return terms
 
@@ -217,6 +220,15 @@ class FieldObjective:
             except np.linalg.LinAlgError as error:
                 failure = error
         raise failure
+
+    def for_errors(self, point: Point, strengths: Array) -> SparseGaussian:
+        """The posterior's Gaussian, in which a prior knows a smooth field's mean no better than `sigma`."""
+        loose, held = (
+            self._priors(point.position.cells, strengths, count)[2] for count in (1, _PRIOR_PATCHES)
+        )
+        return self.gaussian(
+            point, strengths, point.trust, np.pad(loose - held, (0, len(self.space)))
+        )
 
     def prior(self, point: Point, strengths: Array) -> SparseGaussian:
         """The cells' prior, which is their posterior if the data are not trusted at all."""

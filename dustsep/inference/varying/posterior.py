@@ -80,12 +80,15 @@ class FieldPosterior:
     def __init__(self, fit: FieldFit, widening: float, seed: int = 0, map_draws: int = 0) -> None:
         self.fit, self.scale, self.seed, self.map_draws = fit, np.sqrt(widening), seed, map_draws
         objective, self.vector, self.sky = fit.objective, fit.vector, fit.objective.problem.sky
-        sums, slopes = _vector_slopes(fit)
+        (sums, slopes), gaussian = (
+            _vector_slopes(fit),
+            objective.for_errors(fit.point, fit.strengths),
+        )
         # Rows are independent 1σ changes of the vector, in which each field has its mean.
-        self.steps = self.scale * covariance_root(sums @ fit.gaussian.solve(sums.T.copy())) @ slopes
-        self.cell_rms = self.scale * np.sqrt(fit.covariances[objective.diagonal])
+        self.steps = self.scale * covariance_root(sums @ gaussian.solve(sums.T.copy())) @ slopes
+        self.cell_rms = self.scale * np.sqrt(gaussian.covariances()[objective.diagonal])
         count = max(RMS_DRAWS * (len(fit.point.unknowns) > 0), map_draws)
-        draws = self.scale * fit.gaussian.draw(count, stream(seed, "fields"))
+        draws = self.scale * gaussian.draw(count, stream(seed, "fields"))
         self.cell_changes, self.vector_changes = (
             draws[: objective.cells].astype(np.float32),
             (sums @ draws).T @ slopes,

@@ -11,6 +11,7 @@ from dustsep.inference.varying.fit import FieldFit
 from dustsep.inference.varying.fitter import FIRST_STRENGTH, FieldFitter
 from dustsep.inference.varying.objective import FieldObjective
 from dustsep.likelihood.varying.likelihood import Position
+from dustsep.model.parameters import Space
 from dustsep.model.variation import FINEST_NSIDE, MAX_CELLS, SkyField
 from dustsep.settings import Array
 from dustsep.sky import sphere
@@ -66,7 +67,9 @@ def _smooth_start(
     On bright sky, patches that are too large leave a misfit that would throw all else far off.
     """
     loose = [each.in_each_pixel(vector[each.place]) if each.is_smooth else each for each in fields]
-    first, problem = fitter.fit(loose, vector), fitter.problem
+    problem, entries = fitter.problem, fitter.problem.sky.parameters.entries
+    calibration = [place for place in fitter.places if entries[place].role != "spectral"]
+    first = FieldFitter(problem, calibration, fitter.remember, tolerance=1.0).fit(loose, vector)
     while True:
         objective = fitter.objective(fields, vector)
         start, finer = _averaged(first, objective), _finer(fields, dict.fromkeys(chosen, 2))
@@ -107,10 +110,10 @@ def _freed(fitter: FieldFitter, fit: FieldFit, wider: FieldObjective) -> FieldFi
     if newton_step(wider, wider.evaluate(position), fit.strengths).promise < needed * fit.misfit:
         return fit
     other = fitter.converge(wider, Reached(position, fit.strengths, False))
-    before, after = space.penalty(space.position(np.array([fit.vector, other.vector])))
+    new = Space(space.parameters, {*space.places} - {*fit.objective.space.places})
     is_better = 2 * (other.ln_evidence - fit.ln_evidence) > needed * other.misfit
     # Shifts far outside their priors have taken up some other fault.
-    return other if is_better and after - before < _ABSURD * added else fit
+    return other if is_better and new.penalty(new.position(other.vector)) < _ABSURD * added else fit
 
 
 def fit_fields(

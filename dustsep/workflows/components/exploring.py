@@ -10,8 +10,9 @@ from dustsep.inference.choice import Choice
 from dustsep.inference.grid import Grid, Plan, Refine
 from dustsep.model.parameters import with_parameters
 from dustsep.settings import Array
+from dustsep.workflows.components.planning import describe_plan, named_parameters
 from dustsep.workflows.components.scanning import Columns, Scanner
-from dustsep.workflows.components.setup import ComponentSetup, describe_plan, named_parameters
+from dustsep.workflows.components.setup import ComponentSetup
 from dustsep.workflows.config import Analysis
 from dustsep.workflows.context import Context
 

@@ -3,19 +3,18 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from dustsep.errors import UserError
-from dustsep.inference.grid import Grid, Keep, Plan
+from dustsep.inference.grid import Plan
 from dustsep.inference.problem import Problem
 from dustsep.likelihood.assembly import check_model, sky_model_of
 from dustsep.likelihood.coverage import Coverage, find_coverage
-from dustsep.model.parameters import Bounds, spectral_parameters
 from dustsep.physics.bands import Band
 from dustsep.populations.settings import Mixture
 from dustsep.settings import Array
 from dustsep.sky.layers import MapInfo
 from dustsep.sky.masks import Masks, build_masks
 from dustsep.sky.prepared import MAIN, PreparedDataset
-from dustsep.workflows.components.varying.settings import check_layouts, check_varying, is_varying
+from dustsep.workflows.components.planning import plan_of
+from dustsep.workflows.components.varying.settings import check_layouts, is_varying
 from dustsep.workflows.config import Analysis, RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.inspection import preview
@@ -34,45 +33,6 @@ class ComponentSetup:
     left_out: list[str]  # the low-resolution bands that this fit cannot use
 
 
-def named_parameters(analysis: Analysis) -> tuple[list[str], dict[str, Bounds]]:
-    """The parameters that `grid=refine` and the joint sampler fit, and the bounds that they set.
-
-    Unless they name some, those are all of the dust's. A joint sampler with a model that has its
-    own `fit` keys adds none.
-    """
-    laws, sampler = analysis.component_model.components, analysis.component_sampler
-    known, names, bounds = spectral_parameters(laws), list[str](), dict[str, Bounds]()
-    own = [name for name, each in known.items() if each.is_fitted]
-    of_dust = [
-        name
-        for name, each in known.items()
-        if laws[each.owner].is_dust and each.is_fitted is not False
-    ]
-    for key, asked in (
-        ("grid.refine", analysis.grid.refine),
-        ("sampler", sampler.posterior == "joint" and sampler),
-    ):
-        if not asked:
-            continue
-        chosen = list(asked.parameters or (own if key == "sampler" and own else own + of_dust))
-        for name in sorted({*chosen, *asked.bounds} - {*known}):
-            raise UserError(
-                f"{key}.parameters: the model has no parameter {name}. It has: {', '.join(known)}."
-            )
-        if not chosen:
-            raise UserError(
-                f"{key}.parameters: name the parameters to fit. The model has: {', '.join(known)}."
-            )
-        for name, ends in asked.bounds.items():
-            law = laws[known[name].owner]
-            if ends[0] >= ends[1] or any(law.fault_in(known[name].key, end) for end in ends):
-                raise UserError(
-                    f"{key}.bounds.{name} must be [low, high], within the values that its law can take."
-                )
-        names, bounds = names + chosen, bounds | asked.bounds
-    return list(dict.fromkeys(names)), bounds
-
-
 def check_bands_and_maps(
     analysis: Analysis, bands: Sequence[Band], maps: Mapping[str, MapInfo]
 ) -> None:
@@ -80,19 +40,6 @@ def check_bands_and_maps(
     check_model(bands, maps, analysis.component_model.components)
     if isinstance(analysis.model, Mixture):
         targets_of(analysis.model, bands, maps)
-
-
-def plan_of(analysis: Analysis) -> Plan:
-    """The grid's points, after the checks that need no dataset."""
-    if is_varying(analysis):  # it has scans of its own
-        check_varying(analysis)
-        return Plan(Grid(), analysis.component_model.components)
-    named_parameters(analysis)
-    grid = analysis.grid  # those of `refine` are not known yet, so it cannot keep their maps
-    return Plan(
-        grid.model_copy(update={"keep": Keep()}) if grid.refine else grid,
-        analysis.component_model.components,
-    )
 
 
 def join(
@@ -150,16 +97,3 @@ def set_up(config: RunConfig, context: Context) -> ComponentSetup:
             lambda: bool(sky_model_of(dataset.main, config.component_model.components, dataset.low))
         )
     return join(config, dataset, plan, context)
-
-
-def describe_plan(plan: Plan) -> list[str]:
-    """A line for each scan, and one that counts the points."""
-    lines = [
-        f"Scan {scan.name}: "
-        + " × ".join(
-            f"{name} ({len(values)} from {values.min():g} to {values.max():g})"
-            for name, values in scan.axes.items()
-        )
-        for scan in plan.scans
-    ]
-    return [*lines, f"{len(plan.points):,} distinct point{'s' * (len(plan.points) > 1)}"]

@@ -21,6 +21,7 @@ from dustsep.model.laws import varying_fits
 from dustsep.results.store import Store
 from dustsep.workflows.checkpoints import load, save, share_resumably
 from dustsep.workflows.components.best_maps import store_maps
+from dustsep.workflows.components.planning import describe_scans
 from dustsep.workflows.components.setup import ComponentSetup
 from dustsep.workflows.components.varying.nodes import ScanResult, store_best, store_scans
 from dustsep.workflows.components.varying.settings import ScanPoint, points_of
@@ -85,6 +86,9 @@ def _scanned(
     scans = scans_of(analysis.grid, laws)
     if not (points := [point for scan in scans for point in points_of(scan, laws)]):
         return ScanPoint(varying_fits(laws), {})
+
+    for line in describe_scans(scans):
+        context.say(line)
 
     def work(job: str) -> ScanResult:
         fit = _fit(
