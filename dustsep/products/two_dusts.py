@@ -23,7 +23,6 @@ from dustsep.sky.cells import patches
 
 _SAMPLE = 3000  # pixels, on which a clear case is settled
 _LEAST_GAIN, _SIGMAS = 50.0, 3.0
-_POOR_FIT = 1.05  # a reduced χ² at which β is let vary too
 
 
 class TwoDusts(NamedTuple):
@@ -88,7 +87,9 @@ def _compared(
     for varies_beta in (False, True):
         rival = _rival(one, two, starts, varies_beta=varies_beta, is_sample=is_sample)
         scores[rival] = rival.chi2 - chi2 - 2 * misfit * (rival.dof - dof)
-        if misfit < _POOR_FIT or rival.misfit < _POOR_FIT:
+        if min(misfit, rival.misfit) < 1 + _SIGMAS * np.sqrt(
+            2 * problem.oversampling / max(dof, 1)
+        ):
             break
     best = min(scores, key=scores.__getitem__)
     return Comparison(scores[best], float(needed), best)

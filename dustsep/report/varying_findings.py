@@ -19,9 +19,11 @@ def _two_dusts(tree: DataTree, best: Dataset) -> str:
         f"reduced χ² = {float(best['one_dust_reduced_chi2']):.4g}, against {reduced:.4g} for two"
     )
     if best["two_dusts_needed"]:
-        return (
-            f"Two dusts are needed: one whose temperature varies by pixel fits worse ({compared})."
+        doubt = " But neither fits to the noise, so the second may stand for something else."
+        verdict = (
+            f"Two dusts are needed: one whose spectrum varies by pixel fits worse ({compared})."
         )
+        return verdict + doubt * (reduced > _POOR_FIT)
     one = tree["one_dust"].to_dataset()
     low, high = np.nanpercentile(
         one["T"].values[tree["masks"].to_dataset()["region"].values], [5, 95]

@@ -15,10 +15,10 @@ from dustsep.sky.prepared import PreparedDataset
 from dustsep.sky.settings import FileDataset
 from dustsep.sky.table_summary import describe_tables
 from dustsep.workflows.components.native_inputs import native_system
-from dustsep.workflows.components.planning import describe_plan, describe_scans
+from dustsep.workflows.components.planning import describe_plan, describe_scans, plan_of
 from dustsep.workflows.components.scanning import Scanner
 from dustsep.workflows.components.setup import check_bands_and_maps, set_up
-from dustsep.workflows.components.varying.settings import is_varying, plan_of
+from dustsep.workflows.components.varying.settings import is_varying
 from dustsep.workflows.config import Components, RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.costs import Job, preparation
