@@ -1,7 +1,7 @@
 """Coordinates in which a skewed posterior is nearly Gaussian.
 
-Each coordinate is z = centre + width × (u + κu²/2 + κ²u³/6). That rises everywhere and has no bound,
-and κ is chosen to cancel the third derivative of the log density in u.
+Each coordinate is z = centre + width × (u + κu²/2 + … + κ⁴u⁵/5), which begins the series of a logarithm.
+It rises everywhere and has no bound, and κ is chosen to cancel the third derivative of the log density in u.
 """
 
 import math
@@ -14,7 +14,7 @@ from dustsep.sampling.density import Density, Gaussian
 from dustsep.settings import Array
 
 _PROBE = 1.5  # in σ
-_MAX_SKEW = 0.6
+_MAX_SKEW = 0.45
 _CENTRING_PAIRS = 30
 
 
@@ -24,8 +24,10 @@ def unwarp(u: Array, terms: Array, z: Array) -> float:
     log_jacobian = 0.0
     for i in range(len(u)):
         centre, width, bend = terms[0, i], terms[1, i], terms[2, i] * u[i]
-        z[i] = centre + width * u[i] * (1 + bend / 2 + bend * bend / 6)
-        log_jacobian += math.log(width * (1 + bend + bend * bend / 2))
+        z[i] = centre + width * u[i] * (
+            1 + bend * (1 / 2 + bend * (1 / 3 + bend * (1 / 4 + bend / 5)))
+        )
+        log_jacobian += math.log(width * (1 + bend * (1 + bend * (1 + bend * (1 + bend)))))
     return log_jacobian
 
 
@@ -59,8 +61,10 @@ class Warp:
         width, skew = self.terms[1:]
 
         def in_u(u: Array) -> tuple[float, Array]:
-            z, rise = np.empty_like(u), 1 + skew * u
-            log_jacobian, slope = unwarp(u, self.terms, z), (1 + rise * rise) / 2
+            z, bend = np.empty_like(u), skew * u
+            log_jacobian = unwarp(u, self.terms, z)
+            slope = 1 + bend * (1 + bend * (1 + bend * (1 + bend)))
+            rise = 1 + bend * (2 + bend * (3 + 4 * bend))
             value, gradient = density(z)
             return value + log_jacobian, gradient * width * slope + skew * rise / slope
 
