@@ -17,7 +17,7 @@ from dustsep.model.laws import Dust
 from dustsep.workflows.components.setup import set_up
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from varying_skies import bands, drawn_from_smoothness, pysm_sky, smooth_field, sync_sky
+from varying_skies import bands, pysm_sky, smooth_field, sync_pulls
 
 BARE = "model.products={systematics:null,single_dust:[],jackknife:false}"
 SMOOTH = {"smooth": True}
@@ -114,25 +114,9 @@ def coverage():
         "A smooth field": {"nside": 8} | SMOOTH,
     }
     for name, layout in layouts.items():
-        pulls, is_faint = [], []
-        for seed in range(100, 160):
-            random = np.random.default_rng(seed)
-            change = (
-                drawn_from_smoothness(8, 0.08, random)
-                if "smooth" in layout
-                else random.normal(0, 0.15, 48).repeat(16)
-            )
-            data, amplitude = sync_sky(beta := change.repeat(4) - 3, random)
-            sync = {"sed": "powerlaw", "beta": -3, "reference_ghz": 30, "fit": {"beta": layout}}
-            model = {"cmb": {"sed": "cmb"}, "sync": sync}
-            maps = dustsep.fit_components(data, 1.0, bands(monopole=0)[:6], components=model)[
-                "maps"
-            ]
-            pulls.append(np.abs(maps["sync_beta"].values - beta) / maps["sync_beta_rms"].values)
-            is_faint.append(amplitude < 2)
         shares = [
-            " and ".join(f"{np.mean(np.array(pulls)[part] < level):.0%}" for level in (0.994, 1.96))
-            for part in (np.array(is_faint), ~np.array(is_faint))
+            " and ".join(f"{np.mean(pulls < level):.0%}" for level in (0.994, 1.96))
+            for pulls in sync_pulls(layout, range(100, 160))
         ]
         yield (
             f"{name}, 60 skies: true β_s within the 68% and 95% intervals, below and above twice the noise",

@@ -5,7 +5,7 @@ import numpy as np
 from astropy.io import fits
 from helpers import random_alm
 
-from dustsep import Band
+from dustsep import Band, fit_components
 
 GHZ = np.array([30, 44, 70, 100, 143, 217, 353, 545, 857, 2998.0])
 _X = 0.04799243 * GHZ / 2.7255
@@ -63,3 +63,19 @@ def sync_sky(beta, random):
     amplitude = 4 * np.exp(-4 * height + 0.3 * random.normal(size=count))
     signal = amplitude * (ghz / 30) ** beta + np.outer(CMB[:6], random.normal(0, 70, count))
     return random.normal(signal, 1.0), amplitude
+
+
+def sync_pulls(layout, seeds):
+    """The errors of β_s over its rms, in faint and in bright pixels, on skies drawn from a layout's prior."""
+    sync = {"sed": "powerlaw", "beta": -3, "reference_ghz": 30, "fit": {"beta": layout}}
+    model, pulls, is_faint = {"cmb": {"sed": "cmb"}, "sync": sync}, [], []
+    for random in map(np.random.default_rng, seeds):
+        if "smooth" in layout:
+            change = drawn_from_smoothness(8, 0.08, random)
+        else:
+            change = random.normal(0, 0.15, 48).repeat(16)
+        data, amplitude = sync_sky(beta := change.repeat(4) - 3, random)
+        maps = fit_components(data, 1.0, bands(monopole=0)[:6], components=model, threads=1)["maps"]
+        pulls.extend(np.abs(maps["sync_beta"].values - beta) / maps["sync_beta_rms"].values)
+        is_faint.extend(amplitude < 2)
+    return np.array(pulls)[is_faint], np.array(pulls)[np.logical_not(is_faint)]

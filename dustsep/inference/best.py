@@ -112,12 +112,10 @@ class Best:
     @property
     def at_bounds(self) -> dict[int, int]:
         """The places of the parameters that lie on a bound, with the sign of the way inward."""
-        found = {}
-        for place, each in zip(self.space.places.tolist(), self.space.entries, strict=True):
-            for bound, inward in zip(each.bounds, (1, -1), strict=True):
-                if abs(self.vector[place] - bound) < 1e-7 * (1 + abs(self.vector[place])):
-                    found[place] = inward
-        return found
+        entries = zip(self.space.places.tolist(), self.space.entries, strict=True)
+        return {
+            place: way for place, each in entries if (way := each.inward_from(self.vector[place]))
+        }
 
 
 class Explored(NamedTuple):

@@ -27,6 +27,12 @@ def pearson(sums: Array) -> float:
     return float((n * xy - x * y) / np.sqrt(x_spread * y_spread))
 
 
+def pearson_of(first: Array, second: Array) -> float:
+    """The same for two maps, on the pixels where both have a value."""
+    x, y = (each[np.isfinite(first + second)].astype(float) for each in (first, second))
+    return pearson(np.array([len(x), x.sum(), y.sum(), x @ x, x @ y, y @ y]))
+
+
 class _Cells(NamedTuple):
     """One row of the pass's table, summed over the pixels with `bits` in each coarse pixel."""
 

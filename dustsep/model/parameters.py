@@ -45,6 +45,11 @@ class Parameter:
         """The name in results and settings, such as `cold_T`."""
         return f"{self.owner}_{self.key}"
 
+    def inward_from(self, value: float) -> int:
+        """The sign of the way inward if this value lies on a bound, and otherwise 0."""
+        is_low, is_high = (abs(value - bound) < 1e-7 * (1 + abs(value)) for bound in self.bounds)
+        return -1 if is_high else int(is_low)
+
     def covering(self, values: Iterable[float]) -> "Parameter":
         """With its bounds widened to hold these values, unless the user set them."""
         ends = (*self.bounds, *values)

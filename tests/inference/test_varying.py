@@ -11,11 +11,10 @@ from varying_skies import (
     CMB,
     GHZ,
     bands,
-    drawn_from_smoothness,
     dust,
     pysm_sky,
     smooth_field,
-    sync_sky,
+    sync_pulls,
 )
 
 import dustsep
@@ -163,25 +162,9 @@ def test_the_maps_errors_hold_and_their_draws_scatter_as_much():
 
 @pytest.mark.parametrize("layout", [{"nside": 2, "sigma": 0.15}, {"nside": 8, "smooth": True}])
 def test_intervals_cover_in_faint_patches_as_in_bright_ones(layout):
-    pulls, is_faint = [], []
-    for seed in range(12):
-        random = np.random.default_rng(seed)
-        change = (
-            drawn_from_smoothness(8, 0.08, random)
-            if "smooth" in layout
-            else random.normal(0, 0.15, 48).repeat(16)
-        )
-        data, amplitude = sync_sky(beta := change.repeat(4) - 3, random)
-        model = {
-            "cmb": {"sed": "cmb"},
-            "sync": {"sed": "powerlaw", "beta": -3, "reference_ghz": 30, "fit": {"beta": layout}},
-        }
-        maps = fit(data, 1.0, bands(monopole=0)[:6], model)["maps"]
-        pulls.append((maps["sync_beta"].values - beta) / maps["sync_beta_rms"].values)
-        is_faint.append(amplitude < 2)
-    for part in (np.array(is_faint), ~np.array(is_faint)):
-        assert np.mean(np.abs(pulls)[part] < 1) == pytest.approx(0.68, abs=0.08)
-        assert np.mean(np.abs(pulls)[part] < 2) == pytest.approx(0.95, abs=0.035)
+    for pulls in sync_pulls(layout, range(12)):
+        assert np.mean(pulls < 1) == pytest.approx(0.68, abs=0.08)
+        assert np.mean(pulls < 2) == pytest.approx(0.95, abs=0.035)
 
 
 def test_a_sky_with_constant_indices_comes_back_constant():

@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from dustsep.inference.problem import PointFit, Problem
-from dustsep.inference.statistics import pearson
+from dustsep.inference.statistics import pearson_of
 from dustsep.likelihood.amplitudes import amplitudes
 from dustsep.likelihood.design import REGION, band_rows
 from dustsep.model.laws import Law
@@ -128,11 +128,7 @@ def _comparisons(
             for name in (first, second)
         )
         seen[first, second] = x = np.where(region, x, np.nan)
-        x, y = (values[np.isfinite(x + y)].astype(float) for values in (x, y))
-        matrix[i, j] = matrix[j, i] = exact.get(
-            pair_name(first, second),
-            pearson(np.array([len(x), x.sum(), y.sum(), x @ x, x @ y, y @ y])),
-        )
+        matrix[i, j] = matrix[j, i] = exact.get(pair_name(first, second), pearson_of(x, y))
     free, shape = list(problem.statistics.dust), (len(tracers), len(region))
     smoothed = np.reshape(
         [seen[name, tracer] for name in free for tracer in tracers], (len(free), *shape)

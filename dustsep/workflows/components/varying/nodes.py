@@ -9,7 +9,7 @@ import numpy as np
 from dustsep.inference.errors import LIMIT_ERRORS
 from dustsep.inference.grid import Scan
 from dustsep.inference.problem import PointFit, Problem
-from dustsep.inference.statistics import NEGATIVE_SIGMAS, POSITIVITY_NSIDE, pearson
+from dustsep.inference.statistics import NEGATIVE_SIGMAS, POSITIVITY_NSIDE, pearson_of
 from dustsep.inference.varying.posterior import FieldPosterior
 from dustsep.likelihood.design import REGION
 from dustsep.products.two_dusts import TwoDusts
@@ -177,12 +177,7 @@ def _point_fit(
         )
         negative.append(np.mean((values < -NEGATIVE_SIGMAS * rms)[np.isfinite(values)]))
         for other, y in (others | {each: maps[each] for each in statistics.dust}).items():
-            x, y = (
-                each[region & np.isfinite(maps[name] + y)].astype(float) for each in (maps[name], y)
-            )
-            correlations[pair_name(name, other)] = pearson(
-                np.array([len(x), x.sum(), y.sum(), x @ x, x @ y, y @ y])
-            )
+            correlations[pair_name(name, other)] = pearson_of(maps[name][region], y[region])
     layout, fractions = problem.sky.parameters, np.where(problem.is_judged, negative, np.nan)
     return replace(
         problem.unfitted(1)[0],
@@ -211,10 +206,9 @@ def _parameter_errors(
     fitted = [*constant, *layout.places("monopole")]
     quoted[fitted] = rms[fitted]
     for place in constant:
-        for bound, inward in zip(layout.entries[place].bounds, (1, -1), strict=True):
-            if abs(vector[place] - bound) < 1e-7 * (1 + abs(vector[place])):
-                limits[place] = vector[place] + inward * LIMIT_ERRORS * rms[place]
-                at_bounds.append(layout.entries[place].name)
+        if inward := layout.entries[place].inward_from(vector[place]):
+            limits[place] = vector[place] + inward * LIMIT_ERRORS * rms[place]
+            at_bounds.append(layout.entries[place].name)
     status = np.where(np.isfinite(quoted), "curvature", "fixed").astype("U12")
     status[[each.place for each in posterior.fit.objective.likelihood.fields if each.varies]] = (
         "varies"
