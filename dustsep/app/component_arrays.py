@@ -164,7 +164,7 @@ def fit_components(
         raise UserError("the native solve needs each band's file and beam. Use dustsep.run.")
     rows = np.array(list(named.values()), np.float32).reshape(-1, values.shape[1])
     info = {name: MapInfo("uK_CMB" if name == "cmb" else None, has_factor=True) for name in named}
-    group = ResolutionGroup(nside, tuple(bands), to_blocks(values, variance), rows, info)
+    group = ResolutionGroup(nside, tuple(bands), to_blocks(values, variance)[None], rows, info)
     context = Context(World(), Team(threads or World().fair_threads()), user_console(quiet=True))
     dataset, store = PreparedDataset(Path(), {MAIN: group}, {}, ()), MemoryStore()
     import scipy.linalg  # noqa: F401  # loads its BLAS, which must be there to be limited

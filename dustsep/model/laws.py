@@ -51,6 +51,7 @@ class Law(Settings):
     template: Name | None = None
     scale: float = 1.0
     fit: dict[str, _FitEntry] = {}
+    polarised: bool = True  # whether it has Q and U, where the dataset does
 
     unit: ClassVar[str] = "uK_RJ"
     spectral: ClassVar[dict[str, Quantity]] = {}
@@ -161,6 +162,7 @@ class FreeFree(Law):
     sed: Literal["freefree"] = "freefree"
     T: Positive = 7000.0
     reference_ghz: Positive = 100.0
+    polarised: bool = False
     spectral: ClassVar[dict[str, Quantity]] = {"T": Quantity("K")}
 
     def emission(self, ghz: Array, values: Mapping[str, Array]) -> Array:
@@ -195,6 +197,7 @@ class SpinningDust(Law):
     nu_peak: Positive = 22.0
     width: Annotated[float, Field(ge=0.1)] = 0.6
     reference_ghz: Positive = 22.8
+    polarised: bool = False
     spectral: ClassVar[dict[str, Quantity]] = {
         "nu_peak": Quantity("GHz", (5, 80)),
         "width": Quantity(limits=(0.2, 1.5)),
@@ -243,6 +246,7 @@ class Line(Law):
 
     sed: Literal["line"] = "line"
     frequency_ghz: Positive
+    polarised: bool = False
     unit: ClassVar[str] = "K km/s"
 
 

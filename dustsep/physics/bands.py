@@ -119,6 +119,7 @@ class Band:
     line_responses: Mapping[str, float] = field(default_factory=dict)
     gain_prior: Prior | None = None
     shift: float | Prior | None = None
+    polarised_monopoles: tuple[float | None, ...] = (0.0, 0.0)  # of Q and U; None is fitted
     has_cmb: bool = True
 
     def __post_init__(self) -> None:

@@ -10,6 +10,7 @@ from dustsep.model.registry import Component
 from dustsep.physics.units import parse_unit
 from dustsep.settings import Count, Name, NonNegative, Nside, Positive, Settings
 from dustsep.sky.settings import MAX_BANDS, BandCalibration
+from dustsep.sky.stokes import Stokes
 
 SkyComponent = Literal["cmb", "cold", "hot", "near", "halpha", "freefree", "co10", "co21", "co32"]
 
@@ -30,6 +31,7 @@ class SimulatedBand(BandCalibration):
 
 class Simulation(Settings):
     nside: Annotated[Nside, Field(ge=4)]
+    stokes: Stokes = "I"
     seed: int
     noise_scale: Positive = 1.0
     kinematic_quadrupole: bool = False

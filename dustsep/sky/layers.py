@@ -57,7 +57,9 @@ class Layer:
     """A layer is one band or auxiliary map at its working nside.
 
     `values` and `variance` are NESTED, of shape (pixel,), and NaN where missing. A band's values
-    are in its own unit.
+    are in its own unit. With Q and U they are of shape (plane, pixel) instead, with a plane for each
+    letter of the dataset's `stokes`, and a band that lacks a plane is NaN in it. An auxiliary map
+    that has only an intensity keeps the shape (pixel,) in any dataset.
     """
 
     about: Band | MapInfo
@@ -65,6 +67,8 @@ class Layer:
     variance: Array | None = None
     notes: tuple[str, ...] = ()
     oversampling: float = 1.0  # pixels that make one independent value of its noise
+    # Coefficients between the planes' noise, over (`plane_pairs`, pixel). None means 0.
+    correlation: Array | None = None
 
     def less(self, other: "Layer") -> "Layer":
         """Return this band less a map, which may be in any brightness unit. Their variances add."""

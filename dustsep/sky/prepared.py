@@ -20,6 +20,7 @@ from dustsep.settings import Array, Prior
 from dustsep.sky import sphere
 from dustsep.sky.layers import Layer, MapInfo, Resolutions
 from dustsep.sky.settings import BandCalibration
+from dustsep.sky.stokes import plane_name, plane_pairs
 
 BLOCK = 64  # pixels whose bands lie together: 34 bands of them fit in the first-level cache
 MAIN, LOW = "main", "low"  # the low-resolution group also has copies of the main one's layers
@@ -35,14 +36,26 @@ class ResolutionGroup:
 
     nside: int
     bands: tuple[Band, ...]
-    blocks: Array  # (block, band, 2, BLOCK) float32: data, then weight; both 0 where missing
-    maps: Array  # (map, pixel) float32
+    # (plane, block, band, 2, BLOCK) float32: data, then 1 / variance; both 0 where missing
+    planes: Array
+    maps: (
+        Array  # (map, pixel) float32; a map's Q and U are maps of their own, named by `plane_name`
+    )
     map_info: dict[str, MapInfo]
     map_variances: dict[str, Array] = field(default_factory=dict)
     fwhm_arcmin: float | None = None
     # Pixels that make one independent value: of the most smoothed band's noise, and of the sky.
     noise_oversampling: float = 1.0
     sky_oversampling: float = 1.0
+    stokes: str = "I"
+    # (block, band, pair of planes, BLOCK) float32: of the noise, and 0 beside a missing value.
+    # It has no pairs if no band's noise is correlated.
+    correlations: Array = field(default_factory=lambda: np.zeros((0, 0, 0, BLOCK), np.float32))
+
+    @property
+    def blocks(self) -> Array:
+        """The first plane, which is the intensity if the dataset has one."""
+        return self.planes[0]
 
     @property
     def pixel_count(self) -> int:
@@ -52,9 +65,10 @@ class ResolutionGroup:
     def typical_weights(self) -> Array:
         """Each band's median weight, from a few blocks all over the sky."""
         weights = np.empty(len(self.bands))
-        sample = self.blocks[:: (len(self.blocks) // _SAMPLED_BLOCKS) | 1]
+        every = self.planes[:, :, :, 1]
+        sample = every[:, :: (len(self.blocks) // _SAMPLED_BLOCKS) | 1]
         for index in range(len(weights)):
-            seen = sample[:, index, 1] if sample[:, index, 1].any() else self.blocks[:, index, 1]
+            seen = sample[:, :, index] if sample[:, :, index].any() else every[:, :, index]
             if not (seen > 0).any():
                 raise UserError(
                     f"dataset.bands.{self.bands[index].name} has no pixel whose value and noise "
@@ -63,10 +77,12 @@ class ResolutionGroup:
             weights[index] = np.median(seen[seen > 0])
         return weights
 
-    def band_map(self, index: int, part: slice = slice(None)) -> tuple[Array, Array]:
+    def band_map(
+        self, index: int, part: slice = slice(None), plane: int = 0
+    ) -> tuple[Array, Array]:
         """A band's data and variance over whole blocks of pixels, NaN where missing."""
         start, stop, _ = part.indices(self.pixel_count)
-        both = self.blocks[start // BLOCK : -(-stop // BLOCK), index]
+        both = self.planes[plane, start // BLOCK : -(-stop // BLOCK), index]
         data, weight = (both[:, row].astype(float).reshape(-1)[: stop - start] for row in (0, 1))
         missing = weight == 0
         weight[missing] = data[missing] = np.nan
@@ -103,23 +119,58 @@ def to_blocks(data: Array, variance: Array) -> Array:
     return np.ascontiguousarray(both.reshape(bands, 2, -1, BLOCK).transpose(2, 0, 1, 3))
 
 
+def _write_bands(group: Any, bands: list[Layer], stokes: str) -> None:
+    count, pairs = bands[0].values.shape[-1], plane_pairs(stokes)
+    pairs *= any(layer.correlation is not None for layer in bands)
+    size = (-(-count // BLOCK), len(bands))
+    planes = group.create_dataset("planes", (len(stokes), *size, 2, BLOCK), "f4")
+    correlations = group.create_dataset("correlations", (*size, len(pairs), BLOCK), "f4")
+    for part in sphere.chunks(count, _CHUNK):
+        data, variance = (
+            np.stack([np.atleast_2d(getattr(layer, key))[:, part] for layer in bands], axis=1)
+            for key in ("values", "variance")
+        )
+        own = slice(part.start // BLOCK, -(-part.stop // BLOCK))
+        planes[:, own] = blocks = np.array(list(map(to_blocks, data, variance)))
+        for index, pair in enumerate(pairs):
+            rows = np.zeros(data.shape[1:], np.float32)
+            for row, layer in zip(rows, bands, strict=True):
+                row[:] = 0 if layer.correlation is None else layer.correlation[index, part]
+            are_present = blocks[list(pair), :, :, 1].all(axis=0)
+            correlations[own, :, index] = to_blocks(rows, np.ones(1))[:, :, 0] * are_present
+
+
+def _planes_of(key: str, layer: Layer, stokes: str) -> dict[str, Layer]:
+    """Return an auxiliary map by its name, with each of its planes as a map of its own."""
+    name = key.rpartition(".")[2]
+    if layer.values.ndim == 1:
+        return {name: layer}
+    return {
+        plane_name(name, plane): Layer(
+            layer.about, layer.values[row], None if layer.variance is None else layer.variance[row]
+        )
+        for row, plane in enumerate(stokes)
+    }
+
+
 def _write_group(
-    group: Any, layers: Mapping[str, Layer], resolution: dict[str, float | None]
+    group: Any, layers: Mapping[str, Layer], resolution: dict[str, float | None], stokes: str
 ) -> None:
     bands = [layer for layer in layers.values() if isinstance(layer.about, Band)]
-    maps = [(key, layer) for key, layer in layers.items() if isinstance(layer.about, MapInfo)]
-    count = len(bands[0].values)
+    maps = {
+        name: plane
+        for key, layer in layers.items()
+        if isinstance(layer.about, MapInfo)
+        for name, plane in _planes_of(key, layer, stokes).items()
+    }
+    count = bands[0].values.shape[-1]
     block_count = -(-count // BLOCK)
-    blocks = group.create_dataset("blocks", (block_count, len(bands), 2, BLOCK), "f4")
-    for part in sphere.chunks(count, _CHUNK):
-        data = np.stack([layer.values[part] for layer in bands])
-        variance = np.stack([np.asarray(layer.variance)[part] for layer in bands])
-        blocks[part.start // BLOCK : -(-part.stop // BLOCK)] = to_blocks(data, variance)
+    _write_bands(group, bands, stokes)
+
     rows = group.create_dataset("maps", (len(maps), block_count * BLOCK), "f4", fillvalue=np.nan)
     map_info = {}
-    for row, (key, layer) in enumerate(maps):
+    for row, (name, layer) in enumerate(maps.items()):
         assert isinstance(layer.about, MapInfo)
-        name = key.rpartition(".")[2]
         rows[row, :count], map_info[name] = layer.values, asdict(layer.about)
         if layer.variance is not None:
             group[f"variances/{name}"] = layer.variance
@@ -129,10 +180,16 @@ def _write_group(
         if band.bandpass:
             group[f"bandpasses/{band.name}"] = [band.bandpass.ghz, band.bandpass.transmission]
             group[f"bandpasses/{band.name}"].attrs["k_rj"] = band.bandpass.k_rj
-    nside = sphere.nside_of(bands[0].values)
+    nside = sphere.nside_of(np.atleast_2d(bands[0].values)[0])
     resolution = resolution | {"noise_oversampling": max(layer.oversampling for layer in bands)}
     group["about"] = json.dumps(
-        {"nside": nside, "units": band_info, "maps": map_info, "resolution": resolution}
+        {
+            "nside": nside,
+            "stokes": stokes,
+            "units": band_info,
+            "maps": map_info,
+            "resolution": resolution,
+        }
     )
 
 
@@ -141,6 +198,7 @@ def write_prepared(
     groups: Mapping[str, Mapping[str, Layer]],
     resolutions: Resolutions,
     record: Mapping[str, Any],
+    stokes: str,
 ) -> None:
     """Interleave each group's layers, which are keyed `bands.<name>` or `maps.<name>`.
 
@@ -156,7 +214,7 @@ def write_prepared(
             }
             if name == LOW and resolutions.low:
                 resolution = {"fwhm_arcmin": resolutions.low[1]}
-            _write_group(file.create_group(f"groups/{name}"), layers, resolution)
+            _write_group(file.create_group(f"groups/{name}"), layers, resolution, stokes)
         file["about"] = json.dumps(record)
 
 
@@ -175,6 +233,9 @@ def calibrated(band: Band, settings: BandCalibration) -> Band:
         gain_prior=gain if isinstance(gain, Prior) else None,
         shift={"auto": None, "fit": Prior()}[shift] if isinstance(shift, str) else shift,
         monopole=None if settings.monopole == "fit" else settings.monopole,
+        polarised_monopoles=tuple(
+            None if each == "fit" else each for each in (settings.monopole_q, settings.monopole_u)
+        ),
         line_responses=settings.co_response,
         has_cmb=settings.has_cmb,
     )
@@ -193,7 +254,9 @@ def _open_group(path: Path, group: Any, settings: Mapping[str, BandCalibration])
     return ResolutionGroup(
         nside=about["nside"],
         bands=tuple(bands),
-        blocks=_mapped(path, group["blocks"]),
+        planes=_mapped(path, group["planes"]),
+        correlations=_mapped(path, group["correlations"]),
+        stokes=about["stokes"],
         maps=_mapped(path, group["maps"]),
         map_info={name: MapInfo(**info) for name, info in about["maps"].items()},
         **about["resolution"],

@@ -10,6 +10,7 @@ from dustsep.errors import UserError, concerning
 from dustsep.physics.bands import MAX_SHIFT
 from dustsep.settings import Name, NonNegative, Nside, Positive, Prior, Settings
 from dustsep.sky.file_settings import BandpassFile, File, TableFile, resolve_path
+from dustsep.sky.stokes import Stokes
 
 MAX_BANDS = 256
 
@@ -125,6 +126,8 @@ class BandCalibration(Settings):
     gain: Gain = 1.0
     shift: Shift = "auto"
     monopole: Annotated[Fit | float, BeforeValidator(_fit_or_number)] = "fit"
+    monopole_q: Annotated[Fit | float, BeforeValidator(_fit_or_number)] = 0.0
+    monopole_u: Annotated[Fit | float, BeforeValidator(_fit_or_number)] = 0.0
     co_response: dict[Name, float] = {}
     has_cmb: bool = True  # false if the CMB's fluctuations have been taken off the map
     fwhm_arcmin: NonNegative | None = None
@@ -193,6 +196,7 @@ class FileDataset(Settings):
     kind: Literal["files"] = "files"
     root: str | None = None
     nside: Nside
+    stokes: Stokes = "I"
     fwhm_arcmin: Positive | None = None
     kinematic_quadrupole: bool = False
     solar_dipole: bool = False

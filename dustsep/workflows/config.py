@@ -222,7 +222,9 @@ class Analysis(Settings):
 class RunConfig(Analysis):
     """An analysis, with its dataset, its task and its folders."""
 
-    task: Literal["fit", "check", "prepare", "simulate", "fetch", "report", "export", "predict"]
+    task: Literal[
+        "fit", "check", "prepare", "simulate", "fetch", "report", "export", "predict", "apply"
+    ]
     output: str | None
     threads: Annotated[Count, Field(le=4096)] | None
     report: bool

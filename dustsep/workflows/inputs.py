@@ -22,7 +22,17 @@ if TYPE_CHECKING:
 
 _SHAPING_PACKAGES = ("physics", "model", "sky", "simulate", "sampling")
 _FIT_ONLY: Any = {
-    "bands": {"__all__": {"gain", "shift", "monopole", "co_response", "has_cmb"}},
+    "bands": {
+        "__all__": {
+            "gain",
+            "shift",
+            "monopole",
+            "monopole_q",
+            "monopole_u",
+            "co_response",
+            "has_cmb",
+        }
+    },
     "root": True,
 }
 _ZODIACAL_MAP = "zodi"  # how the name of a map of zodiacal light starts

@@ -4,7 +4,7 @@ import shutil
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from dustsep.workflows.context import Context
 from dustsep.workflows.inputs import cache_path, checksums, files_of, resolved, source_of
 
 Spilled = dict[str, Layer]  # by resolution group, and without their pixels
+_ARRAYS = ("values", "variance", "correlation")  # of a layer
 
 
 def _quadrupole(nside: int) -> Layer:
@@ -45,10 +46,12 @@ class _Builder:
         self.spilled: dict[str, Spilled] = {}
 
     def _read(self, key: str, group: str = MAIN) -> Layer:
-        rows = np.load(self.scratch / f"{group}.{key}.npy", mmap_mode="c")
-        return replace(
-            self.spilled[key][group], values=rows[0], variance=rows[1] if len(rows) > 1 else None
-        )
+        arrays = {
+            part: np.load(path, mmap_mode="c") if path.exists() else None
+            for part in _ARRAYS
+            for path in [self.scratch / f"{group}.{key}.{part}.npy"]
+        }
+        return replace(self.spilled[key][group], **cast(Any, arrays))
 
     def _spill(self, key: str) -> Spilled:
         section, _, name = key.partition(".")
@@ -60,17 +63,13 @@ class _Builder:
         if MAIN in groups and self.source.resolutions.low:
             groups[LOW] = self.source.resolutions.lowered(layer)
         for group, each in groups.items():
-            with (self.scratch / f"{group}.{key}.npy").open("wb") as file:
-                rows = [row for row in (each.values, each.variance) if row is not None]
-                header = {
-                    "descr": "<f4",
-                    "fortran_order": False,
-                    "shape": (len(rows), len(rows[0])),
-                }
-                np.lib.format.write_array_header_1_0(file, header)  # stacking them would copy both
-                file.writelines(np.ascontiguousarray(row, "<f4").data for row in rows)
+            for part in _ARRAYS:
+                if (values := getattr(each, part)) is not None:
+                    np.save(
+                        self.scratch / f"{group}.{key}.{part}.npy", np.asarray(values, np.float32)
+                    )
         return {
-            group: replace(each, values=np.empty(0), variance=None)
+            group: replace(each, values=np.empty(0), variance=None, correlation=None)
             for group, each in groups.items()
         }
 
@@ -118,7 +117,9 @@ class _Builder:
             "checksums": checksums(files_of(self.dataset)),
             "notes": list(dict.fromkeys(notes)),
         }
-        write_prepared(self.scratch / path.name, groups, self.source.resolutions, record)
+        write_prepared(
+            self.scratch / path.name, groups, self.source.resolutions, record, self.dataset.stokes
+        )
         (self.scratch / path.name).replace(path)
 
 

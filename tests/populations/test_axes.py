@@ -65,7 +65,7 @@ def group_of(readings, cmb=None, noise=NOISE):
     data = np.random.default_rng(4).normal(data, rms)
     maps = np.array([fields()[0] if cmb is None else cmb], np.float32)
     info = {"cmb": MapInfo("K_CMB")}
-    return ResolutionGroup(NSIDE, tuple(readings), to_blocks(data, rms**2), maps, info)
+    return ResolutionGroup(NSIDE, tuple(readings), to_blocks(data, rms**2)[None], maps, info)
 
 
 def planck(shares=None, **changes):
