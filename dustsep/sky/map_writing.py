@@ -15,6 +15,11 @@ _SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺"
 _PLAIN = str.maketrans(f"{_SUPERSCRIPTS}µμ−·×\xa0", "0123456789-+uu-.* ")
 _KEYWORD_LENGTH = 8
 
+POLARISATION_CARDS: dict[str, tuple[str | float, str]] = {
+    "POLAR": (True, "the file has Q and U"),
+    "POLCCONV": ("COSMO", "HEALPix's convention; U has the other sign in IAU's"),
+}
+
 
 def _plain_unit(unit: str) -> str | None:
     """Spell a unit in ASCII, as FITS requires. One that cannot be so spelled is left out."""
@@ -33,7 +38,8 @@ def write_maps(
 ) -> None:
     """Write NESTED Galactic maps, each with its unit, as float32 with UNSEEN where missing.
 
-    `cards` gives further keywords of the header, each with a value, or a value and a comment.
+    `cards` gives further keywords of the header, each with a value, or a value and a comment. A
+    file with Q or U needs `POLARISATION_CARDS` among them.
     """
     described = []
     for name, (values, unit) in columns.items():
@@ -63,3 +69,14 @@ def write_maps(
             keyword = f"HIERARCH {keyword}"
         table.header.append((keyword, value, comment), end=True)
     table.writeto(path, overwrite=True)
+
+
+def write_stokes(
+    path: Path,
+    planes: Mapping[str, Array],
+    unit: str,
+    cards: Mapping[str, str | float | tuple[str | float, str]] | None = None,
+) -> None:
+    """Write maps, keyed by "I", "Q" or "U", as the columns `I_STOKES` and so on of one file."""
+    columns = {f"{plane}_STOKES": (values, unit) for plane, values in planes.items()}
+    write_maps(path, columns, {**(POLARISATION_CARDS if "Q" in planes else {}), **(cards or {})})
