@@ -1,0 +1,1 @@
+"""Angular power spectra of maps on a mask."""
