@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import ducc0
 import numpy as np
 
 from dustsep.settings import Array
@@ -17,7 +18,8 @@ def blank_map(nside: int, folder: Path | None) -> Array:
         return np.asarray(np.memmap(file, np.float32, "r+"))
 
 
-def _gaussian_alm(power: Array, random: np.random.Generator) -> Array:
+def gaussian_alm(power: Array, random: np.random.Generator) -> Array:
+    """Draw coefficients a_ℓm with the angular power spectrum `power`."""
     lmax = len(power) - 1
     ell = harmonics.multipoles(lmax)
     alm = random.standard_normal(2 * len(ell), np.float32).view(np.complex64)
@@ -30,16 +32,44 @@ def gaussian_field(
     power: Array, nside: int, random: np.random.Generator, threads: int = 1
 ) -> Array:
     """A float32 map with the angular power spectrum `power`."""
-    return harmonics.synthesise(_gaussian_alm(power, random), len(power) - 1, nside, threads)
+    return harmonics.synthesise(gaussian_alm(power, random), len(power) - 1, nside, threads)
 
 
 def striped_field(power: Array, nside: int, random: np.random.Generator, threads: int = 1) -> Array:
     """As `gaussian_field`, in stripes from pole to pole: each ℓ's power is shared out as m⁴."""
     orders = np.arange(len(power), dtype=np.float32)
     mean_weight = 2 * np.cumsum(orders.astype(float) ** 4) / (2 * orders + 1)
-    alm = _gaussian_alm(np.append(0, power[1:] / mean_weight[1:]), random)
+    alm = gaussian_alm(np.append(0, power[1:] / mean_weight[1:]), random)
     alm *= np.repeat(orders**2, np.arange(len(power), 0, -1))
     return harmonics.synthesise(alm, len(power) - 1, nside, threads)
+
+
+def stokes_maps(alms: Array, window: Array, nside: int, stokes: str, threads: int = 1) -> Array:
+    """Return maps over (plane, pixel) from the coefficients of T, E and B, times a window."""
+    lmax = len(window) - 1
+    alms, planes = alms * window[harmonics.multipoles(lmax)], []
+    if "I" in stokes:
+        planes.append(harmonics.synthesise(alms[0], lmax, nside, threads))
+    if "Q" in stokes:
+        rings = ducc0.sht.synthesis(
+            alm=alms[1:], lmax=lmax, spin=2, nthreads=threads, **harmonics.rings(nside)
+        )
+        planes += map(sphere.to_nested, rings)
+    return np.array(planes)
+
+
+def stokes_alms(maps: Array, lmax: int, stokes: str, threads: int = 1) -> Array:
+    """Return the coefficients of T, E and B of maps over (plane, pixel), with 0 for absent ones."""
+    alms = np.zeros((3, len(harmonics.multipoles(lmax))), complex)
+    if "I" in stokes:
+        alms[0] = harmonics.analyse(maps[0].astype(float), lmax, threads)
+    if "Q" in stokes:
+        rings = np.array([sphere.to_ring(each) for each in maps[-2:]], float)
+        geometry = harmonics.rings(sphere.nside_of(maps))
+        alms[1:] = ducc0.sht.adjoint_synthesis(
+            map=rings, lmax=lmax, spin=2, nthreads=threads, **geometry
+        ) * (4 * np.pi / maps.shape[-1])
+    return alms
 
 
 def pixel_smoothing(nside: int) -> Array:

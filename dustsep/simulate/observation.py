@@ -16,12 +16,13 @@ from dustsep.physics.units import parse_unit
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.simulate import galaxy
+from dustsep.simulate.noise import relative_rms
 from dustsep.simulate.settings import Simulation
 from dustsep.sky import harmonics, sphere
 from dustsep.sky.layers import Layer, MapInfo, Resolutions
 from dustsep.sky.resampling import Resampling, reader_of
+from dustsep.sky.stokes import plane_name
 
-_ECLIPTIC_POLE = np.array([-0.0965, 0.8623, 0.4972])  # Galactic
 _MONOPOLE_SPREAD = 15.0  # in units of a band's depth
 _HFI_BEAMS = {100: 9.66, 143: 7.22, 217: 4.90, 353: 4.92, 545: 4.67, 857: 4.22}  # GHz: arcmin
 _PIECE = 1 << 16
@@ -35,14 +36,6 @@ def horn_bandpass(name: str, low_ghz: float, high_ghz: float) -> Bandpass:
     x = (2 * ghz / (1 + 0.015 * shift) - low_ghz - high_ghz) / (high_ghz - low_ghz)
     shape = (1 + 0.15 * tilt * x + 0.08 * np.sin(7 * x + np.pi * phase)) / (1 + x**24)
     return Bandpass(ghz.round(4), (shape / shape.max()).round(7))
-
-
-def relative_rms(directions: Array, name: str) -> Array:
-    """Deepest at the ecliptic poles, as a spinning survey is, with stripes of the horn's own."""
-    phase = stream(0, "scan", name).uniform(0, 2 * np.pi)
-    from_pole = np.sqrt(np.maximum(1 - (directions @ _ECLIPTIC_POLE) ** 2, 0))
-    stripes = np.sin(9 * directions[:, 0] + 4 * directions[:, 2] + phase)
-    return np.asarray(np.sqrt(0.08 + 1.17 * from_pole) * (1 + 0.15 * stripes))
 
 
 class Observation:
@@ -95,9 +88,16 @@ class Observation:
     def truth(self) -> dict[str, Any]:
         """The numbers that made the data, as `truth.json` holds them."""
         bands = self.settings.bands
-        return self.settings.model_dump(include={"truth"})["truth"] | {
+        return self.settings.model_dump(include={"truth"}).get("truth", {}) | {
             "gain": {name: band.true_gain for name, band in bands.items()},
-            "monopole": {name: self.true_monopole(name) for name in bands},
+            **{
+                plane_name("monopole", plane): {
+                    name: self.true_monopole(name, plane)
+                    for name, band in bands.items()
+                    if band.depth_in(plane) > 0
+                }
+                for plane in self.settings.stokes
+            },
             "band_shift": {name: self.true_shift(name) for name in bands},
         }
 
@@ -113,15 +113,17 @@ class Observation:
         """A band's correlated noise, if it has any, in units of its white noise's rms."""
         return None
 
-    def true_monopole(self, name: str) -> float:
+    def true_monopole(self, name: str, plane: str = "I") -> float:
+        """The stated offset of a band's I, Q or U, or a random one if it is to be fitted."""
         band = self.settings.bands[name]
-        if band.monopole != "fit":
-            return band.monopole
-        return _MONOPOLE_SPREAD * band.depth * stream(self.settings.seed, "monopole", name).normal()
+        if (stated := getattr(band, plane_name("monopole", plane))) != "fit":
+            return float(stated)
+        random = stream(self.settings.seed, plane_name("monopole", plane), name)
+        return _MONOPOLE_SPREAD * band.depth_in(plane) * random.normal()
 
     def rms(self, name: str, nside: int, directions: Array) -> Array:
         return (
-            self.settings.bands[name].depth
+            self.settings.bands[name].depth_in("I")
             * 60
             / sphere.pixel_arcmin(nside)
             * relative_rms(directions, name)
@@ -203,7 +205,9 @@ class Observation:
 
     def layer(self, key: str, _: object = None) -> Layer:
         """At the common resolution."""
-        layer = self.observed(key)
+        return self._at_common_beam(key, self.observed(key))
+
+    def _at_common_beam(self, key: str, layer: Layer) -> Layer:
         if not self.settings.real_beams:
             return layer
         from dustsep.sky.beams import Beam  # astropy is slow to import

@@ -1,8 +1,11 @@
 """What a simulated dataset is made of."""
 
-from typing import Annotated, Literal, Self
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from dustsep.errors import UserError
 from dustsep.model.laws import Dust
@@ -14,6 +17,8 @@ from dustsep.sky.stokes import Stokes
 
 SkyComponent = Literal["cmb", "cold", "hot", "near", "halpha", "freefree", "co10", "co21", "co32"]
 
+_HIGHEST_POLARISED_GHZ = 400.0
+
 
 def _check_unit(text: str) -> str:
     try:
@@ -22,11 +27,31 @@ def _check_unit(text: str) -> str:
         raise ValueError(str(error)) from None
 
 
-class SimulatedBand(BandCalibration):
-    unit: Annotated[str, AfterValidator(_check_unit)]
+BrightnessUnit = Annotated[str, AfterValidator(_check_unit)]
+
+
+class ObservedBand(BandCalibration):
+    """What every simulated band has, however its noise is stated."""
+
+    unit: BrightnessUnit
     edges_ghz: tuple[Positive, Positive] | None = None  # without them, one frequency
-    depth: Positive  # rms over one square degree, in `unit`
     true_gain: Positive = 1.0
+
+    def depth_in(self, plane: str) -> float:
+        """Return the rms of I, Q or U over one square degree, or NaN if the band lacks it."""
+        raise NotImplementedError
+
+
+class SimulatedBand(ObservedBand):
+    depth: Positive  # rms over one square degree, in `unit`
+    polarised: bool | None = None  # by default, if Planck's detectors at this frequency were
+
+    def depth_in(self, plane: str) -> float:
+        if plane == "I":
+            return self.depth
+        is_low = self.frequency_ghz < _HIGHEST_POLARISED_GHZ
+        is_polarised = is_low if self.polarised is None else self.polarised
+        return math.sqrt(2) * self.depth if is_polarised else math.nan
 
 
 class Simulation(Settings):
@@ -37,6 +62,36 @@ class Simulation(Settings):
     kinematic_quadrupole: bool = False
     use_low_resolution: bool = True
     real_beams: bool = False
+    bands: Annotated[Mapping[Name, ObservedBand], Field(min_length=1, max_length=MAX_BANDS)]
+
+    can_be_polarised: ClassVar[bool] = False
+
+    @field_validator("stokes")
+    @classmethod
+    def _has_such_a_sky(cls, stokes: str) -> str:
+        if stokes != "I" and not cls.can_be_polarised:
+            raise ValueError("this sky has no Q and U. Use dataset=sim_polarised or dataset=sim")
+        return stokes
+
+    @field_validator("bands")
+    @classmethod
+    def _keep_those_with_data(
+        cls, bands: Mapping[str, ObservedBand], info: ValidationInfo
+    ) -> Mapping[str, ObservedBand]:
+        if info.data.get("stokes") != "QU":
+            return bands
+        if kept := {name: band for name, band in bands.items() if band.depth_in("Q") > 0}:
+            return kept
+        raise ValueError("no band has Q and U, which dataset.stokes=QU needs")
+
+    def files(self) -> dict[str, Path]:
+        """Return every input file, by the key that names it."""
+        return {}
+
+
+class IntensitySimulation(Simulation):
+    """A sky whose bands state their `depth` in intensity."""
+
     bands: Annotated[dict[Name, SimulatedBand], Field(min_length=1, max_length=MAX_BANDS)]
 
 
@@ -55,10 +110,12 @@ class Faults(Settings):
     template_error: Annotated[NonNegative, Field(le=1)] = 0.0
 
 
-class GalaxySimulation(Simulation):
+class GalaxySimulation(IntensitySimulation):
     kind: Literal["sim"] = "sim"
     truth: GalaxyTruth
     faults: Faults = Faults()
+
+    can_be_polarised: ClassVar[bool] = True
 
     @model_validator(mode="after")
     def _has_a_scale_to_move(self) -> Self:
@@ -87,7 +144,7 @@ class PopulationTruth(Settings):
     cloud_deg: Positive = 12.0
 
 
-class PopulationSimulation(Simulation):
+class PopulationSimulation(IntensitySimulation):
     kind: Literal["sim_populations"] = "sim_populations"
     truth: PopulationTruth
 
@@ -97,7 +154,7 @@ class LineTruth(Settings):
     counts: tuple[Count, ...]
 
 
-class LineSimulation(Simulation):
+class LineSimulation(IntensitySimulation):
     """Points on lines through the origin, with x flat on [0, 1], in some pixels of two bands.
 
     Here a band's `depth` is its rms in a pixel.

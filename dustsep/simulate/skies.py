@@ -16,6 +16,8 @@ from dustsep.simulate.cib import cib_laws, cib_maps
 from dustsep.simulate.faults import correlated_noise, moved_components, wrong_template
 from dustsep.simulate.fields import gaussian_field, power_law
 from dustsep.simulate.observation import Observation
+from dustsep.simulate.polarised import PolarisedObservation
+from dustsep.simulate.polarised_settings import PolarisedSimulation
 from dustsep.simulate.settings import (
     GalaxySimulation,
     LineSimulation,
@@ -188,5 +190,6 @@ def observation_of(
         GalaxySimulation: GalaxyObservation,
         PopulationSimulation: PopulationObservation,
         LineSimulation: LineObservation,
+        PolarisedSimulation: PolarisedObservation,
     }
     return kinds[type(settings)](settings, threads, scratch)

@@ -17,6 +17,7 @@ from dustsep.results.run_folder import Recorded
 from dustsep.sampling.hmc import Hmc
 from dustsep.sampling.nested import Dynesty
 from dustsep.settings import Count, Name, Settings
+from dustsep.simulate.polarised_settings import PolarisedSimulation
 from dustsep.simulate.settings import GalaxySimulation, LineSimulation, PopulationSimulation
 from dustsep.sky.file_settings import resolve_path
 from dustsep.sky.settings import FileDataset, Mask
@@ -110,6 +111,7 @@ Dataset = Annotated[
     Annotated[FileDataset, Tag("<files>")]
     | Annotated[GalaxySimulation, Tag("<sim>")]
     | Annotated[PopulationSimulation, Tag("<sim_populations>")]
+    | Annotated[PolarisedSimulation, Tag("<sim_polarised>")]
     | Annotated[LineSimulation, Tag("<sim_lines>")],
     _by_kind("files"),
 ]
@@ -235,7 +237,7 @@ class RunConfig(Analysis):
     @classmethod
     def _simulates_beams_for_cg(cls, values: Any) -> Any:
         match values:
-            case {"sampler": {**sampler}, "dataset": {"truth": _} as dataset}:
+            case {"sampler": {**sampler}, "dataset": {"kind": kind} as dataset} if kind != "files":
                 if sampler.get("native", sampler.get("kind") == "cg"):
                     return values | {"dataset": {"real_beams": True} | dataset}
         return values

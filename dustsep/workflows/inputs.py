@@ -148,7 +148,7 @@ def resolved(config: RunConfig) -> tuple[FileDataset | Simulation, list[str]]:
 
 
 def files_of(dataset: FileDataset | Simulation) -> dict[str, Path]:
-    return dataset.files() if isinstance(dataset, FileDataset) else {}
+    return dataset.files()
 
 
 def checksums(files: Mapping[str, Path]) -> dict[str, str]:
