@@ -7,7 +7,7 @@ import numpy as np
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
 
-_WIDEST_DEG = 15.0
+_WIDEST_DEG = 8.0
 _SMOOTHING_PIXELS = 2.5  # FWHM
 
 
@@ -27,7 +27,7 @@ def edge_distance(kept: Array) -> Array:
 def apodised(kept: Array, degrees: float | None = None, threads: int = 1) -> Array:
     """Return NESTED weights that are 0 outside a mask, and 1 from about `degrees` inside it.
 
-    By default the width is 15°, or less where the mask is too narrow or has too many holes for
+    By default the width is 8°, or less where the mask is too narrow or has too many holes for
     that. The taper is (1 - cos πx) / 2, which NaMaster calls C2. It is then smoothed over a few
     pixels, as pure B modes take its second derivative, which the pixels' corners would roughen.
     """

@@ -1,5 +1,6 @@
 """Estimate binned angular spectra of maps that share a mask and a beam."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
@@ -8,27 +9,38 @@ import numpy as np
 from dustsep.errors import UserError
 from dustsep.products.spectra import bins
 from dustsep.products.spectra.apodisation import apodised
-from dustsep.products.spectra.coupling import MODES, coupling
-from dustsep.products.spectra.transforms import (
-    analysed,
-    cross_power,
-    filtered,
-    spin_factor,
-    synthesised,
-)
+from dustsep.products.spectra.large_scales import FILTERED_LMAX
+from dustsep.products.spectra.pseudo import PseudoHarmonics
+from dustsep.products.spectra.transforms import cross_power
+from dustsep.products.spectra.weighting import FIELDS, Weighting
+from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
 
+MODES = {"I": ("TT",), "QU": ("EE", "BB", "EB"), "IQU": ("TT", "EE", "BB", "TE", "TB", "EB")}
+
 _FAINTEST_WINDOW = 0.02  # by default, bins end where the beam and pixel leave this of a harmonic
+_LOST_WINDOW = 1e-6
+_LEAST_EIGENVALUE = 1e-3  # of the bins' coupling, scaled to a unit diagonal
+_COUNTING_DRAWS = 32
+_VALUES_AT_ONCE = 1 << 19
+
+
+class UnresolvedBins(UserError):
+    """The mask's coupling cannot be undone."""
 
 
 class SpectrumEstimator:
     """Pseudo-C_ℓ bandpowers, with the mask's coupling, the beam and the pixel window undone.
 
     `mask` is NESTED. A boolean one is apodised over `apodise_deg`, and floats are the weights as
-    they are. `window` is the beam times the pixel window, for ℓ = 0 to 3 nside - 1. Bin i holds
+    they are. `window` is the beam times the pixel window, from ℓ = 0 to `band_limit`, beyond which
+    the sky is taken to have no power; that is 3 nside - 1 by default. Bin i holds
     `edges[i]` ≤ ℓ < `edges[i + 1]`. By default the bins are as narrow at low ℓ as the mask allows,
-    and end at `lmax`, or 2 nside. With `purify`, B holds nothing that could be E (Smith 2006).
+    and end at `lmax`, or 2 nside.
+
+    With `purify`, B holds nothing that could be E (Smith 2006), and the bins that end by
+    `filtered_lmax` use the far more precise filter of `large_scales`.
 
     Spectra are C_ℓ in the square of the maps' unit, over (`modes`, bin).
     """
@@ -41,98 +53,79 @@ class SpectrumEstimator:
         edges: Sequence[int] | None = None,
         *,
         lmax: int | None = None,
+        band_limit: int | None = None,
         apodise_deg: float | None = None,
         purify: bool = True,
+        filtered_lmax: int = FILTERED_LMAX,
         threads: int = 1,
     ) -> None:
-        self.stokes, self.modes, self.threads = stokes, MODES[stokes], threads
-        self.nside = sphere.nside_of(mask)
-        self.band_limit = limit = 3 * self.nside - 1
-        self.weights = apodised(mask, apodise_deg, threads) if mask.dtype == bool else mask
+        self.stokes, self.modes, self.nside = stokes, MODES[stokes], sphere.nside_of(mask)
+        self.band_limit = limit = band_limit or 3 * self.nside - 1
+        self.weights = apodised(mask, apodise_deg, threads) if mask.dtype == bool else 1.0 * mask
+        if not (self.weights.any() and (self.weights >= 0).all()):
+            raise UserError("The mask of a spectrum must keep a pixel, and have no weight below 0.")
         self.window = np.ones(limit + 1) if window is None else window[: limit + 1]
         self.is_pure = purify and stokes != "I" and bool(np.ptp(self.weights))
-        self._nested = sphere.to_ring(np.arange(len(mask)))
-        self._ring_weights = self.weights[self._nested]
-        self._weight_alm = harmonics.analyse_exactly(self.weights, limit, threads, 3)
-        weight_power = cross_power(self._weight_alm, self._weight_alm)
+        self._ring_order = sphere.to_ring(np.arange(len(mask)))
 
-        narrowest = bins.narrowest_width(weight_power)
-        if edges is None:
-            seen = int(np.argmax(np.append(self.window, 0) < _FAINTEST_WINDOW)) - 1
-            last = min(2 * self.nside, seen) if lmax is None else min(lmax, limit)
-            edges = bins.growing_edges(2, last + 1, narrowest)
-        self.edges = np.array(edges)
-        if len(edges) < 2 or edges[0] < 2 or edges[-1] > limit + 1 or min(np.diff(edges)) < 1:
-            raise UserError(
-                f"The edges of the bins must rise, from 2 or more to {limit + 1} at most."
-            )
+        alm = harmonics.analyse(self.weights, limit, threads)
+        narrowest = bins.narrowest_width(cross_power(alm, alm))
+        self.edges = self._chosen_edges(edges, lmax, narrowest)
         # Power outside the bins leaks into them, so it is estimated too, and then dropped.
-        below = bins.growing_edges(2, edges[0], narrowest)[:-1]
-        above = bins.growing_edges(edges[-1], limit + 1, narrowest)[1:]
-        members = bins.membership(np.array([*below, *edges, *above]), limit)
+        below = bins.growing_edges(2, self.edges[0], narrowest)[:-1]
+        above = bins.growing_edges(self.edges[-1], limit + 1, narrowest)[1:]
+        every = np.array([*below, *self.edges, *above])
+        last = int(every[every <= max(2, filtered_lmax + 1)][-1]) - 1
+        weighting = Weighting(self.weights, stokes, limit, self.is_pure, threads)
+        self._harmonics = PseudoHarmonics(weighting, self.modes, last * (self.is_pure and last > 1))
+
+        members = bins.membership(every, limit)
         self._rows = members / members.sum(axis=1, keepdims=True)
-        coupled = coupling(weight_power, self._rows, stokes, self.is_pure, threads)
-        shown = slice(len(below), len(below) + len(edges) - 1)
-        shapes = members.copy()
-        shapes[shown] *= self.window**2
-        size = len(self.modes) * len(members)
-        inverse = np.linalg.inv((coupled @ shapes.T).reshape(size, size))
-        self._decoupling = inverse.reshape(2 * (len(self.modes), len(members)))[:, shown]
+        coupled = self._harmonics.coupling(self._rows)
+        shown = slice(len(below), len(below) + len(self.edges) - 1)
+        beamed = members * np.maximum(self.window, _LOST_WINDOW) ** 2
+        self._decoupling = _inverse(coupled @ beamed.T)[:, shown]
         # Over (mode, bin, true mode, ℓ), for a sky before its beam.
         self.bandpower_windows = np.tensordot(self._decoupling, coupled, 2) * self.window**2
+
+    def _chosen_edges(self, edges: Sequence[int] | None, lmax: int | None, narrowest: int) -> Array:
+        def last_above(level: float) -> int:
+            return int(np.argmax(np.append(self.window[2:], 0) < level)) + 1
+
+        highest = last_above(_LOST_WINDOW)
+        if edges is None:
+            last = lmax or min(2 * self.nside, max(2, last_above(_FAINTEST_WINDOW)))
+            edges = bins.growing_edges(2, min(last, highest) + 1, narrowest)
+        if len(edges) < 2 or edges[0] < 2 or edges[-1] > highest + 1 or min(np.diff(edges)) < 1:
+            raise UserError(
+                f"The edges of the bins must rise from 2 or more to {highest + 1} at most, "
+                "as the pixels and the beam leave nothing beyond."
+            )
+        return np.array(edges)
 
     @property
     def ell(self) -> Array:
         """The mean multipole of each bin."""
         return (self.edges[:-1] + self.edges[1:] - 1) / 2
 
-    @cached_property
-    def _derivatives(self) -> list[Array]:
-        """The weights' conjugate derivatives of spin 1 and 2, as complex RING maps."""
-        result = []
-        for spin in (1, 2):
-            alm = np.zeros((1, 2, len(self._weight_alm)), complex)
-            alm[0, 0] = filtered(
-                self._weight_alm, (-1) ** spin * spin_factor(spin, self.band_limit)
-            )
-            real, imaginary = synthesised(alm, spin, self.nside, self.threads)[0]
-            result.append((real - 1j * imaginary) * (self._ring_weights > 0))
-        return result
-
-    @cached_property
-    def _pure_factors(self) -> Array:
-        """What multiplies the harmonics of the map times each of `_derivatives`, over (2, ℓ)."""
-        first, second = (spin_factor(spin, self.band_limit) for spin in (1, 2))
-        second[:2] = np.inf
-        return np.array([2 * first, np.ones_like(first)]) / second
-
     def transform(self, maps: Array) -> Array:
         """Return the weighted harmonics of NESTED maps (..., plane, pixel), as (..., field, ℓm).
 
         The fields are T, E and B, as far as the Stokes parameters give them. The transform is
-        linear, and ignores whatever lies where the weight is 0.
+        linear, and ignores T's zero level and whatever lies where the weight is 0.
         """
-        stack = maps.reshape(-1, len(self.stokes), len(self.weights))[..., self._nested]
-        stack = np.where(self._ring_weights > 0, stack, np.float64(0))
-        limit, threads, fields = self.band_limit, self.threads, []
-        if "I" in self.stokes:
-            fields.append(analysed(stack[:, :1] * self._ring_weights, 0, limit, threads))
-        if "Q" in self.stokes:
-            fields.append(analysed(stack[:, -2:] * self._ring_weights, 2, limit, threads))
-        if self.is_pure:
-            first, second = (
-                each * (stack[:, -2] + 1j * stack[:, -1]) for each in self._derivatives
-            )
-            vector = analysed(np.stack([first.real, first.imag], 1), 1, limit, threads)[:, 1]
-            scalar = analysed(second.imag[:, None], 0, limit, threads)[:, 0]
-            fields[-1][:, 1] += filtered(vector, self._pure_factors[0])
-            fields[-1][:, 1] += filtered(scalar, self._pure_factors[1])
-        return np.concatenate(fields, axis=1).reshape(*maps.shape[:-2], len(self.stokes), -1)
+        stack = maps.reshape(-1, len(self.stokes), len(self.weights))
+        is_used = self._harmonics.weighting.weights > 0
+        alm = np.empty((*stack.shape[:2], len(harmonics.multipoles(self.band_limit))), complex)
+        for part in sphere.chunks(len(stack), max(1, _VALUES_AT_ONCE // len(is_used))):
+            ring = np.where(is_used, stack[part].take(self._ring_order, axis=-1), np.float64(0))
+            alm[part] = self._harmonics(ring)
+        return alm.reshape(*maps.shape[:-2], *alm.shape[1:])
 
     @property
     def field_pairs(self) -> list[tuple[int, int]]:
         """The places of each mode's two fields."""
-        fields = self.stokes.translate(str.maketrans("IQU", "TEB"))
+        fields = FIELDS[self.stokes]
         return [(fields.index(one), fields.index(other)) for one, other in map(list, self.modes)]
 
     def spectra(self, first: Array, second: Array | None = None) -> Array:
@@ -164,7 +157,31 @@ class SpectrumEstimator:
 
     @cached_property
     def mode_counts(self) -> Array:
-        """The effective number ν of modes over (mode, bin): an auto-spectrum's variance is 2C²/ν."""
-        squares = self.weights**2
-        share = squares.mean() ** 2 / (squares**2).mean()
-        return np.tile(share * np.diff(self.edges**2), (len(self.modes), 1))
+        """The effective number ν of modes over (mode, bin), to about 5%.
+
+        An auto-spectrum has the variance 2C²/ν, and TE has (TT EE + TE²)/ν. It is measured on white
+        skies, from the cross-spectra of every pair of them.
+        """
+        random, shape = stream(0, "mode counts"), (len(self.stokes), len(self.weights))
+        white = np.array(
+            [self.transform(random.standard_normal(shape)) for _ in range(_COUNTING_DRAWS)],
+            np.complex64,
+        )
+        power = self.spectra(white).mean(axis=0)[: len(self.stokes)]
+        crosses = [self.spectra(white[i], white[:i]) for i in range(1, len(white))]
+        variance = (np.concatenate(crosses) ** 2).mean(axis=0)
+        return np.array(
+            [
+                power[i] * power[j] / (own if i == j else 2 * own)
+                for (i, j), own in zip(self.field_pairs, variance, strict=True)
+            ]
+        )
+
+
+def _inverse(coupled: Array) -> Array:
+    """Invert the bins' coupling, which is over (mode, bin, mode, bin)."""
+    matrix = coupled.reshape(math.prod(coupled.shape[:2]), -1)
+    diagonal = np.diag(matrix)[:, None]
+    if not diagonal.all() or abs(np.linalg.eigvals(matrix / diagonal)).min() < _LEAST_EIGENVALUE:
+        raise UnresolvedBins("The mask is too small to tell these bins, or E and B, apart.")
+    return (np.linalg.inv(matrix / diagonal) / diagonal.T).reshape(coupled.shape)

@@ -58,3 +58,27 @@ def spin_factor(spin: int, lmax: int) -> Array:
     """Return √((ℓ + s)! / (ℓ - s)!), by which s derivatives scale a harmonic; 0 below ℓ = s."""
     ell = np.arange(lmax + 1.0)
     return np.sqrt(np.abs(np.prod(ell[:, None] + np.arange(1 - spin, spin + 1), axis=1)))
+
+
+def to_real(alm: Array, lmax: int) -> Array:
+    """Return the (lmax + 1)² real, orthonormal coefficients up to `lmax`, in order of ℓ."""
+    place, phase = _real_places(lmax, lmax_of(alm))
+    return (alm[..., place] * phase.conj()).real * np.where(place > lmax_of(alm), math.sqrt(2), 1)
+
+
+def from_real(real: Array, lmax: int) -> Array:
+    """Undo `to_real`, and pad the coefficients with zeros up to `lmax`."""
+    place, phase = _real_places(math.isqrt(real.shape[-1]) - 1, lmax)
+    scaled = real * np.where(place > lmax, math.sqrt(0.5), 1)
+    alm = np.zeros((*real.shape[:-1], (lmax + 1) * (lmax + 2) // 2), complex)
+    alm.real[..., place[phase == 1]] = scaled[..., phase == 1]
+    alm.imag[..., place[phase != 1]] = scaled[..., phase != 1]
+    return alm
+
+
+@lru_cache(maxsize=8)
+def _real_places(lmax: int, stored_lmax: int) -> tuple[Array, Array]:
+    """Return each real coefficient's place among the complex ones, and 1 or i for its part."""
+    ell = np.repeat(np.arange(lmax + 1), 2 * np.arange(lmax + 1) + 1)
+    m = np.arange(len(ell)) - ell * (ell + 1)
+    return abs(m) * (2 * stored_lmax + 1 - abs(m)) // 2 + ell, np.where(m < 0, 1j, 1)
