@@ -2,6 +2,9 @@
 
 Maps are NESTED unless a function says RING, and a "hole" is a missing pixel. Coefficients a_ℓm are
 complex and in healpy's order. A "window" is an array of factors for each ℓ from 0.
+
+A map of shape (2, pixel) is Q and U in HEALPix's convention, and is transformed as a spin-2 field.
+Its coefficients, of shape (2, ℓm), are E and B as healpy has them.
 """
 
 import math
@@ -25,6 +28,16 @@ def gaussian_beam(fwhm_arcmin: float, lmax: int) -> Array:
     return np.exp(-0.5 * ell * (ell + 1) * sigma**2)
 
 
+def polarised_window(window: Array) -> Array:
+    """Return the window that a beam has for E and B, from the one that it has for intensity.
+
+    For a Gaussian, ℓ(ℓ + 1) becomes ℓ(ℓ + 1) - 4. Any other beam takes the factor of the Gaussian
+    that falls to one half at the same ℓ.
+    """
+    ell = max(int(np.argmax(window <= max(0.5, window.min()))), 1)
+    return window * min(max(window[ell], NEGLIGIBLE), 1) ** (-4 / (ell * (ell + 1)))
+
+
 def trimmed(window: Array) -> Array:
     """Return the window without its tail, ending one ℓ after its last value above `NEGLIGIBLE`."""
     return window[: np.flatnonzero(window > NEGLIGIBLE)[-1] + 2]
@@ -43,6 +56,8 @@ def multipoles(lmax: int) -> Array:
 
 
 def _from_ring(ring: Array, lmax: int, threads: int, mmax: int | None = None) -> Array:
+    if ring.ndim == 2:
+        return from_polarised_rings(ring[None], lmax, threads)[0] * (4 * math.pi / ring.shape[1])
     geometry = rings(sphere.nside_of(ring))
     alm = ducc0.sht.adjoint_synthesis(
         map=ring[None], lmax=lmax, mmax=mmax, spin=0, nthreads=threads, **geometry
@@ -52,6 +67,8 @@ def _from_ring(ring: Array, lmax: int, threads: int, mmax: int | None = None) ->
 
 
 def _to_ring(alm: Array, lmax: int, nside: int, threads: int, mmax: int | None = None) -> Array:
+    if alm.ndim == 2:
+        return to_polarised_rings(alm[None], lmax, nside, threads)[0]
     return ducc0.sht.synthesis(
         alm=alm[None], lmax=lmax, mmax=mmax, spin=0, nthreads=threads, **rings(nside)
     )[0]
@@ -75,17 +92,29 @@ def from_rings(maps: Array, lmax: int, threads: int = 1) -> Array:
     )[:, 0]
 
 
+def to_polarised_rings(alms: Array, lmax: int, nside: int, threads: int = 1) -> Array:
+    """Synthesise RING maps of Q and U, (map, 2, pixel), from E and B of shape (map, 2, ℓm)."""
+    return ducc0.sht.synthesis(alm=alms, lmax=lmax, spin=2, nthreads=threads, **rings(nside))
+
+
+def from_polarised_rings(maps: Array, lmax: int, threads: int = 1) -> Array:
+    """Apply the adjoint of `to_polarised_rings`, which is a plain sum as in `from_rings`."""
+    geometry = rings(sphere.nside_of(maps))
+    return ducc0.sht.adjoint_synthesis(map=maps, lmax=lmax, spin=2, nthreads=threads, **geometry)
+
+
 def analyse_exactly(values: Array, lmax: int, threads: int = 1, iterations: int = 8) -> Array:
     """Return the coefficients a_ℓm of a map with no holes, by iterated least squares."""
-    return ducc0.sht.pseudo_analysis(
-        map=sphere.to_ring(values)[None],
+    alm = ducc0.sht.pseudo_analysis(
+        map=np.atleast_2d(sphere.to_ring(values)),
         lmax=lmax,
-        spin=0,
+        spin=0 if values.ndim == 1 else 2,
         maxiter=iterations,
         epsilon=max(1e-8, 10 * np.finfo(values.dtype).eps),
         nthreads=threads,
         **rings(sphere.nside_of(values)),
-    )[0][0]
+    )[0]
+    return alm[0] if values.ndim == 1 else alm
 
 
 @lru_cache(maxsize=16)
@@ -123,13 +152,36 @@ def analyse(values: Array, lmax: int, threads: int = 1) -> Array:
     return _from_ring(sphere.to_ring(values), lmax, threads)
 
 
-def convolve(values: Array, window: Array, threads: int = 1) -> Array:
+def _convolve_with_spin(values: Array, window: Array, threads: int, spin: int) -> Array:
+    nside, lmax = sphere.nside_of(values), len(window) - 1
+    if lmax < spin:
+        return values * values.dtype.type(window[-1])
+    transform = {"lmax": lmax, "spin": spin, "nthreads": threads, **rings(nside)}
+    area, ring = 4 * math.pi / values.shape[-1], sphere.to_ring(values)
+    alm = ducc0.sht.adjoint_synthesis(map=ring, **transform) * area
+    # No constant shows the quadrature's error here, so a second pass takes it from the residual.
+    alm += area * ducc0.sht.adjoint_synthesis(
+        map=ring - ducc0.sht.synthesis(alm=alm, **transform), **transform
+    )
+    alm *= (window - window[-1]).astype(values.dtype)[multipoles(lmax)]
+    ring *= values.dtype.type(window[-1])
+    ring += ducc0.sht.synthesis(alm=alm, **transform)
+    return sphere.to_nested(ring)
+
+
+def convolve(values: Array, window: Array, threads: int = 1, spin: int = 2) -> Array:
     """Return a map with its a_ℓm multiplied by a window that starts at 1.
 
     The map must have no holes, and goes through two transforms. Beyond its end, the window keeps
     its last value. That constant part is applied to the pixels themselves, so a bright pixel does
     not ring, and a window near 1 changes a map little however rough the map is.
+
+    A pair of maps is a field of that `spin`. The window is always the one for intensity, and Q and
+    U are given its `polarised_window`.
     """
+    if values.ndim == 2:
+        window = polarised_window(window) if spin == 2 else window
+        return _convolve_with_spin(values, window, threads, spin)
     nside = sphere.nside_of(values)
     lmax = len(window) - 1
     edge = values.dtype.type(window[-1])
@@ -153,6 +205,8 @@ def rotated_to_galactic(alm: Array, lmax: int, frame: str, threads: int = 1) -> 
     """Return the Galactic coefficients a_ℓm of a map whose coefficients in `frame` are `alm`."""
     from scipy.spatial.transform import Rotation
 
+    if alm.ndim == 2:
+        return np.array([rotated_to_galactic(each, lmax, frame, threads) for each in alm])
     angles = Rotation.from_matrix(sphere.FROM_GALACTIC[frame].T).as_euler("zyz")
     return ducc0.sht.rotate_alm(alm, lmax, *angles, nthreads=threads)
 
@@ -172,10 +226,10 @@ class Smoother:
         )
         self.coverage = np.where(coverage > 0.1, coverage, np.nan)
 
-    def __call__(self, values: Array) -> Array:
-        """Return the smoothed map, which is NaN wherever `coverage` is."""
+    def __call__(self, values: Array, spin: int = 2) -> Array:
+        """Return the smoothed map, which is NaN wherever `coverage` is. A pair has that `spin`."""
         filled = np.where(self.present, values, np.float64(0))
-        return convolve(filled, self.window, self.threads) / self.coverage
+        return convolve(filled, self.window, self.threads, spin) / self.coverage
 
 
 def smooth(values: Array, fwhm_arcmin: float, threads: int = 1) -> Array:
@@ -186,7 +240,8 @@ def smooth(values: Array, fwhm_arcmin: float, threads: int = 1) -> Array:
     """
     if fwhm_arcmin < sphere.pixel_arcmin(sphere.nside_of(values)) / 10:
         return values
-    return Smoother(np.isfinite(values), fwhm_arcmin, threads)(values)
+    present = np.isfinite(np.atleast_2d(values)).all(axis=0)
+    return Smoother(present, fwhm_arcmin, threads)(values)
 
 
 def noise_share(window: Array, tail: float, nside: int, children: int) -> float:

@@ -12,6 +12,7 @@ from dustsep.physics.units import parse_unit
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
 from dustsep.sky.settings import BandCalibration, FactorFromData
+from dustsep.sky.stokes import plane_pairs
 
 _LOW_OVERSAMPLING = 4  # a map is smoothed to the low resolution on pixels this much finer
 _REGRESSED_PIXELS = 1 << 20
@@ -69,17 +70,55 @@ class Layer:
     oversampling: float = 1.0  # pixels that make one independent value of its noise
     # Coefficients between the planes' noise, over (`plane_pairs`, pixel). None means 0.
     correlation: Array | None = None
+    # The factors for each ℓ by which its noise was smoothed, as they are for intensity. Beyond
+    # their end the last one holds. None means that it was not smoothed.
+    noise_window: Array | None = None
+
+    @property
+    def intensity(self) -> "Layer":
+        """Return the intensity alone, from a dataset that has one."""
+        if self.values.ndim == 1:
+            return self
+        variance = None if self.variance is None else self.variance[0]
+        return replace(self, values=self.values[0], variance=variance, correlation=None)
+
+    def _covariances(self) -> Array | float:
+        """Return the covariance of each pair of planes, which is 0 beside a missing value."""
+        if self.correlation is None or self.variance is None:
+            return 0.0
+        return np.nan_to_num(self.correlation * _rms_products(self.variance))
 
     def less(self, other: "Layer") -> "Layer":
-        """Return this band less a map, which may be in any brightness unit. Their variances add."""
+        """Return this band less a map, which may be in any brightness unit. Their noises add.
+
+        A plane that the map lacks is left as it is.
+        """
         assert isinstance(self.about, Band)
         assert isinstance(other.about, MapInfo)
         assert self.variance is not None
         factor = np.float32(self.about.conversion(str(other.about.unit), self.about.unit))
-        variance = (
-            self.variance if other.variance is None else self.variance + factor**2 * other.variance
-        )
-        return replace(self, values=self.values - factor * other.values, variance=variance)
+
+        def spread(rows: Array) -> Array:
+            if self.values.ndim == 1:
+                return rows
+            if rows.ndim == 1:  # the intensity, which QU does not have
+                return np.where(np.arange(3)[-len(self.values) :, None] == 0, rows, 0)
+            return np.where(np.isnan(rows).all(axis=1, keepdims=True), 0, rows)
+
+        layer = replace(self, values=self.values - factor * spread(other.values))
+        if other.variance is None:
+            return layer
+        variance = self.variance + factor**2 * spread(other.variance)
+        if self.correlation is None and other.correlation is None:
+            return replace(layer, variance=variance)
+        covariances = self._covariances() + factor**2 * other._covariances()
+        correlation = np.nan_to_num(covariances / _rms_products(variance))
+        return replace(layer, variance=variance, correlation=correlation)
+
+
+def _rms_products(variance: Array) -> Array:
+    rms = np.sqrt(variance)
+    return np.array([rms[a] * rms[b] for a, b in plane_pairs("IQU"[-len(rms) :])])
 
 
 @dataclass(frozen=True)
@@ -156,12 +195,13 @@ class Resolutions:
         )
 
     def lowered(self, layer: Layer) -> Layer:
-        """Return a full-resolution layer at the low resolution.
+        """Return a full-resolution layer's intensity at the low resolution.
 
         Its variance is that of white noise with the same large-scale power, which errs on the safe
         side.
         """
         assert self.low
+        layer = layer.intensity
         about, variance, children = layer.about, layer.variance, (self.main[0] // self.low[0]) ** 2
         if variance is not None:
             variance = sphere.degrade(variance, self.low[0]) * (layer.oversampling / children)
@@ -179,14 +219,14 @@ def regressed_factor(name: str, settings: FactorFromData, layers: Mapping[str, L
     fit also has a constant and the maps `settings.beside`, and uses the pixels with |b| above
     `settings.min_latitude_deg`.
     """
-    band = layers[f"bands.{settings.regress}"]
+    band = layers[f"bands.{settings.regress}"].intensity
     assert isinstance(band.about, Band)
     used = np.flatnonzero(
         sphere.beyond_latitude(sphere.nside_of(band.values), settings.min_latitude_deg)
     )
     used = used[:: len(used) // _REGRESSED_PIXELS + 1]
     table = np.array(
-        [layers[f"maps.{each}"].values[used] for each in (name, *settings.beside)]
+        [layers[f"maps.{each}"].intensity.values[used] for each in (name, *settings.beside)]
         + [band.values[used]],
         float,
     )

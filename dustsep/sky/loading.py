@@ -12,18 +12,21 @@ from dustsep.physics.bands import Band
 from dustsep.physics.emission import solar_dipole
 from dustsep.physics.units import Unit, parse_unit
 from dustsep.settings import Array
-from dustsep.sky import harmonics, plausibility, sphere, zodiacal
+from dustsep.sky import harmonics, plausibility, sphere, spin, zodiacal
 from dustsep.sky.bandpass_files import read_bandpass
 from dustsep.sky.beams import Beam, read_beam
 from dustsep.sky.layers import Layer, MapInfo, Resolutions
-from dustsep.sky.map_files import FileMap, open_map
+from dustsep.sky.map_files import FileMap
 from dustsep.sky.masks import unmasked_share
 from dustsep.sky.noise import NoiseModel, open_noise
+from dustsep.sky.polarised_noise import open_polarised_noise
+from dustsep.sky.polarised_resampling import PolarisedResampling
 from dustsep.sky.prepared import CMB_MAP
-from dustsep.sky.resampling import Reader, Resampling
-from dustsep.sky.settings import AuxiliaryMap, BandFiles, FileDataset
+from dustsep.sky.resampling import Reader, Resampling, stacked
+from dustsep.sky.settings import AuxiliaryMap, BandFiles, FileDataset, MapFile, Noise
+from dustsep.sky.stokes import plane_pairs
+from dustsep.sky.stokes_files import convention_of, map_columns, open_planes
 
-_NO_NOISE = NoiseModel(lambda part: np.zeros(part.stop - part.start))
 _HI_RANGE = (0.05, 500.0)  # of the median, in 1e20 cm⁻²
 
 
@@ -32,19 +35,64 @@ class _Input:
     """This holds an opened band or map, whose headers have been checked."""
 
     about: Band | MapInfo
-    file: FileMap
-    read: Reader
-    noise: NoiseModel
+    files: dict[str, FileMap]  # by plane
+    readers: dict[str, Reader]  # likewise
+    noise: NoiseModel | None
     beam: Beam | None
     nside: int  # the nside that it is brought to
     fwhm_arcmin: float | None  # the beam that it is smoothed to
 
+    @property
+    def stokes(self) -> str:
+        """Return the planes that it has, of those that the dataset wants."""
+        return "".join(self.files)
+
+    @property
+    def file(self) -> FileMap:
+        """Return the first plane's column, whose pixels, frame and unit the others share."""
+        return self.files[self.stokes[0]]
+
+    def variance(self, plane: str) -> Reader:
+        """Return a reader of one plane's noise variance."""
+        assert self.noise
+        read, row = self.noise.variance, self.stokes.index(plane)
+        return lambda part: np.atleast_2d(read(part))[row]
+
 
 def _missing_notes(opened: _Input) -> list[str]:
     """Return notes on the undeclared missing pixels of a map and of its noise's files."""
-    noise = opened.noise
-    notes = opened.file.notes(noise.variance if noise.files else None)
-    return notes + [note for file in noise.files for note in file.notes()]
+    noise_files = opened.noise.files if opened.noise else ()
+    notes = [
+        note
+        for plane, file in opened.files.items()
+        for note in file.notes(opened.variance(plane) if noise_files else None)
+    ]
+    return list(dict.fromkeys(notes + [note for file in noise_files for note in file.notes()]))
+
+
+def _no_noise(stokes: str) -> NoiseModel:
+    rows = () if stokes == "I" else (len(spin.covariance_rows(stokes)),)
+    return NoiseModel(lambda part: np.zeros((*rows, part.stop - part.start)))
+
+
+def _with_planes(layer: Layer, own: str, stokes: str) -> Layer:
+    """Return a layer that has the planes `own` with all of `stokes`, of which it lacks the rest."""
+    if own == stokes:
+        return layer
+
+    def padded(rows: Array, places: list[int], count: int, fill: float) -> Array:
+        result = np.full((count, rows.shape[-1]), fill, rows.dtype)
+        result[places] = rows
+        return result
+
+    places, pair_count = [stokes.index(plane) for plane in own], len(plane_pairs(stokes))
+    variance, correlation = layer.variance, layer.correlation
+    return replace(
+        layer,
+        values=padded(layer.values, places, len(stokes), np.nan),
+        variance=None if variance is None else padded(variance, places, len(stokes), np.nan),
+        correlation=None if correlation is None else padded(correlation, [-1], pair_count, 0),
+    )
 
 
 def _in_workable_unit(file: FileMap, unit: Unit) -> FileMap:
@@ -112,11 +160,28 @@ class Files:
 
         return read
 
+    def _open_noise(
+        self, noise: Noise, source: MapFile, files: dict[str, FileMap], band: Band | None
+    ) -> NoiseModel:
+        root = self.dataset.root
+        if "Q" not in files:
+            return open_noise(noise, files["I"], root, band)
+        return open_polarised_noise(noise, files, root, band, convention_of(source, root))
+
+    def _stokes_of(self, band: BandFiles) -> str:
+        """Return the planes of a band's group. The low-resolution one has only the intensity."""
+        return "I" if band.nside else self.dataset.stokes
+
     def _open_band(self, name: str, is_read_whole: bool = False) -> _Input:
         settings, root = self.dataset.bands[name], self.dataset.root
         with concerning(f"dataset.bands.{name}.map"):
             source = settings.map.model_copy(update={"ghz": settings.frequency_ghz})
-            file = open_map(source, root, is_observed=True, is_read_whole=is_read_whole)
+            stokes = self._stokes_of(settings)
+            polarised = True if stokes == "QU" else settings.polarised
+            files = open_planes(
+                source, root, stokes, polarised, is_observed=True, is_read_whole=is_read_whole
+            )
+            file = next(iter(files.values()))
             if file.unit is None:
                 raise UserError(
                     f"{file.path} states no unit. Give `unit`, such as K_CMB or MJy/sr."
@@ -129,28 +194,35 @@ class Files:
                 else None
             )
         band = Band(name, settings.frequency_ghz, unit, bandpass)
-        file = _in_workable_unit(file, unit)
+        files = {plane: _in_workable_unit(each, unit) for plane, each in files.items()}
         beam = self._beam(settings)
         with concerning(f"dataset.bands.{name}.noise"):
-            noise = open_noise(settings.noise, file, root, band)
+            noise = self._open_noise(settings.noise, source, files, band)
         band = replace(band, unit=unit.workable)
         with concerning(f"dataset.bands.{name}"):
-            if settings.zodiacal_light:
+            if settings.zodiacal_light and "I" in files:
                 zodiacal.check_range(band)
             has_dipole = (
                 self.dataset.solar_dipole
                 if settings.solar_dipole is None
                 else settings.solar_dipole
             )
-            read = self._without_dipole(file, band) if has_dipole else file.read
-            return _Input(band, file, read, noise, beam, *self._check_resolution(name, file, beam))
+            readers: dict[str, Reader] = {plane: each.read for plane, each in files.items()}
+            if has_dipole and "I" in files:
+                readers["I"] = self._without_dipole(files["I"], band)
+            resolution = self._check_resolution(name, file, beam)
+            return _Input(band, files, readers, noise, beam, *resolution)
 
     def _open_map(self, name: str, is_read_whole: bool = False) -> _Input:
         settings, (nside, common) = self.dataset.maps[name], self.resolutions.main
         with concerning(f"dataset.maps.{name}"):
             factor = settings.factor if isinstance(settings.factor, float) else 1.0
-            file = open_map(settings, self.dataset.root, is_read_whole=is_read_whole)
-            file = replace(file, factor=factor)
+            root, stokes = self.dataset.root, self.dataset.stokes
+            files = open_planes(
+                settings, root, stokes, settings.polarised, is_read_whole=is_read_whole
+            )
+            files = {key: replace(each, factor=each.factor * factor) for key, each in files.items()}
+            file = next(iter(files.values()))
             beam = self._beam(settings)
             is_brightness = name == CMB_MAP or name in self.dataset.subtracted
             if is_brightness and file.unit is None:
@@ -159,11 +231,13 @@ class Files:
                 )
             # Only a unit's multiples matter here, which any frequency converts alike.
             any_band = Band(name, 100.0, parse_unit(str(file.unit))) if is_brightness else None
-            file = _in_workable_unit(file, any_band.unit) if any_band else file
+            if any_band:
+                files = {key: _in_workable_unit(each, any_band.unit) for key, each in files.items()}
+                file = next(iter(files.values()))
             noise = (
-                open_noise(settings.noise, file, self.dataset.root, any_band)
+                self._open_noise(settings.noise, settings, files, any_band)
                 if settings.noise
-                else _NO_NOISE
+                else None
             )
         blur = math.sqrt(max(beam.fwhm_arcmin**2 - (common or 0) ** 2, 0)) if beam else 0.0
         if file.nside < nside:
@@ -173,8 +247,8 @@ class Files:
             )
         return _Input(
             MapInfo(file.unit, settings.factor is not None, blur),
-            file,
-            file.read,
+            files,
+            {plane: each.read for plane, each in files.items()},
             noise,
             beam,
             nside,
@@ -191,17 +265,21 @@ class Files:
         about = opened.about
         nside = opened.file.nside
         if isinstance(about, Band):
-            is_trusted = self.dataset.bands[name].map.trust_unit
-            return (
-                []
-                if is_trusted
-                else plausibility.judge_band(about, opened.read, opened.noise.variance, nside)
+            if self.dataset.bands[name].map.trust_unit:
+                return []
+            plane = opened.stokes[0]  # the others share its unit
+            return plausibility.judge_band(
+                about, opened.readers[plane], opened.variance(plane), nside, plane
             )
         if self.dataset.maps[name].trust_unit or name not in (CMB_MAP, "hi"):
             return []
-        values = plausibility.sampled(opened.read, nside)
+        values = plausibility.sampled(opened.readers[opened.stokes[0]], nside)
         if name == CMB_MAP:
-            expected = 1e6 * plausibility.CMB_SPREAD_KELVIN / about.template_factor("uK_CMB")
+            expected = (
+                1e6
+                * plausibility.cmb_spread_kelvin(opened.stokes[0])
+                / about.template_factor("uK_CMB")
+            )
             return plausibility.judge_spread(values, expected, str(about.unit))
         if len(values) and not _HI_RANGE[0] < (median := np.median(values)) < _HI_RANGE[1]:
             raise UserError(
@@ -251,31 +329,75 @@ class Files:
         window = beam.window(zodiacal.LMAX)
         return zodiacal.mission_average(band, survey, window, opened.nside, self.threads)
 
+    def _polarisation_notes(self, key: str, opened: _Input) -> list[str]:
+        """Return a note on each thing that was assumed of a map's Q and U."""
+        section, _, name = key.partition(".")
+        settings, root = getattr(self.dataset, section)[name], self.dataset.root
+        source, noise, notes = getattr(settings, "map", settings), settings.noise, []
+        if "Q" not in opened.stokes:
+            return []
+        if convention_of(source, root) is None:
+            notes.append(
+                "A file with no POLCCONV is taken to follow HEALPix's convention (COSMO). "
+                "If it follows the IAU's, give `convention: IAU`."
+            )
+        is_shared = noise and (noise.rms or noise.depth) and not (noise.rms_qu or noise.depth_qu)
+        if is_shared and not noise.scale_qu and "I" in map_columns(source, root, True):
+            given = "depth" if noise.depth else "rms"
+            notes.append(
+                f"{key}: its noise's `{given}` is taken for Q and U as it is. If it is the "
+                f"intensity's, give `{given}_qu` too, which is usually √2 times as large."
+            )
+        return notes
+
     def _resampled(self, key: str, opened: _Input) -> Layer:
+        stokes, noise = opened.stokes, opened.noise or _no_noise(opened.stokes)
         with concerning(f"dataset.{key}"):
             notes = [f"{key}: {note}" for note in self._judge(key, opened) + _missing_notes(opened)]
+            notes += self._polarisation_notes(key, opened)
             steps = self._steps(key, opened)
-            values, variance = steps(opened.read, opened.noise.variance)
-            if not np.isfinite(values).any():
-                raise UserError(
-                    f"{opened.file.path} has no pixel with both a value and a positive, finite noise."
+            resample = steps if stokes == "I" else PolarisedResampling(steps, stokes)
+            read = opened.readers["I"] if stokes == "I" else stacked([*opened.readers.values()])
+            values, covariance = map(np.atleast_2d, resample(read, noise.variance))
+            for plane, row in zip(stokes, values, strict=True):
+                if not np.isfinite(row).any():
+                    raise UserError(
+                        f"{opened.file.path} has no pixel with both a value and a positive, finite "
+                        f"noise{'' if stokes == 'I' else f' in {plane}'}."
+                    )
+        excess = noise.excess(resample, steps, covariance[: len(stokes)])
+        for planes, ratio in {"": excess[0], " in Q and U": excess[-1]}.items():
+            if ratio != 1 and (stokes != "I" if planes else "I" in stokes):
+                notes.append(
+                    f"{key}: its noise{planes} is not white, and has {ratio:.3g} times the variance "
+                    "of white noise here."
                 )
-        variance *= (excess := opened.noise.excess(steps, variance))
-        if excess != 1:
-            notes.append(
-                f"{key}: its noise is not white, and has {excess:.3g} times the variance of white noise here."
-            )
         if steps.frame != "galactic":
             notes.append(f"{key} was rotated from {steps.frame} coordinates.")
         if steps.nside < opened.nside:
             notes.append(f"{key} was interpolated from nside {steps.nside}.")
-            values, variance = (
-                sphere.interpolate(each, opened.nside) for each in (values, variance)
-            )
-        values -= self._zodiacal_light(opened)
-        known_variance = None if opened.noise is _NO_NOISE else variance
-        oversampling = (opened.nside / steps.nside) ** 2 / steps.noise_share
-        return Layer(opened.about, values, known_variance, tuple(notes), oversampling)
+            values = spin.interpolated(values, opened.nside)
+            covariance = np.array([sphere.interpolate(row, opened.nside) for row in covariance])
+        is_correlated = np.nan_to_num(covariance[len(stokes) :]).any()
+        correlation = spin.correlation_of(covariance, stokes) if is_correlated else None
+        variance = covariance[: len(stokes)]
+        variance *= np.array(excess, variance.dtype)[:, None]
+        if "I" in stokes:
+            values[0] -= self._zodiacal_light(opened)
+        layer = Layer(
+            opened.about,
+            values,
+            variance if opened.noise else None,
+            tuple(notes),
+            (opened.nside / steps.nside) ** 2 / steps.noise_share,
+            correlation,
+            steps.window,
+        )
+        if isinstance(opened.about, Band):
+            wanted = self._stokes_of(self.dataset.bands[opened.about.name])
+        else:
+            wanted = "I" if stokes == "I" else self.dataset.stokes
+        return layer.intensity if wanted == "I" else _with_planes(layer, stokes, wanted)
 
     def native(self, key: str, finest: int | None, lmax: int) -> tuple[Layer, Array]:
         """Return a band or map at its own beam, and its window for ℓ = 0 to `lmax`.

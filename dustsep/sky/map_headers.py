@@ -69,6 +69,18 @@ def frame_of(hdus: Any, table: Any, given: str | None) -> str:
     return frame
 
 
+def stated_convention(hdus: Any, table: Any) -> str | None:
+    """Return what the header says of the sign of U, under either spelling of its keyword."""
+    return _first_stated(hdus, table, "POLCCONV", "POLCONV")
+
+
+def convention_of(text: str | None) -> str | None:
+    """Return "COSMO" or "IAU" for what a header or the user says, or None if nothing is said."""
+    if (text or "").upper() == "HEALPIX":
+        return "COSMO"
+    return _meaning("convention", text, {"COSMO": "COSMO", "IAU": "IAU"}) if text else None
+
+
 def stated_nside(text: str) -> int:
     """Return the value of an NSIDE keyword, which must be a power of two within the limit."""
     try:

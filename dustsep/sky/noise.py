@@ -1,6 +1,6 @@
 """Read a map's noise variance from any of the forms in which it is published."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from dustsep.sky.file_settings import resolve_path
 from dustsep.sky.map_files import FileMap, open_map
 from dustsep.sky.resampling import Reader, Resampling
 from dustsep.sky.settings import Noise
+from dustsep.sky.stokes import field_rows, plane_pairs
 
 _POWERS = {"variance": 2, "inverse_variance": -2, "hits": -2}  # of the rms; 1 for the other kinds
 _POOLED = 256  # values behind each estimate of a variance; fewer would make the weights noisy
@@ -26,26 +27,38 @@ class NoiseModel:
     """A noise model reads a map's variance, and sometimes realisations of its noise.
 
     Both are on the file's own pixels. The realisations come from differences between maps, and show
-    whether the noise is white.
+    whether the noise is white. With Q and U, the variance has the rows of a covariance, and a
+    realisation has a row for each plane.
     """
 
     variance: Reader  # of each of the file's pixels, NaN where it is unusable
     realisations: Sequence[Reader] = ()
     files: Sequence[FileMap] = ()  # those that it reads
 
-    def excess(self, steps: Resampling, predicted: Array) -> float:
-        """Return the ratio of the real noise's variance after `steps` to that of white noise.
+    def excess(
+        self,
+        resample: Callable[[Reader, Reader], tuple[Array, Array]],
+        steps: Resampling,
+        predicted: Array,
+    ) -> list[float]:
+        """Return each plane's ratio of the real noise's variance after `steps` to white noise's.
 
-        `predicted` is the variance map that white noise would have after the steps. The ratio is
-        measured on the realisations. It is taken as 1 if there are none, if the steps change
-        nothing, or if it lies within 3σ of 1.
+        `resample` applies the steps, and `predicted` is the variance that white noise would have
+        after them, over (plane, pixel). The ratio is measured on the realisations, and is one for Q
+        and U together. It is taken as 1 if there are none, if the steps change nothing, or if it
+        lies within 3σ of 1.
         """
-        if not self.realisations or not (steps.children > 1 or steps.is_transformed):
-            return 1.0
-        maps = [steps(read, self.variance)[0] for read in self.realisations]
-        ratios = np.concatenate([(values - np.nanmean(values)) ** 2 / predicted for values in maps])
-        error = np.sqrt(2 / (np.isfinite(ratios).sum() * steps.noise_share))
-        return float(np.nanmean(ratios)) if abs(np.nanmean(ratios) - 1) > 3 * error else 1.0
+        excess = np.ones(len(predicted))
+        if self.realisations and (steps.children > 1 or steps.is_transformed):
+            maps = np.array(
+                [np.atleast_2d(resample(r, self.variance)[0]) for r in self.realisations]
+            )
+            ratios = (maps - np.nanmean(maps, axis=2, keepdims=True)) ** 2 / predicted
+            for planes in field_rows(len(predicted)):
+                ratio, count = np.nanmean(ratios[:, planes]), np.isfinite(ratios[:, planes]).sum()
+                if abs(ratio - 1) > 3 * np.sqrt(2 / (count * steps.noise_share)):
+                    excess[planes] = ratio
+        return excess.tolist()
 
 
 def _unit_factor(noise: Noise, stated: str | None, band: Band | None) -> float:
@@ -61,7 +74,14 @@ def _unit_factor(noise: Noise, stated: str | None, band: Band | None) -> float:
     return band.conversion(unit, band.unit)
 
 
-def _open_beside(noise: Noise, name: str, of: FileMap, root: str | None) -> FileMap:
+def rms_factor(noise: Noise, file: FileMap, of: FileMap, band: Band | None) -> float:
+    """Return the rms that a value of 1 in a noise's `file` stands for, in the unit of its map."""
+    stated = noise.unit if noise.kind == "hits" else file.unit
+    return noise.scale * abs(of.factor) * ((noise.rms or 1) * _unit_factor(noise, stated, band))
+
+
+def open_beside(noise: Noise, name: str, of: FileMap, root: str | None) -> FileMap:
+    """Open one of a noise's files, which must have the pixels of the map `of`."""
     file = open_map(
         noise.model_copy(update={"file": name}),
         root,
@@ -78,16 +98,21 @@ def _open_beside(noise: Noise, name: str, of: FileMap, root: str | None) -> File
     return file
 
 
-def _from_realisations(readers: list[Reader], nside: int, to_one: float) -> NoiseModel:
+def pooled_covariance(
+    readers: list[Reader], nside: int, kind: str | None, stokes: str = "I"
+) -> NoiseModel:
     """Estimate the noise from the scatter among maps that differ by noise alone.
 
-    `to_one` converts the rms of one of those maps to that of the map that is fitted.
+    With Q and U, the readers give (plane, pixel).
     """
     count, parts = len(readers), sphere.sample_parts(nside)
+    to_one = np.sqrt(0.5) if kind == "half_mission" else 1.0  # the rms of the map that is fitted
     # Maps may also differ by a constant, which is no noise.
     levels = [
-        np.nanmedian(np.concatenate([read(p) - readers[0](p) for p in parts])) for read in readers
+        np.nanmedian(np.hstack([read(p) - readers[0](p) for p in parts]), axis=-1, keepdims=True)
+        for read in readers
     ]
+    left, right = np.transpose([(row, row) for row in range(len(stokes))] + plane_pairs(stokes))
     cell = min(
         4 ** int(np.ceil(np.log(max(1, _POOLED / (count - 1))) / np.log(4) - 1e-9)), nside**2
     )
@@ -97,15 +122,19 @@ def _from_realisations(readers: list[Reader], nside: int, to_one: float) -> Nois
             readers[index](part) - readers[other](part) - (levels[index] - levels[other])
         )
 
+    def products(values: Array) -> Array:
+        return values**2 if stokes == "I" else values[left] * values[right]
+
     def variance(part: slice) -> Array:
         first = readers[0](part)
-        total, squares = np.zeros((2, part.stop - part.start))
+        total = np.zeros_like(first)
+        squares = products(total)
         for read, level in zip(readers[1:], levels[1:], strict=True):
             values = read(part) - first - level
-            total, squares = total + values, squares + values**2
-        each = (squares - total**2 / count) / (count - 1) * to_one**2
-        pooled = np.repeat(sphere.average_children(each, cell), cell)
-        return np.where(np.isfinite(each) & (pooled > 0), pooled, np.nan)
+            total, squares = total + values, squares + products(values)
+        each = (squares - products(total) / count) / (count - 1) * to_one**2
+        pooled = np.repeat(sphere.average_children(each, cell), cell, axis=-1)
+        return np.where(np.isfinite(each) & ((pooled > 0) | (stokes != "I")), pooled, np.nan)
 
     def realisation(index: int) -> Reader:
         return lambda part: difference(index, index + 1)(part) * (to_one / np.sqrt(2))
@@ -123,22 +152,21 @@ def open_noise(noise: Noise, of: FileMap, root: str | None, band: Band | None) -
     """
 
     def scaled(file: FileMap) -> Reader:
-        factor = scale * _unit_factor(noise, file.unit, band)
-        return lambda part: factor * file.read(part)
+        return replace(file, factor=rms_factor(noise, file, of, band)).read
 
     scale = noise.scale * abs(of.factor)
     if noise.files is not None:
-        files = [_open_beside(noise, str(path), of, None) for path in noise.paths(root)]
-        to_one = np.sqrt(0.5) if noise.kind == "half_mission" else 1.0
-        return replace(_from_realisations(list(map(scaled, files)), of.nside, to_one), files=files)
+        files = [open_beside(noise, str(path), of, None) for path in noise.paths(root)]
+        model = pooled_covariance(list(map(scaled, files)), of.nside, noise.kind)
+        return replace(model, files=files)
+    if not (noise.rms or noise.depth) and (noise.rms_qu or noise.depth_qu):
+        raise UserError("it has the noise of Q and U alone. Give the intensity's `rms` or `depth`.")
     if noise.file is None:
-        rms = (
-            scale
-            * _unit_factor(noise, noise.unit, band)
-            * (noise.rms or 0)
-            * of.nside
-            / (noise.at_nside or of.nside)
-        )
+        rms = scale * _unit_factor(noise, noise.unit, band)
+        if noise.depth:
+            rms *= noise.depth / sphere.pixel_arcmin(of.nside)
+        else:
+            rms = rms * (noise.rms or 0) * of.nside / (noise.at_nside or of.nside)
         return NoiseModel(lambda part: np.full(part.stop - part.start, rms**2))
     power = _POWERS.get(str(noise.kind), 1)
     if noise.kind == "firas":
@@ -149,10 +177,8 @@ def open_noise(noise: Noise, of: FileMap, root: str | None, band: Band | None) -
         ]
         file, power = replace(of, load=lambda: stored, factor=1.0, finds_missing=False), 2
     else:
-        file = _open_beside(noise, noise.file, of, root)
-        scale *= (noise.rms or 1) * _unit_factor(
-            noise, noise.unit if noise.kind == "hits" else file.unit, band
-        )
+        file = open_beside(noise, noise.file, of, root)
+        scale = rms_factor(noise, file, of, band)
 
     def variance(part: slice) -> Array:
         values = file.read(part)

@@ -21,6 +21,8 @@ _FAINTEST_TERM = 2e-6  # of a template or a subtracted map, as a share of the ty
 _FEWEST_VALUES = 20
 _DEEPEST = 2e-5  # noise over a square degree, as a share of the typical sky
 CMB_SPREAD_KELVIN = 7e-5
+# Of Q or U, as a share of the intensity's. The CMB's is 0.3% to 5%, by the beam.
+_POLARISED_CMB, _POLARISED_DUST, _POLARISED_SYNCHROTRON = 0.015, 0.04, 0.15
 _ADVICE = "Give the right `unit`; or, if it is right, `trust_unit: true`."
 
 
@@ -35,19 +37,25 @@ def sample_size(nside: int) -> int:
     return sum(part.stop - part.start for part in sphere.sample_parts(nside))
 
 
-def typical_spread(band: Band) -> float:
+def cmb_spread_kelvin(plane: str = "I") -> float:
+    """Return the spread of the CMB in one Stokes parameter, in K_CMB."""
+    return CMB_SPREAD_KELVIN * (1 if plane == "I" else _POLARISED_CMB)
+
+
+def typical_spread(band: Band, plane: str = "I") -> float:
     """Return the spread of values that the whole sky should have in a band, in the band's unit.
 
     The spread is half the range from the 16th to the 84th percentile. Typical values for the CMB,
     dust and synchrotron are added in quadrature. Above 6000 GHz, one rough value serves.
     """
+    dust, synchrotron = (1, 1) if plane == "I" else (_POLARISED_DUST, _POLARISED_SYNCHROTRON)
     if band.frequency_ghz > _DUSTY_GHZ:
-        return _STARLIGHT_MJY * band.conversion("MJy/sr", band.unit)
+        return dust * _STARLIGHT_MJY * band.conversion("MJy/sr", band.unit)
     ghz = np.array([band.frequency_ghz])
     kelvin = [
-        CMB_SPREAD_KELVIN * cmb_to_rj(ghz),
-        2e-4 * modified_blackbody(ghz, 19.6, 1.6, 545),
-        15 * (ghz / 0.408) ** -3,
+        cmb_spread_kelvin(plane) * cmb_to_rj(ghz),
+        dust * 2e-4 * modified_blackbody(ghz, 19.6, 1.6, 545),
+        synchrotron * 15 * (ghz / 0.408) ** -3,
     ]
     return float(np.linalg.norm(kelvin)) * band.conversion("K_RJ", band.unit)
 
@@ -90,10 +98,16 @@ def judge_spread(
     return [f"{text} Check its unit."]
 
 
-def judge_values(band: Band, values: Array) -> list[str]:
-    """Compare a sample of a band's values with a typical sky, as `judge_spread` does."""
+def judge_values(band: Band, values: Array, plane: str = "I", rms: float = 0.0) -> list[str]:
+    """Compare a sample of a band's values with a typical sky, as `judge_spread` does.
+
+    Q and U are often mostly noise, so as much of its `rms` as a survey can have is allowed for.
+    """
     nominal = Band(band.name, band.frequency_ghz, band.unit)
-    return judge_spread(values, typical_spread(nominal), band.unit.name, _limit(band))
+    expected = typical_spread(nominal, plane)
+    if plane != "I":
+        expected = float(np.hypot(expected, min(rms, typical_spread(nominal))))
+    return judge_spread(values, expected, band.unit.name, _limit(band))
 
 
 def judge_noise(values: Array, variances: Array, nside: int) -> None:
@@ -115,7 +129,9 @@ def judge_noise(values: Array, variances: Array, nside: int) -> None:
         )
 
 
-def judge_band(band: Band, read: Reader, variance: Reader, nside: int) -> list[str]:
+def judge_band(
+    band: Band, read: Reader, variance: Reader, nside: int, plane: str = "I"
+) -> list[str]:
     """Check a sample of a band's values and noise against a typical sky, and return any notes.
 
     An implausible spread raises `UserError`, and so does noise that does not suit the map's own
@@ -124,10 +140,10 @@ def judge_band(band: Band, read: Reader, variance: Reader, nside: int) -> list[s
     values, variances = sampled(read, nside), sampled(variance, nside)
     if not len(variances):
         return []
-    rms, expected = float(np.sqrt(np.median(variances))), typical_spread(band)
+    rms, expected = float(np.sqrt(np.median(variances))), typical_spread(band, plane)
     depth = rms * sphere.pixel_arcmin(nside) / 60
     try:
-        notes = judge_values(band, values)
+        notes = judge_values(band, values, plane, rms)
     except UserError as error:
         # Noise that suits the sky is right, and noise that suits the values has their fault.
         try:

@@ -51,6 +51,9 @@ class ResolutionGroup:
     # (block, band, pair of planes, BLOCK) float32: of the noise, and 0 beside a missing value.
     # It has no pairs if no band's noise is correlated.
     correlations: Array = field(default_factory=lambda: np.zeros((0, 0, 0, BLOCK), np.float32))
+    # By band, the factors for each ℓ by which its noise was smoothed; the last holds beyond their
+    # end. A band that was not smoothed has none. For E and B, take `harmonics.polarised_window`.
+    noise_windows: dict[str, Array] = field(default_factory=dict)
 
     @property
     def blocks(self) -> Array:
@@ -150,6 +153,7 @@ def _planes_of(key: str, layer: Layer, stokes: str) -> dict[str, Layer]:
             layer.about, layer.values[row], None if layer.variance is None else layer.variance[row]
         )
         for row, plane in enumerate(stokes)
+        if not np.isnan(layer.values[row]).all()
     }
 
 
@@ -174,6 +178,9 @@ def _write_group(
         rows[row, :count], map_info[name] = layer.values, asdict(layer.about)
         if layer.variance is not None:
             group[f"variances/{name}"] = layer.variance
+    for layer in bands:
+        if layer.noise_window is not None and isinstance(layer.about, Band):
+            group[f"noise_windows/{layer.about.name}"] = layer.noise_window
     band_info = {}
     for band in (layer.about for layer in bands if isinstance(layer.about, Band)):
         band_info[band.name] = band.unit.name
@@ -214,7 +221,8 @@ def write_prepared(
             }
             if name == LOW and resolutions.low:
                 resolution = {"fwhm_arcmin": resolutions.low[1]}
-            _write_group(file.create_group(f"groups/{name}"), layers, resolution, stokes)
+            own = "I" if name == LOW else stokes
+            _write_group(file.create_group(f"groups/{name}"), layers, resolution, own)
         file["about"] = json.dumps(record)
 
 
@@ -260,6 +268,7 @@ def _open_group(path: Path, group: Any, settings: Mapping[str, BandCalibration])
         maps=_mapped(path, group["maps"]),
         map_info={name: MapInfo(**info) for name, info in about["maps"].items()},
         **about["resolution"],
+        noise_windows={name: row[()] for name, row in group.get("noise_windows", {}).items()},
         map_variances={
             name: _mapped(path, row) for name, row in group.get("variances", {}).items()
         },

@@ -1,6 +1,6 @@
 """Bring a file's pixels to the working ones: mask sources, smooth, rotate and average."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,7 +17,12 @@ _ROTATION_REACH = 1.5  # in pixels
 
 def reader_of(values: Array) -> Reader:
     """Return a `Reader` that gives any range of this array's pixels as float64."""
-    return lambda part: values[part].astype(float)
+    return lambda part: values[..., part].astype(float)
+
+
+def stacked(readers: Sequence[Reader]) -> Reader:
+    """Return a `Reader` that gives a row for each of these."""
+    return lambda part: np.array([read(part) for read in readers])
 
 
 def _whole(read: Reader, nside: int) -> Array:
@@ -31,7 +36,10 @@ def filled(values: Array) -> Array:
     """Return a NESTED map with its holes filled.
 
     Each NaN takes the mean of the smallest coarser HEALPix pixel around it that has any values.
+    Several maps, over (map, pixel), are filled one by one.
     """
+    if values.ndim == 2:
+        return np.array([filled(each) for each in values])
     holes = np.flatnonzero(np.isnan(values))
     if not len(holes):
         return values
@@ -121,12 +129,12 @@ class Resampling:
 
         This returns the filled map, and a mask of the pixels that the map's own holes spoil.
         """
-        holes = spoiled = np.isnan(values)
+        holes = spoiled = np.isnan(np.atleast_2d(values)[0])
         if self.unmasked is not None:
             # Every band is filled alike there, so what spreads from a masked source has the
             # sky's colour.
             masked = ~sphere.nearest_in(self.frame, self.unmasked)
-            values[masked], holes = np.nan, holes & ~masked
+            values[..., masked], holes = np.nan, holes & ~masked
         if not holes.any():
             return filled(values), holes
         reach = _ROTATION_REACH * sphere.pixel_arcmin(self.native) * (self.frame != "galactic")
@@ -141,24 +149,34 @@ class Resampling:
         values, calm = filled(values), filled(np.where(taper > 0, np.nan, values))
         return values + taper * (calm - values), spoiled | (taper > 0)
 
-    def _transform(self, read: Reader, variance: Reader) -> tuple[Reader, Reader, Array | None]:
-        """Return the Galactic map, its noise before smoothing, and the variance that rotation adds."""
-        values, spoiled = self._fill(
-            _whole(lambda part: read(part) + 0 * variance(part), self.native)
-        )
-        if self.frame == "galactic":
+    def transformed(self, values: Array, noise: Array | None) -> tuple[Array, Array | None]:
+        """Return a map, or Q and U, smoothed and Galactic, and the variance that rotation adds.
+
+        `noise` is the variance of the map's pixels, which only a rotation needs.
+        """
+        values, spoiled = self._fill(values)
+        if noise is None:
             values, error = harmonics.convolve(values, self._window, self.threads), None
         else:
-            noise = _whole(variance, self.native)
             values, error = rotation.to_galactic(
                 values, filled(noise), self.frame, self._window, self.threads
             )
+        values[..., sphere.nearest_from(self.frame, spoiled)] = np.nan
+        return values, error
+
+    def _transform(self, read: Reader, variance: Reader) -> tuple[Reader, Reader, Array | None]:
+        """Return the Galactic map, its noise before smoothing, and the variance that rotation adds."""
+        noise = None if self.frame == "galactic" else _whole(variance, self.native)
+        values, error = self.transformed(
+            _whole(lambda part: read(part) + 0 * variance(part), self.native), noise
+        )
+        if noise is not None:
             variance = reader_of(sphere.nearest_from(self.frame, noise))
-        values[sphere.nearest_from(self.frame, spoiled)] = np.nan
         return reader_of(values), variance, error
 
-    def _spread(self, variance: Array) -> Array:
-        """Smooth the variance map, as smoothing a map also averages the pattern of its noise.
+    @cached_property
+    def spread_arcmin(self) -> float:
+        """Return the FWHM over which smoothing averages the noise's pattern, or 0 if under a pixel.
 
         The variance's kernel is narrower than the map's by √2.
         """
@@ -168,14 +186,23 @@ class Resampling:
             * 60
             / np.sqrt(2)
         )
-        if (
-            not halved
-            or width < sphere.pixel_arcmin(self.nside)
-            or not np.nanmax(variance, initial=0) > 0
-        ):
+        return float(width) if halved and width >= sphere.pixel_arcmin(self.nside) else 0.0
+
+    def spread(self, variance: Array) -> Array:
+        """Smooth a working variance map, as smoothing a map also averages its noise's pattern."""
+        if not self.spread_arcmin or not np.nanmax(variance, initial=0) > 0:
             return variance
-        smoothed = np.maximum(harmonics.smooth(variance, width, self.threads), np.nanmin(variance))
-        return smoothed + 0 * variance
+        smoothed = harmonics.smooth(variance, self.spread_arcmin, self.threads)
+        return np.maximum(smoothed, np.nanmin(variance)) + 0 * variance
+
+    def averaged(self, values: Array, variance: Array, part: slice) -> tuple[Array, Array]:
+        """Return the means over the working pixels that a range of pixels fills, and their noise."""
+        values, noise = values.reshape(-1, self.children), variance.reshape(-1, self.children)
+        wanted = np.full(len(values), self.children)
+        if self.unmasked is not None:
+            kept = self.unmasked[part].reshape(-1, self.children)
+            values[~kept], wanted = np.nan, kept.sum(axis=1)
+        return _average(values, noise * self.noise_share, wanted)
 
     def __call__(self, read: Reader, variance: Reader) -> tuple[Array, Array]:
         """Return the working map and its variance, as NESTED float32 with NaN where missing."""
@@ -185,15 +212,9 @@ class Resampling:
         children = self.children
         means, variances = np.empty((2, sphere.pixel_count(self.nside)), np.float32)
         for part in sphere.chunks(sphere.pixel_count(self.native), max(sphere.CHUNK, children)):
-            values = read(part).reshape(-1, children)
-            noise = variance(part).reshape(-1, children)
-            wanted = np.full(len(values), children)
-            if self.unmasked is not None:
-                kept = self.unmasked[part].reshape(-1, children)
-                values[~kept], wanted = np.nan, kept.sum(axis=1)
             into = slice(part.start // children, part.stop // children)
-            means[into], variances[into] = _average(values, noise * self.noise_share, wanted)
-        variances = self._spread(variances)
+            means[into], variances[into] = self.averaged(read(part), variance(part), part)
+        variances = self.spread(variances)
         if error is not None:
             variances += sphere.degrade(error, self.nside) / children
         return means, variances

@@ -32,6 +32,12 @@ def _local_mean(values: Array) -> Array:
     return means
 
 
+def _local_power(values: Array) -> Array:
+    """Return the local mean of a map's square, which for Q and U is the mean of the two."""
+    squares = np.square(values, dtype=float)
+    return _local_mean(squares if values.ndim == 1 else squares.mean(axis=0))
+
+
 def _fine_structure(values: Array, threads: int) -> Array:
     from scipy.special import ndtr
 
@@ -47,11 +53,13 @@ def to_galactic(
 ) -> tuple[Array, Array | None]:
     """Rotate a map with no holes from `frame`, and apply a window that is 0 beyond its end.
 
-    `noise` is the variance of the map's pixels, or 0 if that is unknown.
+    The map may be Q and U, of shape (2, pixel). `noise` is the variance of the map's pixels, or 0 if that is unknown.
     This returns the Galactic map, and the variance of the rotation's own error in each of its
     pixels. The latter is None if the map has no structure that is too fine for its pixels.
     """
     nside, lmax = sphere.nside_of(values), len(window) - 1
+
+    window = window if values.ndim == 1 else harmonics.polarised_window(window)
 
     def rotated(alm: Array) -> Array:
         alm *= window[harmonics.multipoles(lmax)]
@@ -61,7 +69,7 @@ def to_galactic(
     if nside == 1 or lmax < 3 * nside - 1:
         return rotated(harmonics.analyse_exactly(values, lmax, threads)), None
     fine = _fine_structure(values, threads)
-    power, noise = _local_mean(np.square(fine, dtype=float)), _local_mean(noise)
+    power, noise = _local_power(fine), _local_mean(noise)
     floor = np.where(noise > 0, noise, np.median(power))
     aliased = window[int(_ALIASED_AT * nside)] ** 2
     noise_passed = np.average(window**2, weights=2 * np.arange(lmax + 1) + 1)
@@ -73,7 +81,7 @@ def to_galactic(
     alm = harmonics.analyse_exactly(fine, lmax, threads, _FINE_ITERATIONS)
     # What the coefficients miss on the old pixels is as large as their error on the new ones.
     fine -= harmonics.synthesise(alm, lmax, nside, threads)
-    missed = aliased * (_local_mean(np.square(fine, dtype=float)) - _UNFITTED_NOISE * noise)
+    missed = aliased * (_local_power(fine) - _UNFITTED_NOISE * noise)
     error = np.repeat(np.maximum(missed, 0).astype(np.float32), 4) * is_rough
     result += rotated(alm) * sphere.nearest_from(frame, is_rough)
     return result, sphere.nearest_from(frame, error)

@@ -28,13 +28,24 @@ class Source(File):
     ghz: Positive | None = None  # the line's, with `firas_line`
 
 
-class MapFile(Source):
+class StokesSource(Source):
+    """A file that may hold Q and U too. Its `column` is that of the intensity."""
+
+    column_q: str | int | None = None
+    column_u: str | int | None = None
+    convention: str | None = None  # COSMO or IAU
+
+
+class MapFile(StokesSource):
     file: str
     trust_unit: bool = False  # even if the values are implausible in it
 
 
-class Noise(Source):
-    """A file and its `kind`, several `files` that differ by noise, or one `rms` for every pixel."""
+class Noise(StokesSource):
+    """A file and its `kind`, several `files` that differ by noise, or one `rms` or `depth`.
+
+    A key that ends in `_qu` takes the place of the plain one for Q and U.
+    """
 
     kind: (
         Literal["variance", "rms", "inverse_variance", "hits", "firas", "half_mission", "ensemble"]
@@ -42,30 +53,46 @@ class Noise(Source):
     ) = None
     files: tuple[str, ...] | str | None = None  # a list, a folder or a pattern
     rms: Positive | None = None
+    rms_qu: Positive | None = None
+    depth: Positive | None = None  # the rms over a square arcminute
+    depth_qu: Positive | None = None
     at_nside: Nside | None = None
     scale: Positive = 1.0
+    scale_qu: Positive | None = None
+    column_qu: str | int | None = None  # these three are of the covariances between planes
+    column_iq: str | int | None = None
+    column_iu: str | int | None = None
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
+        has_rms, has_depth = bool(self.rms or self.rms_qu), bool(self.depth or self.depth_qu)
+        if has_depth and (has_rms or self.file or self.files or self.at_nside):
+            raise ValueError("`depth` stands in place of `file`, `files`, `rms` and `at_nside`")
+        pairs = (self.column_qu, self.column_iq, self.column_iu)
+        if pairs != (None,) * 3 and self.kind not in ("variance", "inverse_variance", "hits"):
+            raise ValueError(
+                "`column_qu`, `column_iq` and `column_iu` go with kind: variance, inverse_variance "
+                "or hits"
+            )
         if self.kind in ("half_mission", "ensemble") or self.files is not None:
             if (
                 self.kind not in ("half_mission", "ensemble")
                 or not self.files
                 or self.file
-                or self.rms
+                or has_rms
             ):
                 raise ValueError(
                     "`files` goes with kind: half_mission or ensemble, in place of `file` and `rms`"
                 )
         elif self.file is None:
-            if self.rms is None or self.kind not in (None, "rms"):
-                raise ValueError("give `file` and `kind`, or a constant `rms`")
+            if not (has_rms or has_depth) or self.kind not in (None, "rms"):
+                raise ValueError("give `file` and `kind`, or a constant `rms` or `depth`")
             return self
         elif self.kind is None:
             raise ValueError(
                 "say what the file holds: kind: variance, rms, inverse_variance or hits"
             )
-        elif (self.kind == "hits") != (self.rms is not None):
+        elif (self.kind == "hits") != has_rms:
             raise ValueError(
                 "`kind: hits` needs `rms`, the noise of one hit, and no other file takes it"
             )
@@ -165,6 +192,7 @@ def _named_survey(value: Any) -> Any:
 class BandFiles(BandCalibration):
     map: MapFile
     noise: Noise
+    polarised: bool | None = None  # by default, if its file has Q and U
     bandpass: BandpassFile | None = None
     beam: TableFile | None = None  # B_ℓ, in place of `fwhm_arcmin`
     apodise_arcmin: NonNegative = 0.0
@@ -187,6 +215,7 @@ class AuxiliaryMap(MapFile):
     beam: TableFile | None = None
     apodise_arcmin: NonNegative = 0.0
     noise: Noise | None = None
+    polarised: bool | None = None  # by default, if its file has Q and U
     optional: bool = False  # without the file, it is left out
     otherwise: "AuxiliaryMap | None" = None  # without the file, this stands in
     note: str | None = None  # for every result that uses it

@@ -5,7 +5,7 @@ NESTED pixel numbers. A `frame` is "galactic", "equatorial" or "ecliptic".
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -111,18 +111,18 @@ def _ring_chunks(nside: int) -> Iterator[tuple[slice, Array]]:
 
 
 def to_ring(nested: Array) -> Array:
-    """Return a copy of one NESTED map in RING order."""
+    """Return a copy of a NESTED map, or of several over (map, pixel), in RING order."""
     ring = np.empty_like(nested)
     for part, numbers in _ring_chunks(nside_of(nested)):
-        ring[numbers] = nested[part]
+        ring[..., numbers] = nested[..., part]
     return ring
 
 
 def to_nested(ring: Array) -> Array:
-    """Return a copy of one RING map in NESTED order."""
+    """Return a copy of a RING map, or of several over (map, pixel), in NESTED order."""
     nested = np.empty_like(ring)
     for part, numbers in _ring_chunks(nside_of(ring)):
-        nested[part] = ring[numbers]
+        nested[..., part] = ring[..., numbers]
     return nested
 
 
@@ -203,20 +203,25 @@ def neighbour_pairs(kept: Array) -> Array:
     return np.array([rows, around[rows, columns]])
 
 
-def interpolate(values: Array, nside: int) -> Array:
+def interpolate(
+    values: Array, nside: int, carry: Callable[[Array, Array], Array] | None = None
+) -> Array:
     """Interpolate a coarse map bilinearly onto the finer pixels of `nside`.
 
-    The pixels inside a missing coarse pixel stay missing.
+    The pixels inside a missing coarse pixel stay missing. For a complex map, `carry` gives the factor
+    that a value gains on its way between two places (..., (θ, φ)).
     """
     import healpy
 
     coarse = nside_of(values)
-    result = np.empty(pixel_count(nside), np.float32)
+    result = np.empty(pixel_count(nside), np.complex64 if carry else np.float32)
     for part in chunks(len(result)):
         pixels = np.arange(part.start, part.stop)
         theta, phi = grid(nside).pix2ang(pixels).T
         corners, weights = healpy.get_interp_weights(coarse, theta, phi, nest=True)
         around = values[corners]
+        if carry:
+            around = around * carry(grid(coarse).pix2ang(corners), np.stack([theta, phi], axis=1))
         weights *= np.isfinite(around)
         with np.errstate(invalid="ignore"):
             mean = np.nansum(weights * around, axis=0) / weights.sum(axis=0)

@@ -18,3 +18,9 @@ def plane_name(name: str, plane: str) -> str:
 def plane_pairs(stokes: str) -> list[tuple[int, int]]:
     """Return the pairs of planes in the order in which their noise's correlations are kept."""
     return list(combinations(range(len(stokes)), 2))
+
+
+def field_rows(plane_count: int) -> list[int | slice]:
+    """Return the index of each field among I, QU or IQU: the intensity's row, and Q's and U's."""
+    intensity: list[int | slice] = [0] * (plane_count != 2)
+    return intensity + [slice(-2, None)] * (plane_count > 1)

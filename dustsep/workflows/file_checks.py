@@ -18,8 +18,10 @@ from dustsep.sky.loading import Files
 from dustsep.sky.map_files import FileMap, open_map
 from dustsep.sky.noise import open_noise
 from dustsep.sky.ordering import judge_ordering
+from dustsep.sky.polarised_noise import noise_columns
 from dustsep.sky.prepared import CMB_MAP
-from dustsep.sky.settings import FactorFromData, FileDataset, Noise, Source
+from dustsep.sky.settings import FactorFromData, FileDataset, MapFile, Noise, Source
+from dustsep.sky.stokes_files import map_columns
 from dustsep.workflows.problems import Problems
 
 # What stands in for a key that a header lacks, so that the file's other faults show.
@@ -78,7 +80,22 @@ class DatasetChecks:
                 return self.files.about(key)
         return None
 
-    def _examine_noise(self, key: str, noise: Noise | None, of: FileMap | None) -> None:
+    def _examine_map(
+        self, key: str, source: MapFile, polarised: bool | None
+    ) -> tuple[FileMap | None, str]:
+        """Examine the first of a map's planes that the dataset reads, and say which those are."""
+        stokes, root = self.dataset.stokes, self.dataset.root
+        with self.problems.noting():
+            with concerning(key):
+                columns = map_columns(source, root, stokes != "I" and polarised)
+            planes = "".join(plane for plane in stokes if plane in columns) or "I"
+            source = source.model_copy(update={"column": columns[planes[0]]})
+            return examine_map(key, source, root, self.problems), planes
+        return None, "I"
+
+    def _examine_noise(
+        self, key: str, noise: Noise | None, of: FileMap | None, planes: str
+    ) -> None:
         if noise is None or noise.kind == "firas" or not self._is_present(f"{key}.noise"):
             return
         root = self.dataset.root
@@ -87,6 +104,9 @@ class DatasetChecks:
             for path in noise.paths(root) if noise.files else paths:
                 if of is None or path != of.path:
                     source = noise.model_copy(update={"file": str(path)})
+                    if planes != "I":
+                        columns = noise_columns(source, None, root, planes)
+                        source = source.model_copy(update={"column": columns[planes[0]]})
                     examine_map(f"dataset.{key}.noise", source, root, self.problems)
 
     def _try_parts(self, name: str, file: FileMap | None) -> None:
@@ -122,14 +142,15 @@ class DatasetChecks:
 
     def _band(self, name: str) -> Band | MapInfo | None:
         band, key, file = self.dataset.bands[name], f"bands.{name}", None
-        is_in_ghz = False
+        is_in_ghz, planes = False, "I"
         with self.problems.noting(), concerning(f"dataset.{key}.frequency_ghz"):
             plausibility.judge_frequency(band.frequency_ghz)
             is_in_ghz = True
         if self._is_present(f"{key}.map"):
             source = band.map.model_copy(update={"ghz": band.frequency_ghz})
-            file = examine_map(f"dataset.{key}.map", source, self.dataset.root, self.problems)
-        self._examine_noise(key, band.noise, file)
+            polarised = not band.nside and band.polarised
+            file, planes = self._examine_map(f"dataset.{key}.map", source, polarised)
+        self._examine_noise(key, band.noise, file, planes)
         if not is_in_ghz:  # every later check would blame something else
             return None
         about = self._about(key) if file else None
@@ -138,16 +159,16 @@ class DatasetChecks:
             return None
         self.nsides[key] = file.nside
         if self.problems.gathers or self.sky_share < 1:
-            self._sample_band(name, file)
+            self._sample_band(name, file, planes)
         return about
 
-    def _sample_band(self, name: str, file: FileMap) -> None:
+    def _sample_band(self, name: str, file: FileMap, planes: str) -> None:
         """Note how much of the sky a band covers, and any doubt of its unit."""
         band, values = self.dataset.bands[name], plausibility.sampled(file.read, file.nside)
         values = values[values != 0]  # which a map-maker leaves where it has no data
         self.sky_share = max(self.sky_share, len(values) / plausibility.sample_size(file.nside))
         has_dipole = self.dataset.solar_dipole if band.solar_dipole is None else band.solar_dipole
-        if self.problems.gathers and not (has_dipole or band.map.trust_unit):
+        if self.problems.gathers and "I" in planes and not (has_dipole or band.map.trust_unit):
             with self.problems.noting(), concerning(f"dataset.bands.{name}"):
                 stored = Band(name, band.frequency_ghz, parse_unit(str(file.unit)))
                 doubts = plausibility.judge_values(stored, values)
@@ -157,8 +178,8 @@ class DatasetChecks:
         entry, key, root = self.dataset.maps[name], f"maps.{name}", self.dataset.root
         if f"dataset.{key}.file" in self.missing:
             return None
-        file = examine_map(f"dataset.{key}", entry, root, self.problems)
-        self._examine_noise(key, entry.noise, file)
+        file, planes = self._examine_map(f"dataset.{key}", entry, entry.polarised)
+        self._examine_noise(key, entry.noise, file, planes)
         if file is None:
             return None
         about = self._about(key)
@@ -176,7 +197,7 @@ class DatasetChecks:
             if not isinstance(entry.factor, FactorFromData):
                 self.samples[name] = values * (1.0 if entry.factor is None else entry.factor)
             self._units[name] = str(file.unit)
-            if entry.noise:
+            if entry.noise and planes == "I":
                 is_brightness = name == CMB_MAP or name in self.dataset.subtracted
                 any_band = Band(name, 100.0, parse_unit(str(file.unit))) if is_brightness else None
                 with self.problems.noting(), concerning(f"dataset.{key}"):
