@@ -23,7 +23,7 @@ from dustsep.sky.polarised_noise import open_polarised_noise
 from dustsep.sky.polarised_resampling import PolarisedResampling
 from dustsep.sky.prepared import CMB_MAP
 from dustsep.sky.resampling import Reader, Resampling, stacked
-from dustsep.sky.settings import AuxiliaryMap, BandFiles, FileDataset, MapFile, Noise
+from dustsep.sky.settings import AuxiliaryMap, BandFiles, FileDataset, MapFile, Noise, OtherMaps
 from dustsep.sky.stokes import plane_pairs
 from dustsep.sky.stokes_files import convention_of, map_columns, open_planes
 
@@ -68,6 +68,10 @@ def _missing_notes(opened: _Input) -> list[str]:
         for note in file.notes(opened.variance(plane) if noise_files else None)
     ]
     return list(dict.fromkeys(notes + [note for file in noise_files for note in file.notes()]))
+
+
+def _holed(read: Reader, like: Reader) -> Reader:
+    return lambda part: read(part) + 0 * like(part)
 
 
 def _no_noise(stokes: str) -> NoiseModel:
@@ -172,6 +176,36 @@ class Files:
         """Return the planes of a band's group. The low-resolution one has only the intensity."""
         return "I" if band.nside else self.dataset.stokes
 
+    def _other_planes(
+        self, band: Band, own: dict[str, FileMap], dataset: OtherMaps
+    ) -> dict[str, FileMap]:
+        """Open the map that stands in for a band's `own` planes, in the band's unit.
+
+        Where its header is silent, it has the band's frame, unit and convention.
+        """
+        settings, root, first = dataset.bands[band.name], dataset.root, next(iter(own.values()))
+        source = dataset.other_maps[band.name]
+        changes: dict[str, object] = {"ghz": band.frequency_ghz}
+        if "Q" in own and not convention_of(source, root):
+            changes["convention"] = convention_of(settings.map, root)
+        files = open_planes(
+            source.model_copy(update=changes),
+            root,
+            "".join(own),
+            "Q" in own,
+            default_frame=first.frame,
+            is_observed=dataset.have_sky,
+            is_read_whole=first.is_read_whole,
+        )
+        file = next(iter(files.values()))
+        if (files.keys(), file.nside, file.frame) != (own.keys(), first.nside, first.frame):
+            raise UserError(
+                f"{file.path} has {''.join(files)}, {file.frame} at nside {file.nside}, but the "
+                f"band's map has {''.join(own)}, {first.frame} at nside {first.nside}. They must match."
+            )
+        factor = band.conversion(file.unit or band.unit, band.unit.workable)
+        return {plane: replace(each, factor=each.factor * factor) for plane, each in files.items()}
+
     def _open_band(self, name: str, is_read_whole: bool = False) -> _Input:
         settings, root = self.dataset.bands[name], self.dataset.root
         with concerning(f"dataset.bands.{name}.map"):
@@ -198,6 +232,10 @@ class Files:
         beam = self._beam(settings)
         with concerning(f"dataset.bands.{name}.noise"):
             noise = self._open_noise(settings.noise, source, files, band)
+        own = files
+        if isinstance(self.dataset, OtherMaps):
+            with concerning(f"the other map of {name}"):
+                files = self._other_planes(band, own, self.dataset)
         band = replace(band, unit=unit.workable)
         with concerning(f"dataset.bands.{name}"):
             if settings.zodiacal_light and "I" in files:
@@ -210,6 +248,8 @@ class Files:
             readers: dict[str, Reader] = {plane: each.read for plane, each in files.items()}
             if has_dipole and "I" in files:
                 readers["I"] = self._without_dipole(files["I"], band)
+            if files is not own:
+                readers = {plane: _holed(read, own[plane].read) for plane, read in readers.items()}
             resolution = self._check_resolution(name, file, beam)
             return _Input(band, files, readers, noise, beam, *resolution)
 
@@ -265,7 +305,10 @@ class Files:
         about = opened.about
         nside = opened.file.nside
         if isinstance(about, Band):
-            if self.dataset.bands[name].map.trust_unit:
+            source: MapFile | None = self.dataset.bands[name].map
+            if isinstance(self.dataset, OtherMaps):
+                source = self.dataset.other_maps[name] if self.dataset.have_sky else None
+            if source is None or source.trust_unit:
                 return []
             plane = opened.stokes[0]  # the others share its unit
             return plausibility.judge_band(

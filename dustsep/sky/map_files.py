@@ -131,12 +131,14 @@ def open_map(
     *,
     is_noise: bool = False,
     like: FileMap | None = None,
+    default_frame: str | None = None,
     is_observed: bool = False,
     is_read_whole: bool = False,
 ) -> FileMap:
     """Check a map's header against what the config says of it, and return the map unread.
 
-    In the file of the map `like`, what was said of that map's ordering and frame holds too. A map
+    In the file of the map `like`, what was said of that map's ordering and frame holds too. The
+    `default_frame` serves if neither the config nor the header states one. A map
     that `is_observed` has noise, so its exact zeros are missing pixels. Set `is_read_whole` if more
     than a sample will be read: the checks for damage and for missing pixels then cover all of it.
     """
@@ -163,7 +165,9 @@ def open_map(
             }
         else:
             parts = _open_firas(hdus, table, source)
-        frame = map_headers.frame_of(hdus, table, source.frame or (like.frame if like else None))
+        frame = map_headers.frame_of(
+            hdus, table, source.frame or (like.frame if like else None), default_frame
+        )
     if source.missing is not None:
         parts["bad_values"] = (*parts.get("bad_values", ()), source.missing)
     parts["unit"] = map_headers.stated(source.unit or parts["unit"])

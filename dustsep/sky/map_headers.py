@@ -55,9 +55,9 @@ def ordering_of(hdus: Any, table: Any, given: str | None) -> str:
     return _meaning("ordering", given or text, _ORDERINGS)
 
 
-def frame_of(hdus: Any, table: Any, given: str | None) -> str:
+def frame_of(hdus: Any, table: Any, given: str | None, default: str | None = None) -> str:
     """Return "galactic", "equatorial" or "ecliptic", as `given` or else as the header says."""
-    text = given or _first_stated(hdus, table, *_FRAME_KEYWORDS)
+    text = given or _first_stated(hdus, table, *_FRAME_KEYWORDS) or default
     is_epoch_alone = (text or "").upper() == "J2000"
     frame = "equatorial" if is_epoch_alone else _meaning("frame", text, _FRAMES)
     equinox = header_value(hdus, table, "EQUINOX") or ""

@@ -12,6 +12,7 @@ from dustsep.sky.prepared import ResolutionGroup
 from dustsep.sky.settings import Cut, Mask, Source
 
 _BRIGHTNESS_FWHM_ARCMIN = 60.0
+_POLARISED_FWHM_ARCMIN = 300.0
 _BRIGHTNESS_NSIDE = 256
 _OVERSHOOT = 0.35  # a mask that was smoothed or rotated in harmonic space rings at its edges
 
@@ -84,26 +85,39 @@ def _require_some(kept: Array, nside: int) -> None:
         raise UserError(f"the mask keeps no pixel at nside {nside}. In a file, 1 keeps a pixel.")
 
 
+def _mean_of_horns(group: ResolutionGroup, ghz: float, plane: int, nside: int) -> Array:
+    """Return one plane's mean over the bands at a frequency, in MJy/sr."""
+    horns = []
+    for index, band in enumerate(group.bands):
+        if band.frequency_ghz == ghz:
+            parts = [
+                sphere.average_children(
+                    group.band_map(index, part, plane)[0], (group.nside // nside) ** 2
+                )
+                for part in sphere.chunks(group.pixel_count)
+            ]
+            horns.append(np.concatenate(parts) * band.conversion(band.unit, "MJy/sr"))
+    return sphere.average_children(np.stack(horns, axis=1), len(horns))[:, 0]
+
+
 def _brightness(group: ResolutionGroup, ghz: float | None, threads: int) -> Array:
     """Return the sky in MJy/sr at about 1° resolution, on pixels no finer than that needs.
 
-    It is the mean of the bands at the frequency nearest to `ghz`, by default the highest.
+    It is the mean of the bands at the frequency nearest to `ghz`, by default the highest. Without
+    I, it is the polarised intensity, smoothed further so that noise does not choose the pixels.
     """
     nside = min(group.nside, _BRIGHTNESS_NSIDE)
     frequencies = [band.frequency_ghz for band in group.bands]
     top = min(frequencies, key=lambda each: abs(each - ghz)) if ghz else max(frequencies)
-    horns = []
-    for index, band in enumerate(group.bands):
-        if band.frequency_ghz == top:
-            parts = [
-                sphere.average_children(group.band_map(index, part)[0], (group.nside // nside) ** 2)
-                for part in sphere.chunks(group.pixel_count)
-            ]
-            horns.append(np.concatenate(parts) * band.conversion(band.unit, "MJy/sr"))
-    sky = sphere.average_children(np.stack(horns, axis=1), len(horns))[:, 0]
+    planes = [
+        _mean_of_horns(group, top, plane, nside) for plane in range(1 + (group.stokes == "QU"))
+    ]
+    sky = np.squeeze(planes)
     if sphere.pixel_arcmin(nside) < _BRIGHTNESS_FWHM_ARCMIN / 2:
-        return harmonics.smooth(sky, _BRIGHTNESS_FWHM_ARCMIN, threads)
-    return sky
+        sky = harmonics.smooth(sky, _BRIGHTNESS_FWHM_ARCMIN, threads)
+    if sky.ndim == 1:
+        return sky
+    return harmonics.smooth(np.hypot(*sky), _POLARISED_FWHM_ARCMIN, threads)
 
 
 def _in_box(cut: Cut, nside: int) -> Array:

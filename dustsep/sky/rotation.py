@@ -53,7 +53,9 @@ def to_galactic(
 ) -> tuple[Array, Array | None]:
     """Rotate a map with no holes from `frame`, and apply a window that is 0 beyond its end.
 
-    The map may be Q and U, of shape (2, pixel). `noise` is the variance of the map's pixels, or 0 if that is unknown.
+    The map may be Q and U, of shape (2, pixel). `noise` is the variance of the map's pixels, or 0
+    if that is unknown.
+
     This returns the Galactic map, and the variance of the rotation's own error in each of its
     pixels. The latter is None if the map has no structure that is too fine for its pixels.
     """

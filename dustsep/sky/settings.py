@@ -193,12 +193,26 @@ class BandFiles(BandCalibration):
     map: MapFile
     noise: Noise
     polarised: bool | None = None  # by default, if its file has Q and U
+    splits: tuple[MapFile, ...] = ()  # maps of the same sky, whose noises are independent
     bandpass: BandpassFile | None = None
     beam: TableFile | None = None  # B_ℓ, in place of `fwhm_arcmin`
     apodise_arcmin: NonNegative = 0.0
     subtract: tuple[Name, ...] = ()
     solar_dipole: bool | None = None  # by default, as the dataset says
     zodiacal_light: Annotated[Survey | None, BeforeValidator(_named_survey)] = None  # to remove
+
+    @model_validator(mode="after")
+    def _splits_differ(self) -> Self:
+        if self.splits and len(set(self.splits)) < max(2, len(self.splits)):
+            raise ValueError("`splits` needs two or more different maps")
+        return self
+
+    def split_maps(self, root: str | None) -> tuple[MapFile, ...]:
+        """Return the band's `splits`, which by default are the files of a half-mission noise."""
+        if self.splits or self.noise.kind != "half_mission":
+            return self.splits
+        keys = self.noise.model_dump(include=set(StokesSource.model_fields) - {"file"})
+        return tuple(MapFile(file=str(path), **keys) for path in self.noise.paths(root))
 
 
 class FactorFromData(Settings):
@@ -268,6 +282,7 @@ class FileDataset(Settings):
                 f"bands.{name}.{key}": getattr(band, key)
                 for key in ("map", "noise", "bandpass", "beam")
             }
+            parts |= {f"bands.{name}.splits.{n}": each for n, each in enumerate(band.splits)}
         for name, entry in self.maps.items():
             parts |= {
                 f"maps.{name}": entry,
@@ -290,6 +305,20 @@ class FileDataset(Settings):
                         for index, path in enumerate(part.paths(self.root))
                     }
         return files
+
+
+class OtherMaps(FileDataset):
+    """A dataset whose bands take their values from `other_maps`, and all else from their own.
+
+    Unless they `have_sky`, as a noise simulation does not, their values are not judged against it.
+    """
+
+    other_maps: dict[Name, MapFile]
+    have_sky: bool
+
+    def parts(self) -> dict[str, File]:
+        others = {f"the other map of {name}": each for name, each in self.other_maps.items()}
+        return super().parts() | others
 
 
 class Cut(Source):

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from dustsep.errors import UserError, concerning
+from dustsep.physics.units import parse_unit
 from dustsep.sky import map_headers
 from dustsep.sky.file_settings import resolve_path
 from dustsep.sky.fits_tables import choose_column, choose_table, column_names, open_fits
@@ -145,8 +147,15 @@ def signed(file: FileMap, entry: str, convention: str | None) -> FileMap:
     return replace(file, factor=-file.factor) if is_flipped else file
 
 
+def _meaning(unit: str | None) -> object:
+    try:
+        return parse_unit(str(unit))
+    except UserError:  # which is reported where the unit is needed
+        return unit
+
+
 def open_planes(
-    source: MapFile, root: str | None, stokes: str, polarised: bool | None, **options: bool
+    source: MapFile, root: str | None, stokes: str, polarised: bool | None, **options: Any
 ) -> dict[str, FileMap]:
     """Open each of the planes `stokes` that a map has, or its intensity if it has no Q and U.
 
@@ -159,7 +168,7 @@ def open_planes(
     for plane in (plane for plane in stokes if plane in columns):
         file = open_map(source.model_copy(update={"column": columns[plane]}), root, **options)
         first = next(iter(files.values()), file)
-        if file.unit not in (None, first.unit):
+        if file.unit is not None and _meaning(file.unit) != _meaning(first.unit):
             raise UserError(
                 f"{file.path} has its Stokes parameters in different units, {first.unit} and "
                 f"{file.unit}. Save them in one; or, if the header is wrong, give `unit`."

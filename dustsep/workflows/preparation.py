@@ -1,6 +1,7 @@
 """Prepare a dataset once and keep it in the cache, sharing its bands among the ranks."""
 
 import shutil
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,11 +17,12 @@ from dustsep.simulate.settings import Simulation
 from dustsep.sky import sphere
 from dustsep.sky.layers import Layer, MapInfo, regressed_factor
 from dustsep.sky.prepared import LOW, MAIN, PreparedDataset, open_prepared, write_prepared
-from dustsep.sky.settings import FactorFromData, FileDataset
+from dustsep.sky.settings import FactorFromData, FileDataset, MapFile
 from dustsep.workflows.checkpoints import share_resumably
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.inputs import cache_path, checksums, files_of, resolved, source_of
+from dustsep.workflows.other_maps import split_maps, with_other_maps
 
 Spilled = dict[str, Layer]  # by resolution group, and without their pixels
 _ARRAYS = ("values", "variance", "correlation")  # of a layer
@@ -163,14 +165,45 @@ def _build(dataset: FileDataset | Simulation, path: Path, context: Context) -> N
             shutil.rmtree(scratch, ignore_errors=True)
 
 
+def _prepared(dataset: FileDataset | Simulation, cache: Path, context: Context) -> PreparedDataset:
+    path = context.world.from_root(lambda: cache_path(dataset, cache))
+    context.world.from_root(lambda: _clear_abandoned(path))
+    if not context.world.from_root(path.exists):
+        _build(dataset, path, context)
+    return open_prepared(path, dataset.bands)
+
+
 def prepare(config: RunConfig, context: Context) -> PreparedDataset:
     """Return the run's prepared dataset from the cache, building it first if it is not there.
 
     Every rank must call this.
     """
     dataset = context.world.from_root(lambda: resolved(config)[0])
-    path = context.world.from_root(lambda: cache_path(dataset, config.cache_folder))
-    context.world.from_root(lambda: _clear_abandoned(path))
-    if not context.world.from_root(path.exists):
-        _build(dataset, path, context)
-    return open_prepared(path, dataset.bands)
+    return _prepared(dataset, config.cache_folder, context)
+
+
+def prepare_other_maps(
+    config: RunConfig, context: Context, maps: Mapping[str, MapFile], *, have_sky: bool = True
+) -> PreparedDataset:
+    """Send other maps of the run's bands through the same steps, and return them as a dataset.
+
+    `maps` has one for each full-resolution band, at the nside and in the frame of the band's own.
+    Relative names start from `dataset.root`. Each band keeps its unit, its holes and its noise.
+
+    If the maps `have_sky`, as data splits do, then the dipole, the zodiacal light and the maps in
+    `subtract` are removed from them. If not, as for noise simulations, nothing is, and the result
+    has no auxiliary maps. It stays in the cache until its `path` is deleted. Every rank must call
+    this.
+    """
+    dataset = context.world.from_root(lambda: with_other_maps(config, maps, have_sky))
+    return _prepared(dataset, config.cache_folder, context)
+
+
+def split_datasets(config: RunConfig, context: Context) -> list[PreparedDataset]:
+    """Return a dataset for each of the bands' splits, or none if a full-resolution band has none.
+
+    They hold only the full-resolution bands, each with the noise of its whole map. Every rank must
+    call this.
+    """
+    splits = context.world.from_root(lambda: split_maps(config))
+    return [prepare_other_maps(config, context, maps) for maps in splits]
