@@ -58,18 +58,18 @@ def stokes_maps(alms: Array, window: Array, nside: int, stokes: str, threads: in
     return np.array(planes)
 
 
-def stokes_alms(maps: Array, lmax: int, stokes: str, threads: int = 1) -> Array:
-    """Return the coefficients of T, E and B of maps over (plane, pixel), with 0 for absent ones."""
+def windowed(maps: Array, window: Array, stokes: str, threads: int = 1) -> Array:
+    """Return maps over (plane, pixel) through a window, and with nothing beyond its end."""
+    lmax, nside = len(window) - 1, sphere.nside_of(maps)
     alms = np.zeros((3, len(harmonics.multipoles(lmax))), complex)
     if "I" in stokes:
         alms[0] = harmonics.analyse(maps[0].astype(float), lmax, threads)
     if "Q" in stokes:
         rings = np.array([sphere.to_ring(each) for each in maps[-2:]], float)
-        geometry = harmonics.rings(sphere.nside_of(maps))
         alms[1:] = ducc0.sht.adjoint_synthesis(
-            map=rings, lmax=lmax, spin=2, nthreads=threads, **geometry
+            map=rings, lmax=lmax, spin=2, nthreads=threads, **harmonics.rings(nside)
         ) * (4 * np.pi / maps.shape[-1])
-    return alms
+    return stokes_maps(alms, window, nside, stokes, threads)
 
 
 def pixel_smoothing(nside: int) -> Array:

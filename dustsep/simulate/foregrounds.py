@@ -22,7 +22,7 @@ from dustsep.sky import harmonics, sphere
 DUST_GHZ, SYNCHROTRON_GHZ, TWO_DUSTS_GHZ = 353.0, 30.0, 545.0
 
 _VALUES_AT_ONCE = 1 << 20
-_DUST_PATTERN = {"slope": -2.6, "b_to_e": 0.42}
+_DUST_PATTERN = {"slope": -2.6, "b_to_e": 0.37}
 _SYNCHROTRON_PATTERN = {"slope": -2.8, "b_to_e": 0.25}
 _DUST_AT_353 = 0.6  # µK_RJ there, for each µK_RJ of the intensity sky's dust at 545 GHz
 # The rms of P / I on scales above a degree where the sky is faint, and the ordered field's Q / I.

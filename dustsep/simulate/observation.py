@@ -63,12 +63,16 @@ class Observation:
     def resolutions(self) -> Resolutions:
         return Resolutions.of(self.settings.bands, self.widths, self.settings.nside)
 
+    @property
+    def lmax(self) -> int:
+        """The highest multipole of the CMB, and with real beams of the whole sky."""
+        return 2 * self.settings.nside if self.settings.real_beams else 3 * self.settings.nside - 1
+
     def _window(self, fwhm_arcmin: float | None, nside: int, lmax: int) -> Array:
         return harmonics.gaussian_beam(fwhm_arcmin or 0, lmax) * harmonics.pixel_window(nside, lmax)
 
     def _through_beam(self, values: Array, fwhm_arcmin: float | None, nside: int) -> Array:
-        """With real beams, the true sky ends at ℓ = 2 nside."""
-        lmax = 2 * self.settings.nside
+        lmax = self.lmax
         alm = harmonics.analyse(values.astype(float), lmax, self.threads)
         alm *= self._window(fwhm_arcmin, nside, lmax)[harmonics.multipoles(lmax)]
         return harmonics.synthesise(alm, lmax, nside, self.threads)

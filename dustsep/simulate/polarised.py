@@ -12,7 +12,7 @@ from dustsep.physics.bands import Band
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.simulate.cmb import cmb_alms
-from dustsep.simulate.fields import stokes_alms, stokes_maps
+from dustsep.simulate.fields import stokes_maps, windowed
 from dustsep.simulate.foregrounds import Foreground, Painter, drawn_foregrounds
 from dustsep.simulate.noise import WhiteNoise
 from dustsep.simulate.observation import Observation
@@ -52,11 +52,6 @@ class PolarisedObservation(Observation):
         """Each band's FWHM. Without real beams, a map has its pixel window and no beam."""
         return super().widths if self.settings.real_beams else dict.fromkeys(self.settings.bands)
 
-    @property
-    def lmax(self) -> int:
-        """The highest multipole of the CMB, and with real beams of the whole sky."""
-        return 2 * self.settings.nside if self.settings.real_beams else 3 * self.settings.nside - 1
-
     @cached_property
     def foregrounds(self) -> dict[str, Foreground]:
         """The Galaxy's components, by the names that a model would give them."""
@@ -70,13 +65,12 @@ class PolarisedObservation(Observation):
 
     def _planes(self, maps: Array, fwhm_arcmin: float | None) -> Array:
         """Return the dataset's planes of a foreground's I, Q and U, through any real beam."""
-        stokes, nside = self.settings.stokes, self.settings.nside
+        stokes = self.settings.stokes
         maps = maps[["IQU".index(plane) for plane in stokes]]
         if not self.settings.real_beams:
             return maps
-        alms = stokes_alms(maps, self.lmax, stokes, self.threads)
         beam = harmonics.gaussian_beam(fwhm_arcmin or 0, self.lmax)  # pixels have their window
-        return stokes_maps(alms, beam, nside, stokes, self.threads)
+        return windowed(maps, beam, stokes, self.threads)
 
     def _cmb(self, number: int, r: float | None, fwhm_arcmin: float | None) -> Array:
         settings = self.settings

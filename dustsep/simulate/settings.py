@@ -46,11 +46,17 @@ class SimulatedBand(ObservedBand):
     depth: Positive  # rms over one square degree, in `unit`
     polarised: bool | None = None  # by default, if Planck's detectors at this frequency were
 
+    @model_validator(mode="after")
+    def _is_polarised_at_full_resolution(self) -> Self:
+        if self.polarised and self.nside:
+            raise ValueError("a simulated band with an `nside` of its own cannot be `polarised`")
+        return self
+
     def depth_in(self, plane: str) -> float:
         if plane == "I":
             return self.depth
-        is_low = self.frequency_ghz < _HIGHEST_POLARISED_GHZ
-        is_polarised = is_low if self.polarised is None else self.polarised
+        by_default = self.frequency_ghz < _HIGHEST_POLARISED_GHZ and not self.nside
+        is_polarised = by_default if self.polarised is None else self.polarised
         return math.sqrt(2) * self.depth if is_polarised else math.nan
 
 
@@ -89,8 +95,8 @@ class Simulation(Settings):
         return {}
 
 
-class IntensitySimulation(Simulation):
-    """A sky whose bands state their `depth` in intensity."""
+class DepthSimulation(Simulation):
+    """A sky whose bands state one `depth`, that of their intensity."""
 
     bands: Annotated[dict[Name, SimulatedBand], Field(min_length=1, max_length=MAX_BANDS)]
 
@@ -110,7 +116,7 @@ class Faults(Settings):
     template_error: Annotated[NonNegative, Field(le=1)] = 0.0
 
 
-class GalaxySimulation(IntensitySimulation):
+class GalaxySimulation(DepthSimulation):
     kind: Literal["sim"] = "sim"
     truth: GalaxyTruth
     faults: Faults = Faults()
@@ -144,7 +150,7 @@ class PopulationTruth(Settings):
     cloud_deg: Positive = 12.0
 
 
-class PopulationSimulation(IntensitySimulation):
+class PopulationSimulation(DepthSimulation):
     kind: Literal["sim_populations"] = "sim_populations"
     truth: PopulationTruth
 
@@ -154,7 +160,7 @@ class LineTruth(Settings):
     counts: tuple[Count, ...]
 
 
-class LineSimulation(IntensitySimulation):
+class LineSimulation(DepthSimulation):
     """Points on lines through the origin, with x flat on [0, 1], in some pixels of two bands.
 
     Here a band's `depth` is its rms in a pixel.

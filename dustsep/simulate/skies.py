@@ -1,5 +1,6 @@
 """The simulated skies: the hot/cold model, patches of dust populations, and bare lines."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,22 +10,28 @@ import numpy as np
 from dustsep.model.instrument import Instrument
 from dustsep.model.laws import Cmb, Dust, Law
 from dustsep.model.parameters import spectral_parameters
+from dustsep.physics.bands import Band
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.simulate import galaxy
 from dustsep.simulate.cib import cib_laws, cib_maps
+from dustsep.simulate.cmb import cmb_alms
 from dustsep.simulate.faults import correlated_noise, moved_components, wrong_template
-from dustsep.simulate.fields import gaussian_field, power_law
+from dustsep.simulate.fields import gaussian_field, power_law, stokes_maps, windowed
+from dustsep.simulate.foregrounds import Painter
+from dustsep.simulate.noise import WhiteNoise
 from dustsep.simulate.observation import Observation
 from dustsep.simulate.polarised import PolarisedObservation
-from dustsep.simulate.polarised_settings import PolarisedSimulation
+from dustsep.simulate.polarised_settings import Foregrounds, PolarisedSimulation
 from dustsep.simulate.settings import (
     GalaxySimulation,
     LineSimulation,
     PopulationSimulation,
     Simulation,
 )
-from dustsep.sky import sphere
+from dustsep.sky import harmonics, sphere
+from dustsep.sky.layers import Layer
+from dustsep.sky.stokes import plane_name
 
 _REFERENCE_GHZ = 857.0
 _MICROKELVIN_PER_MJY = 44.32  # Rayleigh-Jeans, at the reference
@@ -86,6 +93,87 @@ class GalaxyObservation(Observation):
     def true_maps(self) -> dict[str, tuple[Array, str]]:
         names = [name for name, law in self._components.items() if law.template is None]
         return {name: (self.sky[name], galaxy.UNITS[name]) for name in names}
+
+
+class PolarisedGalaxyObservation(GalaxyObservation):
+    """The same sky and intensity maps, with Q and U of the CMB and of hot and cold dust."""
+
+    @cached_property
+    def _dust(self) -> dict[str, Array]:
+        painter = Painter(self.settings.nside, self.settings.seed, self.threads)
+        correlation = Foregrounds().hot_cold_correlation
+        maps = painter.hot_and_cold(self.sky["hot"], self.sky["cold"], correlation)
+        return {name: planes[1:] for name, planes in maps.items()}
+
+    @cached_property
+    def _cmb_alms(self) -> Array:
+        def streams(label: str) -> np.random.Generator:
+            # E must correlate with the draw that made the intensity.
+            return stream(self.settings.seed, "sky", "cmb" if label == "scalar T" else label)
+
+        drawn = 3 * self.settings.nside - 1
+        return cmb_alms(drawn, 0, 1, streams)[:, harmonics.multipoles(drawn) <= self.lmax]
+
+    def _polarisation(self, name: str, fwhm_arcmin: float | None) -> Array:
+        """Return a component's Q and U through a beam, which dust feels only if beams are real."""
+        nside = self.settings.nside
+        window = self._window(fwhm_arcmin, nside, self.lmax)
+        if name == "cmb":
+            return stokes_maps(self._cmb_alms, window, nside, "QU", self.threads)
+        if self.settings.real_beams:
+            return windowed(self._dust[name], window, "QU", self.threads)
+        return self._dust[name]
+
+    @cached_property
+    def _polarised_laws(self) -> dict[str, Law]:
+        laws = self._components.items()
+        return {name: law for name, law in laws if name in ("cmb", *self._dust) and law.polarised}
+
+    def _band_polarisation(self, band: Band) -> Layer:
+        settings, own, laws = self.settings, self.settings.bands[band.name], self._polarised_laws
+        nside, common = self.resolutions.of_band(own)
+        noise = WhiteNoise.of(band.name, own, "QU", nside, settings.noise_scale, is_uneven=True)
+        values = noise.draw(settings.seed, "noise", band.name)
+        if own.depth_in("Q") > 0:
+            width = self.widths[band.name] if settings.real_beams else common
+            responses = own.true_gain * Instrument([self._true_band(band)]).mixing_matrix(laws)[0]
+            for name, response in zip(laws, responses, strict=True):
+                values += response * self._polarisation(name, width)
+            values += [[self.true_monopole(band.name, plane)] for plane in "QU"]
+        return Layer(band, values, noise.rms**2, correlation=noise.correlation)
+
+    def _cmb_map_polarisation(self, intensity: Layer) -> Layer:
+        variance = np.tile(2 * np.asarray(intensity.variance), (2, 1))
+        white = stream(self.settings.seed, "map noise", "cmb QU").standard_normal(variance.shape)
+        width = 0 if self.settings.real_beams else self.resolutions.main[1]
+        values = self._polarisation("cmb", width) + np.sqrt(variance) * white
+        return Layer(intensity.about, values, variance)
+
+    def observed(self, key: str) -> Layer:
+        intensity = super().observed(key)
+        if isinstance(intensity.about, Band):
+            layer = self._band_polarisation(intensity.about)
+        elif key == "maps.cmb":
+            layer = self._cmb_map_polarisation(intensity)
+        else:
+            return intensity
+        values, variance = (
+            np.vstack([getattr(intensity, part), getattr(layer, part)], dtype=np.float32)
+            for part in ("values", "variance")
+        )
+        if self.settings.stokes == "QU":
+            return replace(layer, values=values[1:], variance=variance[1:])
+        # The noise of I is independent of that of Q and U.
+        pairs = None if layer.correlation is None else layer.correlation * [[0], [0], [1]]
+        return Layer(layer.about, values, variance, correlation=pairs)
+
+    def true_maps(self) -> dict[str, tuple[Array, str]]:
+        maps = super().true_maps() if "I" in self.settings.stokes else {}
+        for name in self._polarised_laws:
+            planes = self._polarisation(name, self.resolutions.main[1])
+            for plane, values in zip("QU", planes, strict=True):
+                maps[plane_name(name, plane)] = values, galaxy.UNITS[name]
+        return maps
 
 
 class PopulationObservation(Observation):
@@ -187,7 +275,9 @@ def observation_of(
     settings: Simulation, threads: int = 1, scratch: Path | None = None
 ) -> Observation:
     kinds: dict[type[Simulation], type[Observation]] = {
-        GalaxySimulation: GalaxyObservation,
+        GalaxySimulation: GalaxyObservation
+        if settings.stokes == "I"
+        else PolarisedGalaxyObservation,
         PopulationSimulation: PopulationObservation,
         LineSimulation: LineObservation,
         PolarisedSimulation: PolarisedObservation,

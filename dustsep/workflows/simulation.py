@@ -6,6 +6,7 @@ import os
 import shutil
 from contextlib import ExitStack
 from functools import partial
+from itertools import combinations_with_replacement
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,11 +22,13 @@ from dustsep.results.run_folder import code_checksum, new_folder
 from dustsep.simulate.observation import Observation
 from dustsep.simulate.settings import Simulation
 from dustsep.simulate.skies import observation_of
-from dustsep.sky.map_writing import write_maps
+from dustsep.sky.layers import Layer
+from dustsep.sky.map_writing import POLARISATION_CARDS, write_maps
+from dustsep.sky.stokes import plane_name, plane_pairs
 from dustsep.workflows.checkpoints import share_resumably
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context
-from dustsep.workflows.inputs import resolved
+from dustsep.workflows.inputs import checksums, resolved
 
 _DATASET = Path("conf", "dataset", "simulated.yaml")
 _PARTS = ("maps", "bandpasses", "conf", "truth.fits", "truth.json")  # all that is written
@@ -42,9 +45,11 @@ def _check_room(folder: Path, checkpoints: Path) -> None:
 
 def _claim(folder: Path, settings: Simulation, stack: ExitStack) -> Path:
     """The folder of this simulation's checkpoints, which marks its files as unfinished."""
-    digest = hashlib.sha256((settings.model_dump_json() + code_checksum()).encode()).hexdigest()[
-        :16
-    ]
+    for key, path in settings.files().items():
+        if not path.is_file():
+            raise UserError(f"{key}: the file {path} is missing.")
+    identity = [settings.model_dump_json(), checksums(settings.files()), code_checksum()]
+    digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
     checkpoints = folder / f"{CHECKPOINTS}-{digest}"
     if any(folder.glob("*")) and not checkpoints.exists():
         raise UserError(
@@ -59,32 +64,52 @@ def _claim(folder: Path, settings: Simulation, stack: ExitStack) -> Path:
     return checkpoints
 
 
+def _write_planes(path: Path, layer: Layer, stokes: str, unit: str) -> None:
+    """Write the planes that a layer has, and their covariances, under Planck's names."""
+    values, variance = np.atleast_2d(layer.values, np.asarray(layer.variance))
+    rows = [row for row in range(len(stokes)) if np.isfinite(values[row]).any()]
+    columns = {f"{stokes[row]}_STOKES": (values[row], unit) for row in rows}
+    for first, second in combinations_with_replacement(rows, 2):
+        covariance = variance[first]
+        if first != second:
+            pair = plane_pairs(stokes).index((first, second))
+            coefficient = 0 if layer.correlation is None else layer.correlation[pair]
+            covariance = coefficient * np.sqrt(variance[first]) * np.sqrt(variance[second])
+        columns[f"{stokes[first]}{stokes[second]}_COV"] = covariance, f"({unit})^2"
+    write_maps(path, columns, POLARISATION_CARDS if "Q_STOKES" in columns else None)
+
+
 def _write_layer(observation: Observation, folder: Path, key: str) -> dict[str, Any]:
     """Write one band or map, and return its entry in the dataset."""
     layer, name = observation.observed(key), key.partition(".")[2]
     about, file = layer.about, f"maps/{key.replace('.', '_')}.fits"
+    stokes = observation.settings.stokes
+    # Without a `column`, the planes and their covariances are found by their names.
+    described: dict[str, Any] = {"file": file}
+    noise = {"file": file, "kind": "variance"}
     if not isinstance(about, Band):
-        columns = {name.upper(): (layer.values, about.unit or "")}
-        described = {"file": file, "column": name.upper()}
-        if layer.variance is not None:
-            columns["VARIANCE"] = (layer.variance, f"({about.unit})^2")
-        write_maps(folder / file, columns)
-        extras = {
-            "fwhm_arcmin": about.blur_arcmin,
-            "noise": len(columns) > 1 and {"file": file, "column": "VARIANCE", "kind": "variance"},
-        }
+        if layer.values.ndim > 1:
+            _write_planes(folder / file, layer, stokes, about.unit or "")
+        else:
+            columns = {name.upper(): (layer.values, about.unit or "")}
+            if layer.variance is not None:
+                columns["VARIANCE"] = (layer.variance, f"({about.unit})^2")
+            write_maps(folder / file, columns)
+            described["column"], noise["column"] = name.upper(), "VARIANCE"
+        extras = {"fwhm_arcmin": about.blur_arcmin, "noise": layer.variance is not None and noise}
         sharp = {"fwhm_arcmin": 0.0} if observation.settings.real_beams else {}
         return described | sharp | {key: value for key, value in extras.items() if value}
-    variance = (np.asarray(layer.variance), f"({about.unit.name})^2")
-    write_maps(folder / file, {"I_STOKES": (layer.values, about.unit.name), "II_COV": variance})
+    _write_planes(folder / file, layer, stokes, about.unit.name)
+    if stokes == "I":
+        described["column"], noise["column"] = "I_STOKES", "II_COV"
+    monopoles = [plane_name("monopole", plane) for plane in stokes]
     entry = observation.settings.bands[name].model_dump(
-        include={"frequency_ghz", "gain", "monopole", "co_response", "nside", "fwhm_arcmin"}
+        include={"frequency_ghz", "gain", "co_response", "nside", "fwhm_arcmin", *monopoles}
     )
     if not about.has_cmb:
         entry["has_cmb"] = False
     entry["fwhm_arcmin"] = observation.widths[name]
-    entry["map"] = {"file": file, "column": "I_STOKES"}
-    entry["noise"] = {"file": file, "column": "II_COV", "kind": "variance"}
+    entry["map"], entry["noise"] = described, noise
     if about.bandpass:
         entry["bandpass"] = {"file": f"bandpasses/{name}.txt"}
         samples = np.column_stack([about.bandpass.ghz, about.bandpass.transmission])
@@ -94,7 +119,9 @@ def _write_layer(observation: Observation, folder: Path, key: str) -> dict[str, 
 
 def _write_truth(observation: Observation, folder: Path) -> None:
     if maps := observation.true_maps():
-        write_maps(folder / "truth.fits", {name.upper(): column for name, column in maps.items()})
+        columns = {name.upper(): column for name, column in maps.items()}
+        cards = POLARISATION_CARDS if "Q" in observation.settings.stokes else None
+        write_maps(folder / "truth.fits", columns, cards)
     (folder / "truth.json").write_text(json.dumps(observation.truth(), indent=1), encoding="utf-8")
 
 
@@ -102,6 +129,7 @@ def _write_dataset(
     settings: Simulation, entries: dict[str, dict[str, Any]], folder: Path, draft: Path
 ) -> None:
     dataset: dict[str, Any] = {"root": str(folder.absolute()), "nside": settings.nside}
+    dataset["stokes"] = settings.stokes
     dataset |= {"kinematic_quadrupole": settings.kinematic_quadrupole, "bands": {}, "maps": {}}
     for key, entry in entries.items():
         section, _, name = key.partition(".")
