@@ -24,14 +24,16 @@ def _draw(spectra: dict[str, Array], streams: Streams, source: str) -> Array:
     )
 
 
-def cmb_alms(lmax: int, r: float, lensing: float, streams: Streams) -> Array:
+def cmb_alms(nside: int, lmax: int, r: float, lensing: float, streams: Streams) -> Array:
     """Return the coefficients of T, E and B in µK. `streams` gives a generator for each label.
 
     The tensor field is drawn apart from the scalar one, so `r` changes nothing but its size.
+    The draw reaches ℓ = 3 nside - 1 and is then cut, so `lmax` changes no coefficient.
     """
-    alms = _draw(cmb_spectra(lmax, 0, lensing), streams, "scalar")
+    drawn = 3 * nside - 1
+    alms = _draw(cmb_spectra(drawn, 0, lensing), streams, "scalar")
     if r:
-        scalar, both = cmb_spectra(lmax), cmb_spectra(lmax, r=1)
+        scalar, both = cmb_spectra(drawn), cmb_spectra(drawn, r=1)
         tensor = {mode: both[mode] - scalar[mode] for mode in both}
         alms += np.sqrt(r) * _draw(tensor, streams, "tensor")
-    return alms
+    return alms[:, harmonics.multipoles(drawn) <= lmax]

@@ -3,11 +3,11 @@
 import tempfile
 from pathlib import Path
 
-import ducc0
 import numpy as np
 
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
+from dustsep.sky.stokes import field_rows
 
 
 def blank_map(nside: int, folder: Path | None) -> Array:
@@ -44,32 +44,27 @@ def striped_field(power: Array, nside: int, random: np.random.Generator, threads
     return harmonics.synthesise(alm, len(power) - 1, nside, threads)
 
 
-def stokes_maps(alms: Array, window: Array, nside: int, stokes: str, threads: int = 1) -> Array:
-    """Return maps over (plane, pixel) from the coefficients of T, E and B, times a window."""
+def stokes_maps(
+    alms: Array, fwhm_arcmin: float | None, window: Array, nside: int, threads: int = 1
+) -> Array:
+    """Return I, QU or IQU over (plane, pixel), from the coefficients of T, EB or TEB.
+
+    They are multiplied by a Gaussian beam, and by a `window` that is the same for all of them.
+    """
     lmax = len(window) - 1
-    alms, planes = alms * window[harmonics.multipoles(lmax)], []
-    if "I" in stokes:
-        planes.append(harmonics.synthesise(alms[0], lmax, nside, threads))
-    if "Q" in stokes:
-        rings = ducc0.sht.synthesis(
-            alm=alms[1:], lmax=lmax, spin=2, nthreads=threads, **harmonics.rings(nside)
-        )
-        planes += map(sphere.to_nested, rings)
-    return np.array(planes)
+    beam, ell = harmonics.gaussian_beam(fwhm_arcmin or 0, lmax), harmonics.multipoles(lmax)
+    planes = []
+    for field in field_rows(len(alms)):
+        own = beam if field == 0 else harmonics.polarised_window(beam)
+        planes.append(harmonics.synthesise(alms[field] * (own * window)[ell], lmax, nside, threads))
+    return np.vstack(planes)
 
 
-def windowed(maps: Array, window: Array, stokes: str, threads: int = 1) -> Array:
-    """Return maps over (plane, pixel) through a window, and with nothing beyond its end."""
-    lmax, nside = len(window) - 1, sphere.nside_of(maps)
-    alms = np.zeros((3, len(harmonics.multipoles(lmax))), complex)
-    if "I" in stokes:
-        alms[0] = harmonics.analyse(maps[0].astype(float), lmax, threads)
-    if "Q" in stokes:
-        rings = np.array([sphere.to_ring(each) for each in maps[-2:]], float)
-        alms[1:] = ducc0.sht.adjoint_synthesis(
-            map=rings, lmax=lmax, spin=2, nthreads=threads, **harmonics.rings(nside)
-        ) * (4 * np.pi / maps.shape[-1])
-    return stokes_maps(alms, window, nside, stokes, threads)
+def windowed(maps: Array, fwhm_arcmin: float | None, window: Array, threads: int = 1) -> Array:
+    """Return I, QU or IQU through a beam and a window, with nothing beyond the window's end."""
+    fields = (maps[field].astype(float) for field in field_rows(len(maps)))
+    alms = np.vstack([harmonics.analyse(each, len(window) - 1, threads) for each in fields])
+    return stokes_maps(alms, fwhm_arcmin, window, sphere.nside_of(maps), threads)
 
 
 def pixel_smoothing(nside: int) -> Array:

@@ -63,9 +63,9 @@ class Painter:
     threads: int = 1
 
     def white(self, name: str) -> Array:
-        """Return coefficients of T, E and B with unit power."""
+        """Return coefficients of E and B with unit power."""
         draw = partial(fields.gaussian_alm, np.ones(3 * self.nside))
-        return np.array([draw(stream(self.seed, "polarisation", name, mode)) for mode in "TEB"])
+        return np.array([draw(stream(self.seed, "polarisation", name, mode)) for mode in "EB"])
 
     def smooth(self, name: str) -> Array:
         """Return a field with mean 0 and rms 1, most of which is on scales above 10°."""
@@ -79,8 +79,8 @@ class Painter:
     ) -> Array:
         window = np.sqrt(fields.power_law(self.nside, slope, 2.0) / (1 + b_to_e))
         window *= harmonics.pixel_window(self.nside, len(window) - 1)
-        alms = white * [[0], [1], [np.sqrt(b_to_e)]]
-        pattern = fields.stokes_maps(alms, window, self.nside, "QU", self.threads)
+        alms = white * [[1], [np.sqrt(b_to_e)]]
+        pattern = fields.stokes_maps(alms, 0, window, self.nside, self.threads)
         pattern[0] += _ORDERED_SHARE * (1 - sphere.directions(self.nside)[:, 2] ** 2)
         return np.vstack([intensity, intensity * fraction * pattern])
 

@@ -9,6 +9,7 @@ from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.simulate.settings import ObservedBand
 from dustsep.sky import sphere
+from dustsep.sky.layers import Layer
 from dustsep.sky.stokes import plane_pairs
 
 _ECLIPTIC_POLE = np.array([-0.0965, 0.8623, 0.4972])  # Galactic
@@ -22,6 +23,15 @@ def relative_rms(directions: Array, name: str) -> Array:
     from_pole = np.sqrt(np.maximum(1 - (directions @ _ECLIPTIC_POLE) ** 2, 0))
     stripes = np.sin(9 * directions[:, 0] + 4 * directions[:, 2] + phase)
     return np.asarray(np.sqrt(0.08 + 1.17 * from_pole) * (1 + 0.15 * stripes))
+
+
+def covariance_of(layer: Layer) -> Array:
+    """Return the covariance of a layer's noise, with the rows of `spin.covariance_rows`."""
+    variance = np.atleast_2d(np.asarray(layer.variance))
+    rms, pairs = np.sqrt(variance), plane_pairs("IQU"[-len(variance) :])
+    coefficients = np.zeros(len(pairs)) if layer.correlation is None else layer.correlation
+    products = [each * rms[a] * rms[b] for each, (a, b) in zip(coefficients, pairs, strict=True)]
+    return np.array([*variance, *products])
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,10 +16,11 @@ from dustsep.physics.units import parse_unit
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.simulate import galaxy
-from dustsep.simulate.noise import relative_rms
+from dustsep.simulate.noise import covariance_of, relative_rms
 from dustsep.simulate.settings import Simulation
-from dustsep.sky import harmonics, sphere
+from dustsep.sky import harmonics, sphere, spin
 from dustsep.sky.layers import Layer, MapInfo, Resolutions
+from dustsep.sky.polarised_resampling import PolarisedResampling
 from dustsep.sky.resampling import Resampling, reader_of
 from dustsep.sky.stokes import plane_name
 
@@ -36,6 +37,28 @@ def horn_bandpass(name: str, low_ghz: float, high_ghz: float) -> Bandpass:
     x = (2 * ghz / (1 + 0.015 * shift) - low_ghz - high_ghz) / (high_ghz - low_ghz)
     shape = (1 + 0.15 * tilt * x + 0.08 * np.sin(7 * x + np.pi * phase)) / (1 + x**24)
     return Bandpass(ghz.round(4), (shape / shape.max()).round(7))
+
+
+def _resampled(layer: Layer, steps: Resampling) -> Layer:
+    """Return a layer after the steps that the same map would take if it came from a file."""
+    layer = replace(layer, oversampling=1 / steps.noise_share, noise_window=steps.window)
+    if layer.values.ndim == 1:
+        noise = np.zeros_like(layer.values) if layer.variance is None else layer.variance
+        values, variance = steps(reader_of(layer.values), reader_of(noise))
+        return replace(layer, values=values, variance=None if layer.variance is None else variance)
+    count = len(layer.values)
+    if np.isnan(layer.values[-1]).all():  # the band has no Q or U
+        intensity, blank = _resampled(layer.intensity, steps), layer.values[1:]
+        values, variance = (
+            np.vstack([np.asarray(each), blank]) for each in (intensity.values, intensity.variance)
+        )
+        return replace(layer, values=values, variance=variance)
+    stokes = "IQU"[-count:]
+    values, covariance = PolarisedResampling(steps, stokes)(
+        reader_of(layer.values), reader_of(covariance_of(layer))
+    )
+    correlation = None if layer.correlation is None else spin.correlation_of(covariance, stokes)
+    return replace(layer, values=values, variance=covariance[:count], correlation=correlation)
 
 
 class Observation:
@@ -228,13 +251,9 @@ class Observation:
         steps = Resampling(
             nside, nside, window=Beam(own).widening_to(common, nside), threads=self.threads
         )
-        noise = np.zeros_like(layer.values) if layer.variance is None else layer.variance
-        values, variance = steps(reader_of(layer.values), reader_of(noise))
         if isinstance(about, MapInfo):
             about = replace(about, blur_arcmin=float(np.sqrt(max(own**2 - common**2, 0))))
-        return Layer(
-            about, values, None if layer.variance is None else variance, (), 1 / steps.noise_share
-        )
+        return replace(_resampled(layer, steps), about=about)
 
     def observed(self, key: str) -> Layer:
         about, name = self.about(key), key.partition(".")[2]

@@ -63,21 +63,25 @@ class PolarisedObservation(Observation):
         painter = Painter(settings.nside, settings.seed, self.threads)
         return drawn_foregrounds(settings.foregrounds, painter, self.scratch)
 
+    @property
+    def _rows(self) -> list[int]:
+        """The dataset's planes among I, Q and U, which are also its fields among T, E and B."""
+        return ["IQU".index(plane) for plane in self.settings.stokes]
+
     def _planes(self, maps: Array, fwhm_arcmin: float | None) -> Array:
         """Return the dataset's planes of a foreground's I, Q and U, through any real beam."""
-        stokes = self.settings.stokes
-        maps = maps[["IQU".index(plane) for plane in stokes]]
         if not self.settings.real_beams:
-            return maps
-        beam = harmonics.gaussian_beam(fwhm_arcmin or 0, self.lmax)  # pixels have their window
-        return windowed(maps, beam, stokes, self.threads)
+            return maps[self._rows]
+        # They have the pixel window already.
+        return windowed(maps[self._rows], fwhm_arcmin, np.ones(self.lmax + 1), self.threads)
 
     def _cmb(self, number: int, r: float | None, fwhm_arcmin: float | None) -> Array:
         settings = self.settings
         streams = partial(stream, settings.seed, "cmb", number)
-        alms = cmb_alms(self.lmax, settings.r if r is None else r, settings.lensing, streams)
-        window = self._window(fwhm_arcmin, settings.nside, self.lmax)
-        return stokes_maps(alms, window, settings.nside, settings.stokes, self.threads)
+        r = settings.r if r is None else r
+        alms = cmb_alms(settings.nside, self.lmax, r, settings.lensing, streams)
+        window = harmonics.pixel_window(settings.nside, self.lmax)
+        return stokes_maps(alms[self._rows], fwhm_arcmin, window, settings.nside, self.threads)
 
     def cmb(self, number: int, r: float | None = None) -> Array:
         """Return a realisation's CMB in µK over (plane, pixel), by default at the dataset's `r`.
@@ -137,7 +141,7 @@ class PolarisedObservation(Observation):
             for each in self._channels
         ]
         values, variance = (
-            np.stack([np.atleast_2d(getattr(layer, key)) for layer in layers], axis=1)
+            np.stack([np.atleast_2d(getattr(layer, key)) for layer in layers], axis=1, dtype="f4")
             for key in ("values", "variance")
         )
         planes = np.array(list(map(to_blocks, values, variance)))
@@ -160,6 +164,11 @@ class PolarisedObservation(Observation):
             sky_oversampling=self.resolutions.sky_oversampling,
             stokes=settings.stokes,
             correlations=correlations,
+            noise_windows={
+                name: layer.noise_window
+                for name, layer in zip(settings.bands, layers, strict=True)
+                if layer.noise_window is not None
+            },
         )
         return group, cmb
 

@@ -133,7 +133,9 @@ class PolarisedSimulation(Simulation, _Instruments):
                 "or null for your own bands alone"
             )
         if not kept:
-            raise ValueError("none is left. Choose a dataset.instrument, or add your own")
+            raise ValueError(
+                "none is left. Choose a dataset.instrument, or add your own, with `depth_p` for Q and U"
+            )
         return kept
 
     def files(self) -> dict[str, Path]:

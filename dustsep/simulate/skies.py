@@ -111,17 +111,16 @@ class PolarisedGalaxyObservation(GalaxyObservation):
             # E must correlate with the draw that made the intensity.
             return stream(self.settings.seed, "sky", "cmb" if label == "scalar T" else label)
 
-        drawn = 3 * self.settings.nside - 1
-        return cmb_alms(drawn, 0, 1, streams)[:, harmonics.multipoles(drawn) <= self.lmax]
+        return cmb_alms(self.settings.nside, self.lmax, 0, 1, streams)[1:]
 
     def _polarisation(self, name: str, fwhm_arcmin: float | None) -> Array:
         """Return a component's Q and U through a beam, which dust feels only if beams are real."""
         nside = self.settings.nside
-        window = self._window(fwhm_arcmin, nside, self.lmax)
+        window = harmonics.pixel_window(nside, self.lmax)
         if name == "cmb":
-            return stokes_maps(self._cmb_alms, window, nside, "QU", self.threads)
+            return stokes_maps(self._cmb_alms, fwhm_arcmin, window, nside, self.threads)
         if self.settings.real_beams:
-            return windowed(self._dust[name], window, "QU", self.threads)
+            return windowed(self._dust[name], fwhm_arcmin, window, self.threads)
         return self._dust[name]
 
     @cached_property
@@ -152,6 +151,8 @@ class PolarisedGalaxyObservation(GalaxyObservation):
     def observed(self, key: str) -> Layer:
         intensity = super().observed(key)
         if isinstance(intensity.about, Band):
+            if self.settings.bands[intensity.about.name].nside:  # its group has only I
+                return intensity
             layer = self._band_polarisation(intensity.about)
         elif key == "maps.cmb":
             layer = self._cmb_map_polarisation(intensity)

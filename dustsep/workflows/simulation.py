@@ -6,7 +6,6 @@ import os
 import shutil
 from contextlib import ExitStack
 from functools import partial
-from itertools import combinations_with_replacement
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,12 +18,14 @@ from dustsep.results.leftovers import CHECKPOINTS
 from dustsep.results.locks import LOCK_NAME, check_lockable, locked
 from dustsep.results.ownership import refuse_foreign
 from dustsep.results.run_folder import code_checksum, new_folder
+from dustsep.simulate.noise import covariance_of
 from dustsep.simulate.observation import Observation
 from dustsep.simulate.settings import Simulation
 from dustsep.simulate.skies import observation_of
 from dustsep.sky.layers import Layer
 from dustsep.sky.map_writing import POLARISATION_CARDS, write_maps
-from dustsep.sky.stokes import plane_name, plane_pairs
+from dustsep.sky.spin import covariance_rows
+from dustsep.sky.stokes import plane_name
 from dustsep.workflows.checkpoints import share_resumably
 from dustsep.workflows.config import RunConfig
 from dustsep.workflows.context import Context
@@ -66,16 +67,13 @@ def _claim(folder: Path, settings: Simulation, stack: ExitStack) -> Path:
 
 def _write_planes(path: Path, layer: Layer, stokes: str, unit: str) -> None:
     """Write the planes that a layer has, and their covariances, under Planck's names."""
-    values, variance = np.atleast_2d(layer.values, np.asarray(layer.variance))
-    rows = [row for row in range(len(stokes)) if np.isfinite(values[row]).any()]
-    columns = {f"{stokes[row]}_STOKES": (values[row], unit) for row in rows}
-    for first, second in combinations_with_replacement(rows, 2):
-        covariance = variance[first]
-        if first != second:
-            pair = plane_pairs(stokes).index((first, second))
-            coefficient = 0 if layer.correlation is None else layer.correlation[pair]
-            covariance = coefficient * np.sqrt(variance[first]) * np.sqrt(variance[second])
-        columns[f"{stokes[first]}{stokes[second]}_COV"] = covariance, f"({unit})^2"
+    columns = {
+        f"{plane}_STOKES": (values, unit)
+        for plane, values in zip(stokes, np.atleast_2d(layer.values), strict=True)
+    }
+    for row, values in zip(covariance_rows(stokes), covariance_of(layer), strict=True):
+        columns[f"{row}_COV"] = values, f"({unit})^2"
+    columns = {name: column for name, column in columns.items() if np.isfinite(column[0]).any()}
     write_maps(path, columns, POLARISATION_CARDS if "Q_STOKES" in columns else None)
 
 
@@ -83,7 +81,7 @@ def _write_layer(observation: Observation, folder: Path, key: str) -> dict[str, 
     """Write one band or map, and return its entry in the dataset."""
     layer, name = observation.observed(key), key.partition(".")[2]
     about, file = layer.about, f"maps/{key.replace('.', '_')}.fits"
-    stokes = observation.settings.stokes
+    stokes = "I" if layer.values.ndim == 1 else observation.settings.stokes
     # Without a `column`, the planes and their covariances are found by their names.
     described: dict[str, Any] = {"file": file}
     noise = {"file": file, "kind": "variance"}
@@ -100,9 +98,9 @@ def _write_layer(observation: Observation, folder: Path, key: str) -> dict[str, 
         sharp = {"fwhm_arcmin": 0.0} if observation.settings.real_beams else {}
         return described | sharp | {key: value for key, value in extras.items() if value}
     _write_planes(folder / file, layer, stokes, about.unit.name)
-    if stokes == "I":
+    if stokes == "I" or np.isnan(layer.values[-1]).all():
         described["column"], noise["column"] = "I_STOKES", "II_COV"
-    monopoles = [plane_name("monopole", plane) for plane in stokes]
+    monopoles = [plane_name("monopole", plane) for plane in {"I", *stokes}]
     entry = observation.settings.bands[name].model_dump(
         include={"frequency_ghz", "gain", "co_response", "nside", "fwhm_arcmin", *monopoles}
     )
