@@ -50,7 +50,8 @@ class PolarisedObservation(Observation):
     @cached_property
     def widths(self) -> dict[str, float | None]:
         """Each band's FWHM. Without real beams, a map has its pixel window and no beam."""
-        return super().widths if self.settings.real_beams else dict.fromkeys(self.settings.bands)
+        bands, is_real = self.settings.bands.items(), self.settings.real_beams
+        return {name: (band.fwhm_arcmin or 0.0) if is_real else None for name, band in bands}
 
     @cached_property
     def foregrounds(self) -> dict[str, Foreground]:
@@ -123,8 +124,8 @@ class PolarisedObservation(Observation):
         values = channel.fixed + channel.cmb_response * cmb
         values += noise.draw(self.settings.seed, "noise", number, name)
         planes = 0 if self.settings.stokes == "I" else slice(None)
-        values, variance = (each[planes].astype(np.float32) for each in (values, noise.rms**2))
-        return Layer(channel.band, values, variance, correlation=noise.correlation)
+        data, variance = (each[planes].astype(np.float32) for each in (values, noise.rms**2))
+        return Layer(channel.band, data, variance, correlation=noise.correlation)
 
     def observed(self, key: str) -> Layer:
         channel = self._channel(key.partition(".")[2])

@@ -123,6 +123,10 @@ class PolarisedGalaxyObservation(GalaxyObservation):
             return windowed(self._dust[name], fwhm_arcmin, window, self.threads)
         return self._dust[name]
 
+    def _unsmoothed(self, name: str) -> Array:
+        """Return a component's Q and U before any real beam, as the true intensities are."""
+        return self._polarisation(name, 0 if self.settings.real_beams else self.resolutions.main[1])
+
     @cached_property
     def _polarised_laws(self) -> dict[str, Law]:
         laws = self._components.items()
@@ -144,8 +148,7 @@ class PolarisedGalaxyObservation(GalaxyObservation):
     def _cmb_map_polarisation(self, intensity: Layer) -> Layer:
         variance = np.tile(2 * np.asarray(intensity.variance), (2, 1))
         white = stream(self.settings.seed, "map noise", "cmb QU").standard_normal(variance.shape)
-        width = 0 if self.settings.real_beams else self.resolutions.main[1]
-        values = self._polarisation("cmb", width) + np.sqrt(variance) * white
+        values = self._unsmoothed("cmb") + np.sqrt(variance) * white
         return Layer(intensity.about, values, variance)
 
     def observed(self, key: str) -> Layer:
@@ -171,7 +174,7 @@ class PolarisedGalaxyObservation(GalaxyObservation):
     def true_maps(self) -> dict[str, tuple[Array, str]]:
         maps = super().true_maps() if "I" in self.settings.stokes else {}
         for name in self._polarised_laws:
-            planes = self._polarisation(name, self.resolutions.main[1])
+            planes = self._unsmoothed(name)
             for plane, values in zip("QU", planes, strict=True):
                 maps[plane_name(name, plane)] = values, galaxy.UNITS[name]
         return maps

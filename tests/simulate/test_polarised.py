@@ -126,6 +126,18 @@ def test_bands_read_the_sky_of_the_formulas(two_dusts):
         np.testing.assert_allclose(sky.layer(f"bands.{name}").values, values, rtol=1e-5, atol=1e-4)
 
 
+def test_a_bandpass_is_integrated_at_each_pixels_indices():
+    wide = "dataset.bands.wide={frequency_ghz:200,edges_ghz:[150,250],depth_p:1.0e-9}"
+    sky = observation(wide, nside=4, stokes="IQU")
+    layer, truth = sky.layer("bands.wide"), truth_of(sky)
+    ghz, transmission = layer.about.bandpass.ghz, layer.about.bandpass.transmission
+    spectrum = np.stack([by_hand(truth, each) for each in ghz], axis=-1)
+    power, of_cmb = (
+        np.trapezoid(transmission * ghz**2 * t, ghz) for t in (spectrum, cmb_to_rj(ghz))
+    )
+    np.testing.assert_allclose(layer.values, power / of_cmb, rtol=1e-5, atol=1e-4)
+
+
 def test_noise_has_the_published_depths_and_footprint():
     sky = observation(ALL_THREE, nside=16, stokes="IQU")
     side = healpy.nside2resol(16, arcmin=True)
