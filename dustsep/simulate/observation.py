@@ -104,6 +104,9 @@ class Observation:
     def sky(self) -> dict[str, Array]:
         return galaxy.galaxy(self.settings.nside, self.settings.seed, self.threads, self.scratch)
 
+    def check_files(self) -> None:
+        """Raise `UserError` if a file that the sky is made from cannot serve."""
+
     def signal(self, instrument: Instrument, part: slice) -> Array:
         """What an instrument of one band sees, less any kinematic quadrupole."""
         raise NotImplementedError

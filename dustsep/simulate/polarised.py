@@ -64,6 +64,10 @@ class PolarisedObservation(Observation):
         painter = Painter(settings.nside, settings.seed, self.threads)
         return drawn_foregrounds(settings.foregrounds, painter, self.scratch)
 
+    def check_files(self) -> None:
+        if self.settings.files():
+            _ = self.foregrounds
+
     @property
     def _rows(self) -> list[int]:
         """The dataset's planes among I, Q and U, which are also its fields among T, E and B."""

@@ -27,10 +27,11 @@ class PolarisedBand(ObservedBand):
     monopole: Literal["fit"] | float = 0.0
     instrument: Name | None = None
     footprint: Literal["full", "so_sat"] = "full"
-    nside: None = None  # every band is at the dataset's
 
     @model_validator(mode="after")
-    def _has_noise(self) -> Self:
+    def _can_be_observed(self) -> Self:
+        if self.nside:
+            raise ValueError("every band of this sky is at dataset.nside. Leave out its `nside`")
         if not (self.depth_p or self.depth_i):
             raise ValueError("give `depth_p`, or `depth_i` for a band with no Q and U")
         return self

@@ -49,6 +49,7 @@ def _claim(folder: Path, settings: Simulation, stack: ExitStack) -> Path:
     for key, path in settings.files().items():
         if not path.is_file():
             raise UserError(f"{key}: the file {path} is missing.")
+    observation_of(settings).check_files()  # now, so that a fault leaves the folder empty
     identity = [settings.model_dump_json(), checksums(settings.files()), code_checksum()]
     digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
     checkpoints = folder / f"{CHECKPOINTS}-{digest}"

@@ -320,7 +320,8 @@ def test_a_file_replaces_the_galaxy(tmp_path, cache):
     for faulty, message in (({"unit": None}, "no unit"), ({"COORDSYS": "C"}, "Rotate")):
         galaxy_file(path, **faulty)
         with pytest.raises(UserError, match=message):
-            truth_of(observation(*job))
+            simulate(*configured(*SKY, *job, f"output={tmp_path}/files"))
+    assert not (tmp_path / "files").exists()
 
 
 def test_a_files_q_and_u_are_averaged_as_a_field_with_spin(tmp_path):
@@ -352,6 +353,7 @@ def test_bands_can_be_added_changed_and_dropped():
     [
         ("dataset.instrument=wmap", "Choose from: litebird, so_sat, planck"),
         ("dataset.instrument=null", "none is left"),
+        ("dataset.bands.lb40.nside=4", "Leave out its `nside`"),
         ("dataset.r=-0.1", "dataset.r"),
         ("dataset.bands.a.frequency_ghz=90", "depth_p"),
         ("dataset.instrument=null dataset.bands.a={frequency_ghz:90,depth_i:1}", "`depth_p` for Q"),
