@@ -130,10 +130,9 @@ def _do_stored_task(run: StoredRun, context: Context) -> None:
         for path in predict(run.folder, run.prediction):
             context.say(f"Wrote {path}")
     elif run.task == "export":
-        from dustsep.results.export import export
-        from dustsep.sky.map_writing import write_maps
+        from dustsep.workflows.exporting import export_run
 
-        context.say(f"Wrote {len(export(run.folder, write_maps))} files in {run.folder / 'export'}")
+        export_run(run.folder, context)
     elif not stored_attributes(run.folder) and sweep_runs(run.folder):
         compare_runs(run.folder, context.console)
     else:

@@ -14,6 +14,7 @@ from xarray import DataArray, Dataset, DataTree
 
 from dustsep.results.earlier_files import is_exported_chains, is_exported_map
 from dustsep.results.known_faults import known_faults
+from dustsep.results.layout import EXPORT
 from dustsep.results.map_headers import Cards, cards_of, unit_of
 from dustsep.results.ownership import OwnFiles, Recogniser
 from dustsep.results.store import read_result
@@ -24,12 +25,12 @@ MapWriter = Callable[[Path, Mapping[str, tuple[Array, str]], Cards], None]
 _LARGEST = 1e30  # a significance can be too large for float32
 
 
-class _File(NamedTuple):
+class ExportedFile(NamedTuple):
     """A file that the export may write. Its content is read from the result only when needed."""
 
     name: str
     write: Callable[[Path], object]
-    is_earlier: Recogniser
+    is_earlier: Recogniser = lambda _: False
     is_empty: Callable[[], bool] = lambda: False
 
 
@@ -61,7 +62,7 @@ def _file_name(*parts: Any) -> str:
 
 def _map(
     node: DataTree, stored: DataArray, place: dict[Any, int], write_maps: MapWriter, cards: Cards
-) -> _File:
+) -> ExportedFile:
     """Give one map of a variable its own FITS file, so that only one is in memory at once."""
 
     def values() -> Array:
@@ -72,7 +73,7 @@ def _map(
         write_maps(path, column, cards | cards_of(node, str(stored.name), place))
 
     labels = [f"{dim}-{stored[dim].values[index]}" for dim, index in place.items()]
-    return _File(
+    return ExportedFile(
         f"{_file_name(stored.name, *labels)}.fits",
         write,
         lambda path: is_exported_map(path, values()),
@@ -80,7 +81,7 @@ def _map(
     )
 
 
-def _table(table: Dataset, dims: tuple[Any, ...]) -> _File:
+def _table(table: Dataset, dims: tuple[Any, ...]) -> ExportedFile:
     def content() -> bytes:
         axes = (table[dim].values.astype(object) for dim in dims)
         columns = [*np.meshgrid(*axes, indexing="ij"), *(each.values for each in table.values())]
@@ -91,7 +92,7 @@ def _table(table: Dataset, dims: tuple[Any, ...]) -> _File:
         rows = zip(*(column.ravel().tolist() for column in columns), strict=True)
         return _csv_bytes(headings, rows)
 
-    return _File(
+    return ExportedFile(
         f"{_file_name(*dims or ['values'])}.csv",
         lambda path: path.write_bytes(content()),
         lambda path: path.read_bytes() == content(),
@@ -109,13 +110,32 @@ def _write_chains(node: Dataset, about: Mapping[str, str], path: Path) -> None:
             stored.attrs.update(variable.attrs | {"dimensions": " ".join(map(str, variable.dims))})
 
 
-def _files_of(branch: DataTree, write_maps: MapWriter, about: dict[str, str]) -> Iterator[_File]:
+def _origin(tree: DataTree) -> dict[str, str]:
+    about = {
+        "creator": f"dustsep {tree.attrs['versions'].get('dustsep', '')}",
+        "status": tree.attrs["status"],
+    }
+    return about | ({"faults": " ".join(faults)} if (faults := known_faults(tree)) else {})
+
+
+def _as_cards(about: Mapping[str, str]) -> Cards:
+    return {key.upper(): (text, "") for key, text in about.items()}
+
+
+def origin_cards(tree: DataTree) -> Cards:
+    """Return the cards that name the version that made a result, its status and its known faults."""
+    return _as_cards(_origin(tree))
+
+
+def _files_of(
+    branch: DataTree, write_maps: MapWriter, about: dict[str, str]
+) -> Iterator[ExportedFile]:
     node = branch.to_dataset()
     if "chain" in node.dims:
         write = partial(_write_chains, node, about)
-        yield _File("chains.h5", write, partial(is_exported_chains, node=node))
+        yield ExportedFile("chains.h5", write, partial(is_exported_chains, node=node))
         return
-    cards: Cards = {key.upper(): (text, "") for key, text in about.items()}
+    cards = _as_cards(about)
     tables: dict[tuple[Any, ...], list[Any]] = {}
     for name, stored in node.data_vars.items():
         if "pixel" in stored.dims:
@@ -127,27 +147,25 @@ def _files_of(branch: DataTree, write_maps: MapWriter, about: dict[str, str]) ->
     yield from (_table(node[names], dims) for dims, names in tables.items())
 
 
-def export(run_folder: Path, write_maps: MapWriter) -> list[Path]:
+def export(
+    run_folder: Path, write_maps: MapWriter, further: Iterable[ExportedFile] = ()
+) -> list[Path]:
     """Write the result in `run_folder` to its `export/` folder, and return the files' paths.
 
     Each node of the result gets a folder. A node of chains becomes `chains.h5`. In any other node,
     each map becomes a FITS file, by `write_maps(path, columns, header_cards)`, and the variables
-    that share their dimensions become one CSV table. If a file of the user's has one of these
-    names, `UserError` is raised and nothing is written.
+    that share their dimensions become one CSV table. The `further` files are named by their paths
+    within `export/`. If a file of the user's has one of these names, `UserError` is raised and
+    nothing is written.
     """
     tree, own = read_result(run_folder), OwnFiles(run_folder)
-    about = {
-        "creator": f"dustsep {tree.attrs['versions'].get('dustsep', '')}",
-        "status": tree.attrs["status"],
-    }
-    if faults := known_faults(tree):
-        about["faults"] = " ".join(faults)
+    about = _origin(tree)
     files = {
-        run_folder / "export" / branch.path[1:] / file.name: file
+        run_folder / EXPORT / branch.path[1:] / file.name: file
         for branch in tree.subtree
         if branch.data_vars
         for file in _files_of(branch, write_maps, about)
-    }
+    } | {run_folder / EXPORT / file.name: file for file in further}
     own.check({path: file.is_earlier for path, file in files.items()})
     written = []
     for path, file in files.items():

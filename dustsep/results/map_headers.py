@@ -1,19 +1,21 @@
 """The header cards that say what an exported map is: its unit, its beam and its emission law."""
 
 import math
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from xarray import DataArray, DataTree
+from dustsep.results.layout import BAND_UNIT, stokes_of
 
-from dustsep.results.layout import BAND_UNIT
+if TYPE_CHECKING:
+    from xarray import DataArray, DataTree
 
 Cards = dict[str, tuple[str | float, str]]  # by keyword, a value and its comment
 
 _COMPONENT_NODES = ("maps", "map_draws", "native", "kept")
 
 
-def unit_of(node: DataTree, stored: DataArray, place: Mapping[Any, int]) -> str:
+def unit_of(node: "DataTree", stored: "DataArray", place: Mapping[Any, int]) -> str:
     """Return the unit of the map at `place` in a variable, or "" if it has none or it is unknown."""
     unit = str(stored.units)
     if unit == BAND_UNIT:
@@ -22,7 +24,7 @@ def unit_of(node: DataTree, stored: DataArray, place: Mapping[Any, int]) -> str:
     return "" if unit == "1" or unit.startswith("the ") else unit
 
 
-def _parameter_values(node: DataTree, place: Mapping[Any, int]) -> dict[str, float]:
+def _parameter_values(node: "DataTree", place: Mapping[Any, int]) -> dict[str, float]:
     """Return the parameters at which a component's map was made, named like `cold_T`."""
     tree, top = node.root, node.path.split("/")[1]
     if top == "kept":
@@ -40,9 +42,19 @@ def _parameter_values(node: DataTree, place: Mapping[Any, int]) -> dict[str, flo
     return values
 
 
-def _law_cards(node: DataTree, name: str, place: Mapping[Any, int]) -> Cards:
-    component = name.removesuffix("_rms")
-    law = node.root.attrs["config"]["model"].get("components", {}).get(component)
+def _component(node: "DataTree", name: str) -> str:
+    """Return the component that a map such as `dust`, `dust_q` or `dust_u_rms` would belong to."""
+    name = name.removesuffix("_rms")
+    is_plain = name in node.root.attrs["config"]["model"].get("components", {})
+    return name if is_plain or stokes_of(node.root) == "I" else re.sub("_[qu]$", "", name)
+
+
+def _law_cards(node: "DataTree", name: str, place: Mapping[Any, int]) -> Cards:
+    laws, component = (
+        node.root.attrs["config"]["model"].get("components", {}),
+        _component(node, name),
+    )
+    law = laws.get(component)
     if law is None or node.path.split("/")[1] not in _COMPONENT_NODES:
         return {}
     cards: Cards = {"COMPNAME": (component, ""), "SED": (law["sed"], "")}
@@ -59,8 +71,14 @@ def _law_cards(node: DataTree, name: str, place: Mapping[Any, int]) -> Cards:
     return cards
 
 
-def cards_of(node: DataTree, name: str, place: Mapping[Any, int]) -> Cards:
-    """Return the cards for the beam of the map at `place` in a variable, and for its law if any."""
-    arcmin = node.attrs.get("fwhm_by_map", {}).get(name, node.attrs.get("fwhm_arcmin"))
+def map_cards(node: "DataTree", name: str = "") -> Cards:
+    """Return the cards for the beam of a node's map, and for the convention of any Q and U."""
+    widths = node.attrs.get("fwhm_by_map", {})
+    arcmin = widths.get(name, widths.get(_component(node, name), node.attrs.get("fwhm_arcmin")))
     beam: Cards = {"FWHM": (arcmin / 60, "[deg] FWHM of the Gaussian beam")} if arcmin else {}
-    return beam | _law_cards(node, name, place)
+    return beam | ({"POLCCONV": ("COSMO", "")} if "Q" in stokes_of(node.root) else {})
+
+
+def cards_of(node: "DataTree", name: str, place: Mapping[Any, int]) -> Cards:
+    """Return the cards for the map at `place` in a variable: `map_cards`, and its law's if any."""
+    return map_cards(node, name) | _law_cards(node, name, place)

@@ -17,7 +17,7 @@ _KEYWORD_LENGTH = 8
 
 POLARISATION_CARDS: dict[str, tuple[str | float, str]] = {
     "POLAR": (True, "the file has Q and U"),
-    "POLCCONV": ("COSMO", "HEALPix's convention; U has the other sign in IAU's"),
+    "POLCCONV": ("COSMO", "U has the other sign in IAU's convention"),
 }
 
 
@@ -79,4 +79,4 @@ def write_stokes(
 ) -> None:
     """Write maps, keyed by "I", "Q" or "U", as the columns `I_STOKES` and so on of one file."""
     columns = {f"{plane}_STOKES": (values, unit) for plane, values in planes.items()}
-    write_maps(path, columns, {**(POLARISATION_CARDS if "Q" in planes else {}), **(cards or {})})
+    write_maps(path, columns, {**(cards or {}), **(POLARISATION_CARDS if "Q" in planes else {})})

@@ -1,30 +1,22 @@
-"""`task=predict`: the fitted dust sky of an earlier run, in bands that the user describes."""
+"""`task=predict`: the fitted sky of an earlier run, in bands that the user describes."""
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from dustsep.errors import UserError, concerning
 from dustsep.model.instrument import Instrument
-from dustsep.model.laws import Dust, Law
-from dustsep.model.registry import Moment
+from dustsep.model.laws import Law
 from dustsep.physics.bands import Band
 from dustsep.physics.units import parse_unit
 from dustsep.results.earlier_files import is_predicted_map
 from dustsep.results.ownership import OwnFiles
-from dustsep.results.store import MAP_CHUNK, read_result
 from dustsep.settings import Array, Name, Positive, Settings
-from dustsep.sky import sphere
 from dustsep.sky.file_settings import BandpassFile
-
-if TYPE_CHECKING:
-    from xarray import Dataset
-
-_PIECE = 1 << 12
+from dustsep.workflows.stored_fit import StoredFit
 
 
 class PredictedBand(Settings):
@@ -33,67 +25,76 @@ class PredictedBand(Settings):
     bandpass: BandpassFile | None = None
 
 
+def _listed(choice: Any) -> Any:
+    """A bare name stands for a list of one."""
+    return [choice] if isinstance(choice, str) and choice not in ("foregrounds", "all") else choice
+
+
 class Prediction(Settings):
+    """The bands to predict. Without `components`, they see all the thermal dust and nothing else."""
+
     bands: Annotated[dict[Name, PredictedBand], Field(min_length=1)]
+    components: Annotated[
+        Annotated[tuple[Name, ...], Field(min_length=1)] | Literal["foregrounds", "all"] | None,
+        BeforeValidator(_listed),
+    ] = None
 
 
-def _dust_in(
-    instrument: Instrument, laws: Mapping[str, Law], best: "Dataset", maps: "Dataset"
-) -> Array:
-    """What one band reads of the dust in some pixels. The maps already have their scales."""
-    total = np.zeros(maps.sizes["pixel"])
-    for name, law in laws.items():
-        stored = {
-            key: maps.get(f"{name}_{key}", best[f"{name}_{key}"]).values for key in law.spectral
-        }
-        amplitude, varies = maps[name].values, any(each.ndim for each in stored.values())
-        for part in sphere.chunks(len(total), _PIECE if varies else len(total)):
-            values = {
-                key: np.reshape(each[part] if each.ndim else each, (-1, 1)).astype(float)
-                for key, each in stored.items()
-            }
-            readings = instrument.read(
-                partial(law.emission, values=values), is_smooth=law.is_smooth
-            )
-            total[part] += readings[..., 0] * amplitude[part]
-    return total
+def _chosen(fit: StoredFit, choice: tuple[str, ...] | str | None) -> list[str]:
+    """Return the names of the chosen components that have a map."""
+    seds = {name: law.get("of", law)["sed"] for name, law in fit.settings.items()}
+    known = f"It has {', '.join(seds)}."
+    if isinstance(choice, tuple):
+        if unknown := [name for name in choice if name not in seds]:
+            raise UserError(f"predict.components: the model has no {unknown[0]}. {known}")
+        names = [name for name in seds if name in choice]
+    elif choice:
+        names = [name for name, sed in seds.items() if choice == "all" or sed != "cmb"]
+    elif not (names := [name for name, sed in seds.items() if sed == "mbb"]):
+        raise UserError(
+            f"the model in {fit.folder} has no dust component. {known} "
+            "Choose among them with predict.components."
+        )
+    if not any(map(fit.planes, names)):
+        raise UserError(f"predict.components: none of those has a map in {fit.stokes}. {known}")
+    return [name for name in names if fit.planes(name)]
+
+
+def _sky_in(band: Band, fit: StoredFit, laws: Mapping[str, Law]) -> dict[str, Array]:
+    """What one band reads of these components, by plane. The maps already have their scales."""
+    instrument = Instrument([band])
+    totals = {plane: np.zeros(fit.pixel_count) for plane in fit.stokes}
+    for part, maps in fit.pieces():
+        for name, law in laws.items():
+            (reading,) = fit.readings(instrument, name, law, maps)
+            for plane, stored in fit.planes(name).items():
+                totals[plane][part] += reading * maps[stored].values
+    return totals
 
 
 def predict(folder: Path, settings: Prediction) -> list[Path]:
-    """Write a FITS map for each band, and return their paths."""
+    """Write a FITS file for each band, with a column for each plane, and return their paths."""
     from dustsep.sky.bandpass_files import read_bandpass
-    from dustsep.sky.map_writing import write_maps
+    from dustsep.sky.map_writing import write_stokes
 
-    tree = read_result(folder)
-    if tree.attrs["status"] != "complete" or "maps" not in tree.children:
-        raise UserError(f"{folder} holds no finished component fit to predict from.")
-    best, maps = tree["best"].to_dataset(), tree["maps"].to_dataset()
-    components = tree.attrs["config"]["model"]["components"]
-    laws: dict[str, Law] = {
-        name: Dust(**{**law, "fit": {}}) if law["sed"] == "mbb" else Moment(**law)
-        for name, law in components.items()
-        if law.get("of", law)["sed"] == "mbb"
-    }
-    if not laws:
-        raise UserError(f"the model in {folder} has no dust component.")
-    bands = []
+    fit = StoredFit(folder, "predict from")
+    laws, bands = fit.laws(_chosen(fit, settings.components)), {}
     for name, entry in settings.bands.items():
         with concerning(f"predict.bands.{name}"):
             bandpass = (
                 read_bandpass(entry.bandpass, entry.frequency_ghz) if entry.bandpass else None
             )
-            bands.append(Band(name, entry.frequency_ghz, parse_unit(entry.unit), bandpass))
+            band = Band(name, entry.frequency_ghz, parse_unit(entry.unit), bandpass)
+        bands[folder / "predicted" / f"{name}.fits"] = band
     own = OwnFiles(folder)
-    own.check({folder / "predicted" / f"{band.name}.fits": is_predicted_map for band in bands})
-    for band in bands:
-        parts, instrument = sphere.chunks(maps.sizes["pixel"], MAP_CHUNK), Instrument([band])
-        values = np.concatenate(
-            [_dust_in(instrument, laws, best, maps.isel(pixel=part)) for part in parts]
-        )
-        cards: dict[str, str | float] = {
-            "FREQ": band.frequency_ghz,
-            "COMMENT": "Dust alone, at the best point of a dustsep fit.",
+    own.check(dict.fromkeys(bands, is_predicted_map))
+    subject = "The sum of COMPNAME" if settings.components else "Dust alone"
+    for path, band in bands.items():
+        cards = fit.cards | {
+            "FREQ": (band.frequency_ghz, "[GHz]"),
+            "COMPNAME": (",".join(laws), ""),
+            "COMMENT": (f"{subject}, at the best point of a dustsep fit.", ""),
         }
-        with own.replacing(folder / "predicted" / f"{band.name}.fits") as draft:
-            write_maps(draft, {"I_STOKES": (values, band.unit.name)}, cards)
-    return [folder / "predicted" / f"{band.name}.fits" for band in bands]
+        with own.replacing(path) as draft:
+            write_stokes(draft, _sky_in(band, fit, laws), band.unit.name, cards)
+    return list(bands)
