@@ -1,11 +1,13 @@
 """Write a result as HEALPix FITS maps, CSV tables and HDF5 chains, for `task=export`."""
 
 import csv
+import filecmp
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import h5py
@@ -30,8 +32,16 @@ class ExportedFile(NamedTuple):
 
     name: str
     write: Callable[[Path], object]
-    is_earlier: Recogniser = lambda _: False
+    is_earlier: Recogniser | None = None
     is_empty: Callable[[], bool] = lambda: False
+
+    def is_own(self, path: Path) -> bool:
+        """Judge a file that the ledger does not list. By default it must be just what we would write."""
+        if self.is_earlier:
+            return self.is_earlier(path)
+        with TemporaryDirectory() as scratch:
+            self.write(fresh := Path(scratch) / path.name)
+            return filecmp.cmp(path, fresh, shallow=False)
 
 
 def _as_text(cell: Any) -> Any:
@@ -166,7 +176,7 @@ def export(
         if branch.data_vars
         for file in _files_of(branch, write_maps, about)
     } | {run_folder / EXPORT / file.name: file for file in further}
-    own.check({path: file.is_earlier for path, file in files.items()})
+    own.check({path: file.is_own for path, file in files.items()})
     written = []
     for path, file in files.items():
         if not file.is_empty():

@@ -4,6 +4,7 @@ PySM's classes want I, Q and U in every pixel, so whatever the fit lacks is writ
 """
 
 import json
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 from dustsep.model.laws import Cmb, Dust, FreeFree, Law, PowerLaw, SpinningDust, Tabulated
 from dustsep.results.export import ExportedFile, origin_cards
 from dustsep.results.layout import EXPORT
+from dustsep.results.ownership import Recogniser
 from dustsep.settings import Array
 from dustsep.sky.map_writing import write_maps
 from dustsep.workflows.stored_fit import StoredFit
@@ -26,6 +28,11 @@ _TABULATED = (FreeFree, SpinningDust, Tabulated)
 _SEDS = {law.model_fields["sed"].default for law in (Cmb, Dust, PowerLaw, *_TABULATED)}
 
 Entry = dict[str, Any]  # a component's table in the config
+
+
+def _wherever(config: str) -> str:
+    """Return a config without the run's folder in its paths, as that may have moved."""
+    return re.sub(f'".*/{EXPORT}/{FOLDER}/', '"', config)
 
 
 class PysmModel:
@@ -67,9 +74,9 @@ class PysmModel:
             )
         return notes
 
-    def _add(self, name: str, write: Callable[[Path], object]) -> str:
+    def _add(self, name: str, write: Callable[[Path], object], is_own: Recogniser | None = None) -> str:
         """Add a file, and return the path by which PySM finds it from any working folder."""
-        self.files.append(ExportedFile(f"{FOLDER}/{name}", write))
+        self.files.append(ExportedFile(f"{FOLDER}/{name}", write, is_own))
         return str((self.fit.folder / EXPORT / FOLDER / name).absolute())
 
     def _add_map(self, name: str, values: Callable[[], Array], unit: str) -> str:
@@ -83,7 +90,12 @@ class PysmModel:
         for component, entry in entries.items():
             lines += ["", f"[{component}]"]
             lines += [f"{key} = {json.dumps(v, ensure_ascii=False)}" for key, v in entry.items()]
-        self._add(name, lambda path: path.write_text("\n".join(lines) + "\n", "utf-8"))
+        text = "\n".join(lines) + "\n"
+        self._add(
+            name,
+            lambda path: path.write_text(text, "utf-8"),
+            lambda path: _wherever(path.read_text("utf-8")) == _wherever(text),
+        )
 
     def _is_known(self, name: str, law: Law) -> Array:
         is_known = np.ones(self.fit.pixel_count, bool)
