@@ -5,6 +5,8 @@ from xarray import Dataset, DataTree
 
 from dustsep.report.search_findings import add_search_findings
 from dustsep.report.text import Findings, TextTable, pair_label, unit_label, with_error
+from dustsep.results.layout import stokes_of
+from dustsep.sky.stokes import plane_name
 
 _POOR_FIT_SIGMAS = 5.0
 _POOR_FIT_EXCESS = 0.02
@@ -90,7 +92,7 @@ def _add_parameters(best: Dataset, findings: Findings) -> None:
     ]
 
 
-def _add_fit_quality(best: Dataset, findings: Findings) -> None:
+def _add_fit_quality(best: Dataset, stokes: str, findings: Findings) -> None:
     chi2, dof = float(best["chi2"]), int(best["dof"])
     scatter = np.sqrt(2 * float(best["oversampling"]) / dof)
     findings.statements.append(
@@ -118,7 +120,8 @@ def _add_fit_quality(best: Dataset, findings: Findings) -> None:
         )
     if not best["converged"]:
         findings.cautions.append("The gains and monopoles did not converge at the best point.")
-    if unjudged := list(best["dust_map"].values[np.isnan(best["negative_fraction"].values)]):
+    unjudged = list(best["dust_map"].values[np.isnan(best["negative_fraction"].values)])
+    if unjudged and "I" in stokes:  # Q and U may have either sign
         findings.cautions.append(
             f"Positivity was not judged for {', '.join(unjudged)}: the zero level is arbitrary "
             "without diffuse sky in a map `hi`, or known monopoles."
@@ -156,7 +159,7 @@ def _add_scan_faults(tree: DataTree, findings: Findings) -> None:
         findings.cautions.append(f"An unphysical point fits better, by Δχ² = {gap:,.1f}.")
 
 
-def _add_bands(best: Dataset, findings: Findings) -> None:
+def _add_bands(best: Dataset, stokes: str, findings: Findings) -> None:
     def with_errors(name: str) -> list[str]:
         errors = best.get(f"{name}_error", best[f"{name}_rms"])
         return [with_error(*pair) for pair in zip(best[name].values, errors.values, strict=True)]
@@ -170,13 +173,20 @@ def _add_bands(best: Dataset, findings: Findings) -> None:
             with_error(*pair)
             for pair in 100 * np.transpose([best["band_shift"], best["band_shift_error"]])
         ]
+    monopoles = {
+        f"monopole of {plane}".removesuffix(" of I"): with_errors(name)
+        for plane in stokes
+        if (name := plane_name("monopole", plane)) in best and (plane == "I" or best[name].any())
+    }
     columns = {
         "band": names,
         "gain": gains,
         "frequency shift (%)": shifts,
-        "monopole": with_errors("monopole"),
+        **monopoles,
         "unit": map(unit_label, best["band_unit"].values),
-        "dust variance explained": (f"{share:.4%}" for share in best["efficiency"].values),
+        "dust variance explained": (
+            f"{share:.4%}" * bool(np.isfinite(share)) for share in best["efficiency"].values
+        ),
     }
     rows = [list(row) for row in zip(*columns.values(), strict=True)]
     findings.details.append(TextTable("Bands", list(columns), rows).without_empty_columns())
@@ -187,10 +197,12 @@ def add_component_findings(tree: DataTree, findings: Findings) -> None:
     if "best" in tree.children and "unsolved_pixels" in tree["best"]:
         best = tree["best"].to_dataset().load()
         _add_parameters(best, findings)
-        _add_fit_quality(best, findings)
-        _add_bands(best, findings)
+        _add_fit_quality(best, stokes_of(tree), findings)
+        _add_bands(best, stokes_of(tree), findings)
         add_search_findings(tree, best, list(scans_in(tree).values()), findings)
         pairs = zip(best["pair"].values, best["correlation"].values, strict=True)
-        if rows := [[pair_label(pair), f"{value:.3f}"] for pair, value in pairs]:
+        if rows := [
+            [pair_label(pair), f"{value:.3f}"] for pair, value in pairs if np.isfinite(value)
+        ]:
             findings.details.append(TextTable("Correlations", ["maps", "Pearson's r"], rows))
     _add_scan_faults(tree, findings)

@@ -6,9 +6,12 @@ from xarray import DataTree
 
 from dustsep.report.band_findings import add_band_findings
 from dustsep.report.component_findings import add_component_findings
+from dustsep.report.cosmology_findings import add_cosmology_findings
 from dustsep.report.mixture_findings import add_mixture_findings
 from dustsep.report.multiband_findings import add_multiband_findings
 from dustsep.report.native_findings import add_native_findings
+from dustsep.report.polarised_findings import add_polarised_findings
+from dustsep.report.spectra_findings import add_spectra_findings
 from dustsep.report.text import Findings
 from dustsep.report.varying_findings import add_varying_findings
 from dustsep.report.verdict_findings import add_verdict_findings
@@ -27,6 +30,9 @@ def findings_of(tree: DataTree) -> Findings:
     add_band_findings(tree, findings)
     add_varying_findings(tree, findings)
     add_native_findings(tree, findings)
+    add_polarised_findings(tree, findings)
+    add_spectra_findings(tree, findings)
+    add_cosmology_findings(tree, findings)
     add_verdict_findings(tree, findings)
     add_mixture_findings(tree, findings)
     add_multiband_findings(tree, findings)

@@ -7,7 +7,8 @@ from xarray import Dataset, DataTree
 
 from dustsep.report.chain_figures import corner_figure, trace_figure
 from dustsep.report.drawing import Picture, log_axis, picture
-from dustsep.report.sky_figures import displayed, panel_figure
+from dustsep.report.polarised_figures import polarised_residual_pictures
+from dustsep.report.sky_figures import panel_figure, residual_figure
 from dustsep.report.text import parameter_label
 from dustsep.sky import harmonics, sphere
 
@@ -62,23 +63,6 @@ def _frequencies(residuals: Dataset) -> Figure:
     )
 
 
-def _horns(residuals: Dataset) -> Figure:
-    panels = [
-        (
-            name,
-            displayed(residuals["residual"].sel(band=name))
-            / float(residuals["noise_rms"].sel(band=name)),
-        )
-        for name in residuals["band"].values
-    ]
-    return panel_figure(
-        panels,
-        min(6, len(panels)),
-        "residual over the band's median noise",
-        (Normalize(-3, 3), "RdBu_r"),
-    )
-
-
 def _chain_pictures(tree: DataTree) -> list[Picture]:
     best = tree["best"].to_dataset()
     posterior = tree["posterior"].to_dataset()
@@ -97,19 +81,30 @@ def _chain_pictures(tree: DataTree) -> list[Picture]:
     return pictures + ([picture("corner", "The posterior.", corner_figure(draws))] if draws else [])
 
 
-def fit_sections(tree: DataTree) -> dict[str, list[Picture]]:
+def _intensity_pictures(tree: DataTree) -> list[Picture]:
+    if "residuals" not in tree.children:
+        return []
     residuals = tree["residuals"].to_dataset().load()
-    pictures = [
+    return [
         picture(
             "frequencies",
             "Data less every term but dust, and the residual, smoothed to 2°.",
             _frequencies(residuals),
         ),
-        picture("residuals", "Each band's residual.", _horns(residuals)),
+        picture(
+            "residuals",
+            "Each band's residual.",
+            residual_figure(residuals["residual"], residuals["noise_rms"]),
+        ),
         picture(
             "efficiency",
             "One point for each band. Noise counts as unexplained.",
             _efficiency(tree["best"].to_dataset()),
         ),
     ]
-    return {"Residuals": pictures, "Chains": _chain_pictures(tree)}
+
+
+def fit_sections(tree: DataTree) -> dict[str, list[Picture]]:
+    """Return the pictures of the residuals and of the chains, by section title."""
+    residuals = _intensity_pictures(tree) + polarised_residual_pictures(tree)
+    return {"Residuals": residuals, "Chains": _chain_pictures(tree)}

@@ -8,13 +8,16 @@ import matplotlib
 import yaml
 from xarray import DataTree
 
+from dustsep.report.cosmology_figures import cosmology_pictures
 from dustsep.report.drawing import STYLE, Picture
 from dustsep.report.dust_figures import dust_sections
 from dustsep.report.fit_figures import fit_sections
 from dustsep.report.mixture_figures import mixture_sections
 from dustsep.report.multiband_figures import multiband_pictures
+from dustsep.report.polarised_figures import polarised_pictures
 from dustsep.report.scan_figures import scan_pictures
 from dustsep.report.sky_figures import component_pictures, mask_picture, native_pictures
+from dustsep.report.spectra_figures import spectra_pictures
 from dustsep.report.text import Findings
 from dustsep.report.varying_figures import varying_pictures
 from dustsep.results.earlier_files import is_figure, is_page
@@ -25,10 +28,13 @@ from dustsep.results.ownership import OwnFiles
 def _sections(tree: DataTree) -> dict[str, list[Picture]]:
     sections = mixture_sections(tree) | {
         "All bands at once": multiband_pictures(tree),
+        "The tensor-to-scalar ratio": cosmology_pictures(tree),
         "Scans": scan_pictures(tree),
         "Maps at native resolution": native_pictures(tree),
     }
     if tree.attrs["status"] == "complete" and "maps" in tree.children:
+        sections["Polarisation"] = polarised_pictures(tree)
+        sections["Angular spectra"] = spectra_pictures(tree)
         sections["Spectra that vary"] = varying_pictures(tree)
         sections["Maps at the best point"] = [*component_pictures(tree), mask_picture(tree)]
         sections |= dust_sections(tree) | fit_sections(tree)

@@ -14,8 +14,10 @@ from xarray import DataArray, DataTree
 
 from dustsep.report.drawing import DPI, Picture, picture, plain_numbers
 from dustsep.report.text import unit_label
+from dustsep.results.layout import stokes_of
 from dustsep.settings import Array
 from dustsep.sky import sphere
+from dustsep.sky.stokes import plane_name
 
 _WIDTH = 480
 _MAX_NSIDE = 128
@@ -174,23 +176,41 @@ def panel_figure(
     return figure
 
 
+def residual_figure(residual: DataArray, noise_rms: DataArray, label: str = "residual") -> Figure:
+    """Draw a panel for each band that has a residual, in units of the band's noise."""
+    panels = [
+        (name, displayed(residual.sel(band=name)) / float(noise_rms.sel(band=name)))
+        for name in residual["band"].values
+    ]
+    panels = [panel for panel in panels if np.isfinite(panel[1]).any()] or panels
+    scale = Normalize(-3, 3), "RdBu_r"
+    return panel_figure(panels, min(6, len(panels)), f"{label} over the band's median noise", scale)
+
+
 def component_pictures(tree: DataTree) -> list[Picture]:
-    """Return pictures of each component's map, the rms of each dust map, and χ² in each pixel."""
+    """Return pictures of each component's intensity, the rms of each dust map, and χ² in each pixel."""
     maps = tree["maps"].to_dataset()
     components = tree.attrs["config"]["model"]["components"]
     dust = list(tree["best"].to_dataset()["dust_map"].values)
     captions = {
         name: f"{name}: {'its template, scaled' if components[name]['template'] else 'best fit'}."
-        for name in dust + [name for name in components if name not in dust]
+        for name in [*dust, *components]
+        if name in components
     }
     captions |= {
         f"{name}_rms": f"The rms of {name}, with the errors of all that was fitted."
         for name in dust
     }
     captions["chi2"] = "χ² in each pixel, summed over the bands."
+    if "Q" in stokes_of(tree):
+        captions["chi2"] = (
+            "χ² in each pixel, summed over the bands and the Stokes parameters. Where the model fits, "
+            "it shows no structure."
+        )
     return [
         picture(f"map_{name}", caption, map_figure(name, displayed(maps[name]), maps[name].units))
         for name, caption in captions.items()
+        if name in maps
     ]
 
 
@@ -207,7 +227,9 @@ def mask_picture(tree: DataTree) -> Picture:
         {n: str(n) for n in range(4)},
     )
     kept = ", ".join(
-        f"{masks[name].values.mean():.0%} for {use}" for name, use in _MASK_USES.items()
+        f"{masks[name].values.mean():.0%} for {use}"
+        for name, use in _MASK_USES.items()
+        if name != "monopole" or "I" in stokes_of(tree)
     )
     return picture("masks", f"The sky that is kept: {kept}.", figure)
 
@@ -223,5 +245,7 @@ def native_pictures(tree: DataTree) -> list[Picture]:
             f"{name}, with a {fwhm:.4g}′ beam.",
             map_figure(name, displayed(own[name]), own[name].units),
         )
-        for name, fwhm in zip(own["component"].values, own["fwhm"].values, strict=True)
+        for component, fwhm in zip(own["component"].values, own["fwhm"].values, strict=True)
+        for plane in "IQU"
+        if (name := plane_name(component, plane)) in own
     ]

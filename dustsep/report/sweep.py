@@ -71,6 +71,10 @@ def _measures(tree: DataTree) -> dict[str, Measure]:
                 float(best[name]), float(best.get("parameter_error", best["parameter_rms"])[index])
             )
             found[f"{name} [{unit}]" if unit else name] = measure
+    if "cosmology" in tree.children:
+        own = tree["cosmology"].to_dataset()
+        for name in ("r", "lensing"):
+            found[name] = Measure(float(own[f"{name}_best"]), float(own[f"{name}_error"]))
     mixtures = {f"{pair} ": (node, ["slope"]) for pair, node in pairs_in(tree).items()}
     mixtures |= (
         {"": (tree.children["multiband"], ["T", "beta"])} if "multiband" in tree.children else {}

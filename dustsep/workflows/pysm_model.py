@@ -74,7 +74,9 @@ class PysmModel:
             )
         return notes
 
-    def _add(self, name: str, write: Callable[[Path], object], is_own: Recogniser | None = None) -> str:
+    def _add(
+        self, name: str, write: Callable[[Path], object], is_own: Recogniser | None = None
+    ) -> str:
         """Add a file, and return the path by which PySM finds it from any working folder."""
         self.files.append(ExportedFile(f"{FOLDER}/{name}", write, is_own))
         return str((self.fit.folder / EXPORT / FOLDER / name).absolute())

@@ -124,7 +124,9 @@ class StoredWeights:
             stored, rms = ([maps[n + end].values for n in self.names] for end in ("", "_rms"))
             size = (np.abs(weights) * (np.abs(data) + np.abs(values))).sum(axis=(1, 2))
             allowed = _MISMATCH * np.array(rms) + _ROUNDING * size
-            errors += [*(np.abs((weights * values).sum(axis=(1, 2)) - stored) / allowed).max(axis=0)]
+            errors += [
+                *(np.abs((weights * values).sum(axis=(1, 2)) - stored) / allowed).max(axis=0)
+            ]
         if np.sum(np.greater(errors, 1)) > np.sum(np.less(errors, 1)):
             raise UserError(
                 f"the rebuilt weights do not give the maps in {self.fit.folder} from its own data, "

@@ -1,0 +1,80 @@
+"""Draw each component's angular spectra, and the CMB's beside those of ΛCDM."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from xarray import Dataset, DataTree
+
+from dustsep.physics.cmb_spectra import cmb_spectra
+from dustsep.report.cosmology_findings import simulated_r
+from dustsep.report.drawing import COLOURS, Picture, log_axis, picture, plain_numbers
+from dustsep.report.polarised_findings import with_frequency
+from dustsep.report.spectra_findings import AUTO_MODES, band_powers, power_unit, spectra_in
+from dustsep.settings import Array
+
+_LIMIT_SIGMAS = 2.0
+_ELL_TICKS = (2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000)
+
+
+def multipole_axis(axes: Any, ell: Array) -> None:
+    """Make the x axis a logarithmic one of ℓ that spans these bins."""
+    log_axis(axes, "x", _ELL_TICKS)
+    axes.set(xlabel="ℓ", xlim=(ell.min() / 1.2, ell.max() * 1.2))
+
+
+def _draw_auto(axes: Any, ell: Array, power: Array, error: Array) -> None:
+    """On a logarithmic axis, a bin whose error bar would pass 0 is drawn as an upper limit."""
+    is_seen = power > error
+    axes.errorbar(ell[is_seen], power[is_seen], error[is_seen], fmt="o", ms=3, color=COLOURS[1])
+    limits = np.maximum(power, 0) + _LIMIT_SIGMAS * error
+    axes.plot(ell[~is_seen], limits[~is_seen], "v", ms=4, color=COLOURS[1], fillstyle="none")
+    if (limits > 0).any():
+        log_axis(axes, "y")
+        low, high = axes.get_ylim()
+        if high < 30 * low:  # so that two powers of ten are labelled
+            margin = np.sqrt(30 * low / high)
+            axes.set_ylim(low / margin, high * margin)
+
+
+def _figure(title: str, node: Dataset, theory: dict[str, Array]) -> Figure:
+    modes, ell = list(map(str, node["mode"].values)), node["ell"].values
+    columns = min(3, len(modes))
+    rows = -(-len(modes) // columns)
+    figure = Figure((3.4 * columns + 1, 2.7 * rows + 0.3), layout="constrained")
+    for index, mode in enumerate(modes):
+        axes = figure.add_subplot(rows, columns, index + 1, title=f"{title}: {mode}")
+        if mode in theory:
+            each = np.arange(2, len(theory[mode]))
+            axes.plot(each, theory[mode][2:] * each * (each + 1) / (2 * np.pi), color="0.4", lw=1)
+        if mode in AUTO_MODES:
+            _draw_auto(axes, ell, *band_powers(node, mode))
+        else:
+            axes.axhline(0, color="0.8", lw=0.8)
+            axes.errorbar(ell, *band_powers(node, mode), fmt="o", ms=3, color=COLOURS[1])
+            axes.yaxis.set_major_formatter(lambda value, _: plain_numbers(round(value, 12)))
+        multipole_axis(axes, ell)
+        if index % columns == 0:
+            axes.set_ylabel(f"ℓ(ℓ + 1) C_ℓ / 2π ({power_unit(node)})")
+    return figure
+
+
+def spectra_pictures(tree: DataTree) -> list[Picture]:
+    """Return a picture of each component's spectra, with a panel for each mode."""
+    pictures, config = [], tree.attrs["config"]
+    for name, node in spectra_in(tree).items():
+        law, theory = config["model"]["components"][name], {}
+        caption = (
+            f"The angular spectra of {with_frequency(name, law)} on the region, with the noise, the "
+            f"beam and the mask taken out. A triangle is a {_LIMIT_SIGMAS:g}σ upper limit."
+        )
+        if law["sed"] == "cmb":
+            r = simulated_r(tree) or 0.0
+            theory = cmb_spectra(int(1.2 * node["ell"].max()) + 1, r)
+            caption += (
+                f" The line is Planck 2018's ΛCDM with r = {r:g}, and is not fitted. Points that lie "
+                "well above it at low ℓ suggest foregrounds that were left in."
+            )
+            caption += " Parity makes TB and EB 0." * ("EB" in node["mode"])
+        pictures.append(picture(f"spectra_{name}", caption, _figure(name, node, theory)))
+    return pictures
