@@ -31,6 +31,8 @@ examples:
   dustsep grid=dense dataset.nside=256 output=runs/dense
   dustsep -m seed=1,2,3
   dustsep --config-dir myconf dataset=mine task=check
+  dustsep model=polarised output=runs/pol          simulated Q and U, a clean CMB, and r
+  dustsep task=apply output=runs/pol apply.maps=noise/{set}/{band}.fits
 
 main keys: task, output, seed, threads, report, cache_dir. `--cfg job` shows all of a run's keys.
 """
@@ -71,8 +73,10 @@ def _show_config(arguments: argparse.Namespace) -> None:
 
     from dustsep.app.compose import compose
     from dustsep.app.overrides import Sweep
+    from dustsep.app.tasks import with_quoted_patterns
 
-    shown = compose(Sweep(arguments.overrides, is_sweep=False).run(0)[0], arguments.config_dir)
+    sweep = Sweep(with_quoted_patterns(arguments.overrides), is_sweep=False)
+    shown = compose(sweep.run(0)[0], arguments.config_dir)
     for part in arguments.package.split(".") if arguments.package else ():
         if not isinstance(shown, dict) or part not in shown:
             raise UserError(f"--package: there is no key {arguments.package}.")

@@ -1,7 +1,8 @@
 """From overrides to validated runs, and from a run to its task."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,21 @@ from dustsep.app.validation import validate
 from dustsep.cluster.team import Team
 from dustsep.cluster.world import World
 from dustsep.errors import UserError, concerning
+from dustsep.settings import Count, Settings
 from dustsep.workflows.config import Components, RunConfig
 from dustsep.workflows.context import Context
+from dustsep.workflows.map_sets import Application
 from dustsep.workflows.predict import Prediction, predict
 
 MAX_RUNS_IN_ONE_JOB = 10_000  # as every one is validated before the first starts
+
+
+class Surroundings(Settings):
+    """What may have changed since a fit, for a task that needs its dataset again."""
+
+    root: str | None = None
+    cache_dir: str | None = None
+    threads: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -29,19 +40,33 @@ class StoredRun:
     task: str
     folder: Path
     prediction: Prediction | None = None
+    application: Application | None = None
+    surroundings: Surroundings = field(default_factory=Surroundings)
 
 
 def _validate(values: dict[str, Any]) -> RunConfig | StoredRun:
-    if (task := values.get("task")) in ("report", "export", "predict"):
+    if (task := values.get("task")) in ("report", "export", "predict", "apply"):
         if not isinstance(values.get("output"), str):
             raise UserError(f"task={task} reads an earlier run. Name its folder with output=...")
-        prediction = (
-            validate(Prediction, values.get("predict", {}), "predict")
-            if task == "predict"
-            else None
-        )
-        return StoredRun(task, Path(values["output"]).expanduser(), prediction)
+        run = StoredRun(task, Path(values["output"]).expanduser())
+        if task == "predict":
+            return replace(run, prediction=validate(Prediction, values.get(task, {}), task))
+        if task == "apply":
+            given = {key: values.get(key) for key in ("cache_dir", "threads")}
+            given["root"] = values.get("dataset", {}).get("root")
+            return replace(
+                run,
+                application=validate(Application, values.get(task, {}), task),
+                surroundings=validate(Surroundings, given),
+            )
+        return run
     return validate(RunConfig, values)
+
+
+def with_quoted_patterns(overrides: Sequence[str]) -> list[str]:
+    """Quote a file pattern such as `apply.maps=sims/{band}.fits`, as Hydra reads no bare braces."""
+    pattern = r"(\+*apply\.[\w.-]+)=((?!\{\w+:)[^'\"]*\{(?:band|set)\}[^'\"]*)"
+    return [re.sub(f"^{pattern}$", r"\1='\2'", text) for text in overrides]
 
 
 def _chosen_runs(sweep: Sweep, only: int | None) -> Sequence[int]:
@@ -68,7 +93,7 @@ def plan_runs(
 
     All that are returned have been validated, so that none fails on its config after hours.
     """
-    sweep = Sweep(overrides, is_sweep=is_sweep)
+    sweep = Sweep(with_quoted_patterns(overrides), is_sweep=is_sweep)
     numbers = _chosen_runs(sweep, only)
     if not is_sweep:
         return [(_validate(compose(sweep.run(0)[0], config_dirs)), "")]
@@ -119,13 +144,35 @@ def compare_runs(folder: Path, console: Console) -> None:
         console.print(f"Sweep: {folder / 'sweep.csv'} and {folder / REPORT_NAME}", soft_wrap=True)
 
 
-def _do_stored_task(run: StoredRun, context: Context) -> None:
+def _tell_of_faults(folder: Path, context: Context) -> None:
     from dustsep.results.known_faults import known_faults
-    from dustsep.results.run_folder import sweep_runs
-    from dustsep.results.store import read_result, stored_attributes
+    from dustsep.results.store import read_result
 
-    for fault in known_faults(read_result(run.folder)) if run.task != "report" else ():
+    for fault in known_faults(read_result(folder)):
         context.say(f"Caution: {fault}")
+
+
+def _apply(run: StoredRun, settings: Application, world: World, console: Console) -> None:
+    from dustsep.workflows.apply import apply
+    from dustsep.workflows.stored_fit import StoredFit
+    from dustsep.workflows.stored_weights import stored_config
+
+    now, purpose = run.surroundings, "take weights from"
+    config = world.from_root(
+        lambda: stored_config(StoredFit(run.folder, purpose), now.root, now.cache_dir)
+    )
+    context = Context(world, Team(now.threads or world.fair_threads()), console)
+    _tell_of_faults(run.folder, context)
+    with threadpool_limits(1):
+        apply(StoredFit(run.folder, purpose), config, settings, context)
+
+
+def _do_stored_task(run: StoredRun, context: Context) -> None:
+    from dustsep.results.run_folder import sweep_runs
+    from dustsep.results.store import stored_attributes
+
+    if run.task != "report":
+        _tell_of_faults(run.folder, context)
     if run.prediction:
         for path in predict(run.folder, run.prediction):
             context.say(f"Wrote {path}")
@@ -142,7 +189,10 @@ def _do_stored_task(run: StoredRun, context: Context) -> None:
 def execute(run: RunConfig | StoredRun, world: World, console: Console) -> Path | None:
     """Do one run's task on all ranks, and return its folder if it has one."""
     if isinstance(run, StoredRun):
-        world.from_root(lambda: _do_stored_task(run, Context(world, Team(), console)))
+        if run.application:
+            _apply(run, run.application, world, console)
+        else:
+            world.from_root(lambda: _do_stored_task(run, Context(world, Team(), console)))
         return run.folder
     world.from_root(lambda: check_output(run))
     import scipy.linalg  # noqa: F401  # loads its BLAS, which must be there to be limited

@@ -72,3 +72,10 @@ def is_predicted_map(path: Path) -> bool:
     from astropy.io import fits
 
     return "at the best point of a dustsep fit" in str(fits.getval(path, "COMMENT", 1))
+
+
+def is_applied_map(path: Path) -> bool:
+    """Return whether `task=apply` wrote this FITS file."""
+    from astropy.io import fits
+
+    return "under the weights of a dustsep fit" in str(fits.getval(path, "COMMENT", 1))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
@@ -28,9 +27,11 @@ _MISMATCH = 0.05  # of a map's rms
 _ROUNDING = 1e-5  # of the terms of a weighted sum, as maps are stored in float32
 
 
-def stored_config(fit: StoredFit, root: str | None = None, **changes: Any) -> RunConfig:
-    """Return the settings of a fit, with its dataset's files under `root` if they have moved."""
-    values = fit.tree.attrs["config"] | {k: v for k, v in changes.items() if v is not None}
+def stored_config(
+    fit: StoredFit, root: str | None = None, cache_dir: str | None = None
+) -> RunConfig:
+    """Return the settings of a fit, with any new folders for its dataset's files and its cache."""
+    values = fit.tree.attrs["config"] | ({"cache_dir": cache_dir} if cache_dir else {})
     if root and "root" in values["dataset"]:
         values["dataset"] = values["dataset"] | {"root": root}
     fit.laws(fit.settings)  # for its clearer message about a user's law
