@@ -161,7 +161,7 @@ def _add_scan_faults(tree: DataTree, findings: Findings) -> None:
 
 def _add_bands(best: Dataset, stokes: str, findings: Findings) -> None:
     def with_errors(name: str) -> list[str]:
-        errors = best.get(f"{name}_error", best[f"{name}_rms"])
+        errors = best.get(f"{name}_error", best.get(f"{name}_rms", np.nan * best[name]))
         return [with_error(*pair) for pair in zip(best[name].values, errors.values, strict=True)]
 
     names, gains = best["band"].values, with_errors("gain")
