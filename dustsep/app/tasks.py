@@ -157,10 +157,13 @@ def _apply(run: StoredRun, settings: Application, world: World, console: Console
     from dustsep.workflows.stored_fit import StoredFit
     from dustsep.workflows.stored_weights import stored_config
 
+    def read_settings() -> RunConfig:
+        fit = StoredFit(run.folder, purpose)
+        fit.laws(fit.settings)  # so that a refusal is one that all ranks share
+        return stored_config(fit, now.root, now.cache_dir)
+
     now, purpose = run.surroundings, "take weights from"
-    config = world.from_root(
-        lambda: stored_config(StoredFit(run.folder, purpose), now.root, now.cache_dir)
-    )
+    config = world.from_root(read_settings)
     context = Context(world, Team(now.threads or world.fair_threads()), console)
     _tell_of_faults(run.folder, context)
     with threadpool_limits(1):

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from dustsep.errors import UserError
 from dustsep.model.instrument import Instrument
@@ -13,8 +14,9 @@ from dustsep.products.weights import linear_weights, row_names
 from dustsep.settings import Array
 from dustsep.sky import sphere
 from dustsep.sky.prepared import BLOCK, ResolutionGroup
+from dustsep.sky.settings import Mask
 from dustsep.sky.stokes import plane_name
-from dustsep.workflows.config import RunConfig
+from dustsep.workflows.config import Dataset, RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.inputs import files_of, resolved
 from dustsep.workflows.preparation import prepare
@@ -30,13 +32,19 @@ _ROUNDING = 1e-5  # of the terms of a weighted sum, as maps are stored in float3
 def stored_config(
     fit: StoredFit, root: str | None = None, cache_dir: str | None = None
 ) -> RunConfig:
-    """Return the settings of a fit, with any new folders for its dataset's files and its cache."""
-    values = fit.tree.attrs["config"] | ({"cache_dir": cache_dir} if cache_dir else {})
-    if root and "root" in values["dataset"]:
-        values["dataset"] = values["dataset"] | {"root": root}
-    fit.laws(fit.settings)  # for its clearer message about a user's law
+    """Return the settings that prepare a fit's dataset, with any new folders for its files and cache.
+
+    No others are set. As stored, they have every default spelled out, and some would be refused.
+    """
+    stored = fit.tree.attrs["config"]
+    moved = {"root": root} if root and "root" in stored["dataset"] else {}
     try:
-        return RunConfig.model_validate(values)
+        settings: dict[str, Any] = {
+            "dataset": TypeAdapter(Dataset).validate_python(stored["dataset"] | moved),
+            "mask": Mask.model_validate({"sources": stored["mask"].get("sources", ())}),
+            "cache_dir": cache_dir or stored["cache_dir"],
+        }
+        return RunConfig.model_construct(**settings)
     except ValidationError:
         raise UserError(
             f"this dustsep cannot read the settings of {fit.folder}. Run the fit again."
@@ -105,7 +113,7 @@ class StoredWeights:
             reading = self._instrument.column(QUADRUPOLE, KinematicQuadrupole())
             known[0] += self._gain * reading[:, None] * group.map(QUADRUPOLE)[part]
         for own, plane in zip(known, group.stokes, strict=True):
-            own += np.reshape(self._best.get(plane_name("monopole", plane), 0), (-1, 1))
+            own += np.array(self._best.get(plane_name("monopole", plane), 0)).reshape(-1, 1)
         return known
 
     def _terms(self, values: Array, part: slice, *, subtract: bool) -> tuple[Array, Array]:
