@@ -86,7 +86,7 @@ def fit_single_dust(
     )
     flags = np.zeros(blocks[:, 0, 0].size, np.uint8)
     problem = FieldProblem(
-        sky, Pixels(blocks, np.zeros((0, len(flags)), np.float32), flags), Team(threads)
+        sky, Pixels(blocks[None], np.zeros((0, len(flags)), np.float32), flags), Team(threads)
     )
     found = single_dust.fit_single_dust(problem, sky.parameters.start)
     return Group(single_dust_variables(found, values.shape[1])).as_tree()

@@ -21,7 +21,7 @@ from dustsep.app.overrides import Change, partition
 from dustsep.app.validation import validate
 from dustsep.errors import UserError
 from dustsep.inference.grid import MAX_POINTS, AroundModel, Grid
-from dustsep.model.laws import varying_fits
+from dustsep.model.laws import Law, varying_fits
 from dustsep.sky.file_settings import resolve_path
 from dustsep.workflows.config import Components, cache_folder
 
@@ -130,16 +130,28 @@ def _drop_null_entries(config: DictConfig) -> None:
                 del entries[name]
 
 
+def _drop_unpolarised(config: DictConfig) -> None:
+    """Maps of Q and U alone hold nothing of an unpolarised component."""
+    if config.dataset.get("stokes") == "QU" and "components" in config.model:
+        for name, law in _components(config).items():
+            if not law.polarised:
+                del config.model.components[name]
+
+
+def _components(config: DictConfig) -> dict[str, Law]:
+    return validate(Components, {"components": _plain(config.model.components)}, "model").components
+
+
 def _lay_scans_around_model(config: DictConfig) -> dict[str, Any]:
     around, scans = config.grid.pop("around_model", None), {}
     if around is not None:
-        model = _plain(config.model)
-        if "components" not in model:
+        if "components" not in config.model:
             raise UserError(
                 "this model has no components to scan. Leave out `grid`, or use model=hotcold_mixture."
             )
-        components = validate(Components, {"components": model["components"]}, "model").components
-        scans = validate(AroundModel, _plain(around), "grid.around_model").scans(components)
+        scans = validate(AroundModel, _plain(around), "grid.around_model").scans(
+            _components(config)
+        )
         config.grid.scans = OmegaConf.merge(scans, config.grid.get("scans") or {})
     return scans
 
@@ -148,9 +160,7 @@ def _fit_in_place_of_scans(config: DictConfig, laid: dict[str, Any]) -> None:
     """Where spectra vary, each point is a whole fit, so what those scans would find is fitted directly."""
     if not laid:
         return
-    components = validate(
-        Components, {"components": _plain(config.model.components)}, "model"
-    ).components
+    components = _components(config)
     grid = validate(Grid, _plain(config.grid), "grid")
     for name, scan in laid.items() if varying_fits(components) or grid.scans_layouts else ():
         if name in config.grid.scans and config.grid.scans[name] == scan:
@@ -178,6 +188,7 @@ def compose(changes: Sequence[Change], config_dirs: Sequence[str | Path] = ()) -
         with open_dict(config):
             _apply(config, others)
             _drop_null_entries(config)
+            _drop_unpolarised(config)
             laid = _lay_scans_around_model(config)
             _apply(config, of_scans)
             _fit_in_place_of_scans(config, laid)

@@ -12,6 +12,7 @@ from dustsep.inference.gibbs import Gibbs
 from dustsep.inference.positivity import CoarseSky, add_to_cells, dust_weights
 from dustsep.inference.problem import PointFit, Problem
 from dustsep.likelihood.design import REGION, SOLVABLE, band_rows
+from dustsep.model.planes import known_maps
 from dustsep.results.store import pair_name
 from dustsep.settings import Array
 from dustsep.sky import sphere
@@ -32,7 +33,7 @@ class LinearSums:
     def __init__(self, problem: Problem) -> None:
         group = problem.group
         statistics = problem.statistics
-        rows = list(problem.sky.template_rows)
+        rows = problem.sky.template_rows
         size = problem.sky.main_count + len(rows)
         tracers = [name for name in group.map_info if name in statistics.tracers]
         cells = {
@@ -50,7 +51,7 @@ class LinearSums:
             data, weight = band_rows(problem.pixels, part)
             flags = problem.pixels.flags[part]
             is_whole = (weight > 0).all(axis=0) & (flags & SOLVABLE > 0)
-            inputs = np.where(is_whole, np.vstack([data, group.maps[rows, part]]), 0)
+            inputs = np.where(is_whole, np.vstack([data, known_maps(group.maps, rows, part)]), 0)
             in_region = is_whole & (flags & REGION > 0)
             for name, gram in grams.items():
                 tracer = group.map(name)[part] if name else np.zeros(len(flags))

@@ -39,7 +39,9 @@ class Errors:
     jackknife: Array  # NaN if there was none
     widening: float  # of the variance, for a poor fit
     misfit: Misfit
-    map_covariance: Array  # (free map, source, source): a pixel's variance gains sourcesᵀ C sources
+    # (plane, free map, source, source): a pixel's variance gains sourcesᵀ C sources.
+    map_covariance: Array
+    map_moves: Array  # (move, plane, free map, source): independent 1σ changes, from the parameters
 
 
 class Widening:
@@ -61,10 +63,11 @@ class Widening:
 
 
 def _map_changes(problem: Problem, best: Array, vectors: Array) -> Array:
-    """How the free maps at each vector differ from those at the best, over (vector, map, source)."""
+    """How the free maps at each vector differ from those at the best, over (vector, plane, map, source)."""
     sky = problem.sky
     matrices = sky.matrix(np.vstack([best, vectors]))[..., : sky.main_count]
-    return sky.estimators(matrices[1:]) @ (matrices[0] - matrices[1:]).swapaxes(1, 2)
+    changes, planes = (matrices[0] - matrices[1:]).swapaxes(1, 2), range(len(sky.plane_weights))
+    return np.stack([sky.estimators(matrices[1:], plane) @ changes for plane in planes], axis=1)
 
 
 def _bias(problem: Problem, space: Space, best: Minimum, misfit: Misfit) -> Array:
@@ -107,18 +110,17 @@ def _tamed(moves: Array, sources: Array) -> Array:
 
     Where two spectra all but coincide the maps are boundless, and a few such draws would set the rms.
     """
-    sizes = np.linalg.norm(moves @ sources, axis=2, keepdims=True) + 1e-300
+    sizes = np.linalg.norm(moves @ sources, axis=-1, keepdims=True) + 1e-300
     return moves * np.minimum(1, _TAIL_REACH * np.quantile(sizes, 1 - _TAIL_SHARE, axis=0) / sizes)
 
 
-def _map_covariance(
-    problem: Problem, centre: Array, moves: Array, weights: Array, misfit: Misfit
-) -> Array:
-    """What some weighted changes of the maps, and the misfit's own emission, add to their variance."""
-    covariance = np.einsum("n,nki,nkj->kij", weights, moves, moves, optimize=True)
-    estimator = problem.sky.estimators(problem.sky.matrix(centre))
-    for cause in misfit.causes:
-        covariance[:, cause.source, cause.source] += (cause.size * estimator @ cause.spectrum) ** 2
+def _map_covariance(problem: Problem, centre: Array, moves: Array, misfit: Misfit) -> Array:
+    """What some independent changes of the maps, and the misfit's own emission, add to their variance."""
+    covariance = moves.transpose(1, 2, 3, 0) @ moves.transpose(1, 2, 0, 3)
+    for plane, own in enumerate(covariance):
+        estimator = problem.sky.estimators(problem.sky.matrix(centre), plane)
+        for cause in misfit.causes:
+            own[:, cause.source, cause.source] += (cause.size * estimator @ cause.spectrum) ** 2
     return covariance
 
 
@@ -165,5 +167,6 @@ def quoted_errors(
     ranges = [each.bounds[1] - each.bounds[0] for each in space.entries]
     quoted[space.places] = np.minimum(quoted[space.places], ranges)
     noise[space.places], jackknife[space.places] = widening.local.noise, widening.local.jackknife
-    covariance = _map_covariance(problem, centre, moves, weights, misfit)
-    return Errors(quoted, noise, jackknife, widening.typical, misfit, covariance)
+    moves *= np.sqrt(weights)[:, None, None, None]
+    covariance = _map_covariance(problem, centre, moves, misfit)
+    return Errors(quoted, noise, jackknife, widening.typical, misfit, covariance, moves)

@@ -15,8 +15,9 @@ from dustsep.inference.settings import ComponentSampler
 from dustsep.kernels.jit import kernel
 from dustsep.kernels.lanes import WIDTH, has_bits, load, scratch, total, where, zeros
 from dustsep.likelihood.amplitudes import scatter_amplitudes
-from dustsep.likelihood.design import GAIN, MONOPOLE, Design, Pixels
+from dustsep.likelihood.design import GAIN, MONOPOLE, Design, Pixels, band_rows
 from dustsep.likelihood.pixel_solve import ROW, new_solution, signal, solve
+from dustsep.likelihood.polarised import noise_precisions
 from dustsep.model.parameters import Space
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
@@ -30,7 +31,7 @@ _DISPERSION = 3.0  # of a chain's start, in σ of the blocked sampler
 def _drawn_sums(pixels: Pixels, design: Design, first: int, normals: Array) -> Array:
     """Draw amplitudes. For each band, with s the model less its monopole and r the residual, return
     Σws², Σwsr over the gain mask and Σw, Σws, Σwr over the monopole mask."""
-    bands, block = len(design.monopole), pixels.blocks.shape[3]
+    bands, block = len(design.monopole), pixels.planes.shape[4]
     solution = new_solution(scratch(bands), scratch(bands))
     scaled = scratch(ROW)
     sums = zeros(5 * bands)
@@ -42,7 +43,7 @@ def _drawn_sums(pixels: Pixels, design: Design, first: int, normals: Array) -> A
         in_monopole = has_bits(pixels.flags, start, MONOPOLE)
         for band in range(bands):
             data = load(
-                pixels.blocks,
+                pixels.planes,
                 (start - start % block) * 2 * bands + 2 * block * band + start % block,
             )
             model, weight = signal(design, solution, band), solution.weight[band]
@@ -56,6 +57,24 @@ def _drawn_sums(pixels: Pixels, design: Design, first: int, normals: Array) -> A
     for index in range(5 * bands):
         totals[index // 5, index % 5] = total(sums[index])
     return totals
+
+
+def _polarised_sums(
+    problem: Problem, matrix: Array, part: slice, random: np.random.Generator
+) -> Array:
+    """As `_drawn_sums`, for several planes. The monopoles are those of the first."""
+    pixels, matrix = problem.pixels, matrix[:, : problem.sky.main_count]
+    drawn = problem.exact.amplitudes(matrix, part, random)[0]
+    sources = problem.sky.holdings.sources(drawn, pixels.maps, part)
+    sources[..., pixels.flags[part] == 0] = 0
+    data = np.array([band_rows(pixels.plane(plane), part)[0] for plane in range(len(sources))])
+    models, residuals = matrix[:-1].T @ sources[:, :-1], data - matrix.T @ sources
+    precisions = noise_precisions(pixels, part)
+    weighted, pulls = (np.einsum("bpst,tbp->sbp", precisions, each) for each in (models, residuals))
+    in_gain, in_monopole = (pixels.flags[part] & bit > 0 for bit in (GAIN, MONOPOLE))
+    by_gain = [(each * models).sum(axis=0) @ in_gain for each in (weighted, pulls)]
+    by_monopole = [each @ in_monopole for each in (precisions[..., 0, 0], weighted[0], pulls[0])]
+    return np.transpose(by_gain + by_monopole)
 
 
 def _draw(precision: Array, pull: Array, random: np.random.Generator) -> Array:
@@ -100,13 +119,17 @@ def plain_chain(
         np.zeros((len(sky.bands), 5)),
     )
     for draw in draws:
-        design = problem.exact.design(sky.matrix(space.vectors(position[None], best), responses)[0])
+        matrix = sky.matrix(space.vectors(position[None], best), responses)[0]
 
-        def piece(index: int, design: Design = design) -> Array:
+        def piece(index: int, matrix: Array = matrix) -> Array:
+            if len(problem.pixels.planes) > 1:
+                return _polarised_sums(problem, matrix, parts[index], streams[index])
             normals = streams[index].standard_normal(
                 (len(sky.free), parts[index].stop - parts[index].start)
             )
-            return _drawn_sums(problem.pixels, design, parts[index].start, normals)
+            return _drawn_sums(
+                problem.pixels, problem.exact.design(matrix), parts[index].start, normals
+            )
 
         sums[: sky.main_count] = problem.team.total_of(piece, len(parts), (sky.main_count, 5))
         squares, by_gain, weights, models, pulls = sums.T / problem.oversampling

@@ -16,6 +16,7 @@ from dustsep.inference.problem import Problem
 from dustsep.likelihood.design import DIFFUSE, REGION, unblock
 from dustsep.model.laws import Dust
 from dustsep.model.parameters import Space, with_parameters
+from dustsep.model.planes import known_maps
 from dustsep.physics.emission import MICRO
 from dustsep.settings import Array
 from dustsep.sky.prepared import BLOCK
@@ -62,7 +63,7 @@ def _candidates(problem: Problem, vector: Array) -> list[Cause]:
             found.append(
                 Cause(f"errors in the template of {name}", mixing.matrix[0, row, :main], row, True)
             )
-    return found + _backgrounds(problem, vector)
+    return found + _backgrounds(problem, vector) * ("I" in sky.holdings.stokes)
 
 
 def _backgrounds(problem: Problem, vector: Array) -> list[Cause]:
@@ -156,7 +157,7 @@ def _sample(problem: Problem, matrix: Array) -> _Sample:
     data, weight = (unblock(pixels.blocks[blocks], row) for row in (0, 1))
     used = in_region[blocks].ravel() & (weight > 0).all(axis=0)
     numbers = (blocks[:, None] * BLOCK + np.arange(BLOCK)).ravel()[used]
-    known = np.vstack([pixels.maps[np.ix_(sky.template_rows, numbers)], np.ones(len(numbers))])
+    known = known_maps(pixels.maps, sky.holdings.known[0], numbers)
     cleaned = data[:, used] - matrix[len(sky.free) :].T @ known
     return _Sample(
         numbers, weight[:, used], cleaned, np.vstack([sky.estimators(matrix) @ cleaned, known])
@@ -200,13 +201,10 @@ def find_misfit(problem: Problem, vector: Array) -> Misfit:
     sky, matrix = problem.sky, problem.sky.matrix(vector)[:, : problem.sky.main_count]
     _, weight, cleaned, sources = sample = _sample(problem, matrix)
     typical = sources[:, :: 1 + sources.shape[1] // _MIN_PIXELS]
-    if sources.shape[1] < _MIN_PIXELS:
+    causes = _candidates(problem, vector)
+    if sources.shape[1] < _MIN_PIXELS or not causes:
         return Misfit(typical)
-    free, root, causes = (
-        len(sky.free),
-        np.sqrt(sky.band_weights[: sky.main_count]),
-        _candidates(problem, vector),
-    )
+    free, root = len(sky.free), np.sqrt(sky.band_weights[: sky.main_count])
     patterns = sources[[each.source for each in causes]] ** 2
     unabsorbed = np.linalg.qr(sky.whitened(matrix)[0].T, mode="complete")[0][:, free:].T * root
     traces = unabsorbed @ np.transpose([each.spectrum for each in causes])

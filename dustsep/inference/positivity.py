@@ -8,6 +8,7 @@ from dustsep.kernels.algebra import multiply, padded_zeros
 from dustsep.kernels.jit import kernel
 from dustsep.kernels.lanes import WIDTH, load, repeat, total, where
 from dustsep.likelihood.design import REGION, band_rows
+from dustsep.model.planes import known_maps
 from dustsep.settings import Array
 from dustsep.sky import sphere
 
@@ -77,7 +78,7 @@ class CoarseSky:
                 is_used = in_region & (weight > 0).all(axis=0)
                 rows = [
                     data,
-                    group.maps[list(sky.template_rows), part],
+                    known_maps(group.maps, sky.template_rows, part),
                     is_used,
                     1 / np.where(is_used, weight, 1),
                 ]

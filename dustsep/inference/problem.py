@@ -15,8 +15,8 @@ from dustsep.inference.settings import Physicality
 from dustsep.inference.statistics import DustStatistics
 from dustsep.inference.zero_levels import ZeroLevels
 from dustsep.likelihood.compression import compress
-from dustsep.likelihood.coverage import Coverage
-from dustsep.likelihood.design import GAIN, MONOPOLE, Pixels, read_only
+from dustsep.likelihood.coverage import Coverage, pixels_of
+from dustsep.likelihood.design import GAIN, MONOPOLE
 from dustsep.likelihood.low_resolution import with_negative_copy
 from dustsep.likelihood.pixel_pass import PassSums
 from dustsep.likelihood.pixels import PixelLikelihood, layout_of
@@ -71,11 +71,11 @@ class Problem:
     ) -> None:
         self.group, self.low, self.sky, self.coverage = group, low, sky, coverage
         self.physicality, self.team, self.oversampling = physicality, team, group.noise_oversampling
-        self.pixels = read_only(Pixels(group.blocks, group.maps, coverage.flags))
+        self.pixels = pixels_of(group, coverage.flags)
         skies = [self.pixels]
         skies += [with_negative_copy(coverage.low, sky.main_count)] if coverage.low else []
         self.exact = PixelLikelihood(
-            skies, [layout_of(sky, s.blocks.shape[1]) for s in skies], team
+            skies, [layout_of(sky, s.blocks.shape[1]) for s in skies], team, sky.holdings
         )
         self.levels = ZeroLevels(sky, self.pixels, list(group.map_info))
         self.statistics = DustStatistics(sky, group, self.pixels, self.levels.comparisons())

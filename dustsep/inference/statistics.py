@@ -12,6 +12,7 @@ from dustsep.results.store import pair_name
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
 from dustsep.sky.prepared import CMB_MAP, ResolutionGroup
+from dustsep.sky.stokes import plane_name
 
 POSITIVITY_NSIDE = 16  # 3.7° pixels
 NEGATIVE_SIGMAS = 3.0
@@ -84,8 +85,12 @@ class DustStatistics:
         """`leading` are other users' comparisons, which come first in `requests`."""
         self.group, free = group, len(sky.free)
         flags = pixels.flags[: group.pixel_count]
-        self.dust = {n: i for i, n in enumerate(sky.free) if sky.components[n].is_dust}
+        is_judged = "I" in group.stokes  # Q and U are signed, and follow no tracer
+        self.dust = {
+            n: i for i, n in enumerate(sky.free) if is_judged and sky.components[n].is_dust
+        }
         others = {law.template for law in sky.components.values() if not law.is_dust} | {CMB_MAP}
+        others |= {plane_name(name, plane) for name in group.map_info for plane in "QU"}
         self._comparisons = list(leading)
         self._offsets: dict[_Cells, int] = {}
         self._cell_requests: list[tuple[int, int, int, int]] = []

@@ -11,6 +11,7 @@ import numpy as np
 
 from dustsep.likelihood.coverage import HI
 from dustsep.likelihood.design import DIFFUSE, POLAR, Pixels, band_rows
+from dustsep.model.planes import known_maps
 from dustsep.model.sky_model import SkyModel
 from dustsep.settings import Array
 from dustsep.sky.prepared import BLOCK
@@ -117,12 +118,14 @@ class ZeroLevels:
 
     def rule_sums(self, stride: int = 1) -> RuleSums:
         """The sums over every `stride`th piece of the sky. Only pixels with all bands have data."""
-        free, bands, rows = len(self.has_rule), self.sky.main_count, list(self.sky.template_rows)
+        free, bands, rows = len(self.has_rule), self.sky.main_count, self.sky.template_rows
         sums, noise = np.zeros((free, bands + len(rows) + 1)), np.zeros((free, free, bands))
         for start in self._starts[::stride]:
             part = slice(start, min(start + _PIECE, len(self.pixels.flags)))
             (data, weight), probes = band_rows(self.pixels, part), self.weights(part)
-            inputs = np.vstack([data, self.pixels.maps[rows, part], np.ones(data.shape[1])])
+            inputs = np.vstack(
+                [data, known_maps(self.pixels.maps, rows, part), np.ones(data.shape[1])]
+            )
             sums += probes @ np.where((weight > 0).all(axis=0) & probes.any(axis=0), inputs, 0).T
             noise += (probes[:, None] * probes) @ np.divide(
                 stride, weight, where=weight > 0, out=weight

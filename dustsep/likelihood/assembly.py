@@ -1,18 +1,31 @@
 """Joining a model to a prepared dataset, and refusing one that does not suit it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
 from dustsep.errors import UserError, concerning
 from dustsep.likelihood.design import MAX_FREE, MAX_TEMPLATES
 from dustsep.model.instrument import Instrument
-from dustsep.model.laws import QUADRUPOLE, Cmb, Law, Line, with_quadrupole
+from dustsep.model.laws import (
+    PLANE_MONOPOLES,
+    QUADRUPOLE,
+    Cmb,
+    Law,
+    Line,
+    PlaneMonopole,
+    with_quadrupole,
+)
 from dustsep.model.parameters import Bounds, band_parameters
-from dustsep.model.sky_model import SkyModel, Template
+from dustsep.model.planes import ONE, Template
+from dustsep.model.sky_model import SkyModel
 from dustsep.physics.bands import Band
+from dustsep.settings import Array
 from dustsep.sky.layers import MapInfo
 from dustsep.sky.prepared import ResolutionGroup
+from dustsep.sky.stokes import plane_name
 
 _REMEDY = (
     "Use more bands (such as single horns), give a component a `template` (such as a CO map), "
@@ -56,6 +69,12 @@ def _check_bands(bands: Sequence[Band], components: Mapping[str, Law], free: lis
             )
 
 
+def _template_names(law: Law, stokes: str) -> dict[str, str]:
+    """The maps that a component needs, by plane."""
+    planes = [plane for plane in stokes if law.template and (plane == "I" or law.polarised)]
+    return {plane: plane_name(str(law.template), plane) for plane in planes}
+
+
 def check_model(
     bands: Sequence[Band], maps: Mapping[str, MapInfo], components: Mapping[str, Law]
 ) -> None:
@@ -69,14 +88,46 @@ def check_model(
     for name, law in components.items():
         if law.template is None:
             continue
-        if law.template not in maps:
+        if not (info := maps.get(law.template) or maps.get(plane_name(law.template, "Q"))):
             raise UserError(
                 f"model.components.{name} needs the template `{law.template}`, which is not under "
                 f"dataset.maps. Add it there, or drop the component with '~model.components.{name}'."
             )
         with concerning(f"dataset.maps.{law.template}"):
-            maps[law.template].template_factor(law.unit)
+            info.template_factor(law.unit)
     _check_bands(bands, components, free)
+
+
+def _template(name: str, law: Law, group: ResolutionGroup) -> Template:
+    maps, wanted = group.map_info, _template_names(law, group.stokes)
+    if missing := [plane for plane, each in wanted.items() if each not in maps]:
+        raise UserError(
+            f"model.components.{name} needs {' and '.join(missing)} of the map `{law.template}`, which "
+            f"has none. Give that map those planes, or change model.components.{name}.polarised."
+        )
+    rows = {plane: list(maps).index(each) for plane, each in wanted.items()}
+    return Template(rows, maps[next(iter(wanted.values()))].template_factor(law.unit))
+
+
+def plane_monopoles(group: ResolutionGroup) -> dict[str, PlaneMonopole]:
+    """The components that stand for the monopoles of Q and U, where some band has one."""
+    return {
+        name: PlaneMonopole.model_validate({"plane": plane})
+        for index, (name, plane) in enumerate(PLANE_MONOPOLES.items())
+        if plane in group.stokes
+        and any(band.polarised_monopoles[index] != 0 for band in group.bands)
+    }
+
+
+def _plane_weights(group: ResolutionGroup) -> Array:
+    """Each band's typical weight in each plane, and 0 where it lacks that plane."""
+    weights = np.zeros((len(group.stokes), len(group.bands)))
+    weights[0] = replace(group, planes=group.planes[:1]).typical_weights
+    for plane, band in product(range(1, len(weights)), range(len(group.bands))):
+        if (own := group.planes[plane : plane + 1, :, band : band + 1])[..., 1, :].any():
+            alone = replace(group, planes=own, bands=group.bands[band : band + 1])
+            weights[plane, band] = alone.typical_weights[0]
+    return weights
 
 
 def sky_model_of(
@@ -87,20 +138,27 @@ def sky_model_of(
 ) -> SkyModel:
     """The model of a dataset's bands, with the kinematic quadrupole if its maps still hold that."""
     check_model(group.bands, group.map_info, components)
-    count, maps = len(group.bands), group.map_info
+    bands, stokes, count = group.bands, group.stokes, len(group.bands)
     low_bands = low.bands[count:] if low else ()
     if any(band.gain is None for band in low_bands):
         raise UserError(
             "a band with an `nside` of its own calibrates the others. Give its `gain` as a number."
         )
-    weights = np.append(group.typical_weights, low.typical_weights[count:] if low else [])
-    laws = with_quadrupole(components, QUADRUPOLE in maps)
-    templates = {
-        name: Template(list(maps).index(law.template), maps[law.template].template_factor(law.unit))
-        for name, law in laws.items()
-        if law.template
-    }
-    sky = SkyModel(group.bands + low_bands, weights, count, laws, templates, dust_temperatures)
-    if names := sky.confused(sky.matrix(sky.parameters.start)):
-        raise UserError(f"these bands cannot tell {' and '.join(names)} apart. {_REMEDY}")
+    if "I" not in stokes:
+        bands = tuple(replace(band, monopole=0.0) for band in bands)
+        for name in [name for name, law in components.items() if not law.polarised]:
+            raise UserError(f"{name} is unpolarised, and the maps have only Q and U. Drop it.")
+    weights = np.pad(_plane_weights(group), ((0, 0), (0, len(low_bands))))
+    weights[0, count:] = low.typical_weights[count:] if low else []
+    laws = with_quadrupole(components, QUADRUPOLE in group.map_info and "I" in stokes)
+    templates = {name: _template(name, law, group) for name, law in laws.items() if law.template}
+    for name, law in plane_monopoles(group).items():
+        laws[name], templates[name] = law, Template({law.plane: ONE}, 1.0)
+    sky = SkyModel(bands + low_bands, weights, count, laws, templates, dust_temperatures, stokes)
+    for index, plane in enumerate(stokes):
+        if names := sky.confused(sky.matrix(sky.parameters.start), index):
+            where = "" if plane == "I" else " in Q and U, where `polarised: false` drops one"
+            raise UserError(
+                f"these bands cannot tell {' and '.join(names)} apart{where}. {_REMEDY}"
+            )
     return sky

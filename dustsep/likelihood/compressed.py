@@ -35,6 +35,7 @@ class Groups(NamedTuple):
     sign: Array  # -1 for a group whose χ² is taken away
     flags: Array
     sky: Array  # 0 at full resolution, and 1 at the low one
+    is_held: Array  # (group, component): 1 if its plane holds the component, and otherwise 0
 
 
 class Solution(NamedTuple):
@@ -71,13 +72,18 @@ def solve_group(matrix: Array, groups: Groups, group: int, out: Solution) -> Non
     """Solve for the amplitudes of a group's points, which must be padded."""
     data, known, weight = groups.data[group], groups.known[group], groups.weight[group]
     root, projector, sources, residuals, (responses, weighted, normal, whitened) = out
-    free = len(root)
+    free, is_held = len(root), groups.is_held[group]
     for k in range(free):
         for band in range(len(weight)):
-            weighted[k, band] = matrix[k, band] * weight[band]
+            weighted[k, band] = matrix[k, band] * weight[band] * is_held[k]
     transpose(matrix[:free], responses)
     multiply(weighted, responses, normal)
+    for k in range(free):  # a component that is not held gets no amplitude, and no variance
+        for j in range(free):
+            normal[j, k] = normal[j, k] * is_held[k] + (j == k) * (1 - is_held[k])
     invert_root(normal, root)
+    for k in range(free):
+        root[k, k] *= is_held[k]
     multiply(root, weighted, projector)
     take_product(data, matrix[free:].T, known, residuals)
     multiply(projector, residuals, whitened)
@@ -205,8 +211,10 @@ class CompressedSky:
         for number, wanted in enumerate(pulls):
             members = np.flatnonzero(groups.sky == number)
             moved = members[groups.sign[members] > 0]
-            total_weight = np.maximum(groups.weight[moved].sum(axis=0), np.finfo(float).tiny)
-            for _ in range(_ANCHOR_ROUNDS if len(moved) > 1 else 1):
+            total_weight = groups.is_held[moved].T @ groups.weight[moved]
+            total_weight[total_weight == 0] = np.inf
+            rounds = _ANCHOR_ROUNDS * len(np.unique(groups.is_held[moved], axis=0)) ** 2
+            for _ in range(rounds if len(moved) > 1 else 1):
                 fits = {g: _solved(matrix, groups, g) for g in members}
                 lacking = wanted - sum(
                     fit.sources @ fit.residuals.T * (groups.sign[g] * groups.weight[g])
@@ -228,8 +236,9 @@ class CompressedSky:
         groups, parts = self.groups, signals.shape[1]
         data, added = np.zeros_like(groups.data[:1]), np.zeros_like(groups.known[:1])
         data[0, : len(signals), :parts], added[0, :, :parts] = signals, known
-        weight = groups.weight[groups.sky == 0].sum(axis=0, keepdims=True)
-        extra = Groups(data, added, weight, np.ones(1), groups.flags[:1], groups.sky[:1])
+        is_alike = (groups.sky == 0) & (groups.is_held == groups.is_held[0]).all(axis=1)
+        weight = groups.weight[is_alike].sum(axis=0, keepdims=True)
+        extra = Groups(data, added, weight, np.ones(1), *(each[:1] for each in groups[4:]))
         return replace(
             self, all_groups=Groups(*map(np.concatenate, zip(groups, extra, strict=True)))
         )

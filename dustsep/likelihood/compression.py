@@ -13,6 +13,7 @@ import numpy as np
 from dustsep.cluster.team import Team
 from dustsep.likelihood.compressed import CompressedSky, Groups
 from dustsep.likelihood.design import GAIN, MONOPOLE, REGION, SOLVABLE, Pixels, band_rows, unblock
+from dustsep.model.planes import known_maps
 from dustsep.sampling.density import covariance_root
 from dustsep.settings import Array
 from dustsep.sky.prepared import BLOCK
@@ -61,6 +62,8 @@ class SkySums:
     sums: Array
     kinds: Array  # combinations of flag bits
     bands: int
+    is_held: Array  # whether this plane holds each row of the mixing matrix
+    is_low: bool = False  # whether this is the low-resolution sky
 
     @property
     def grouped_pixels(self) -> int:
@@ -78,13 +81,15 @@ class SkySums:
 
 
 def compress(skies: Sequence[SkySums], without: int | None = None) -> CompressedSky:
-    """The compressed form of a full-resolution sky and any low-resolution one.
+    """The compressed form of a full-resolution sky's planes and any low-resolution one.
 
-    The latter counts twice: with all its bands, and negatively with the former's alone.
+    The latter counts twice: with all its bands, and negatively with the former's alone. Correlations
+    between the planes' noise are left out.
     """
     bands, size, main = skies[-1].bands, skies[-1].sums.shape[-1], skies[0].bands
     found = []
-    for number, sky in enumerate(skies):
+    for sky in skies:
+        number, is_held = int(sky.is_low), sky.is_held.astype(float)
         for points, weight, flags in sky.groups(without):
             data, known, padded = (
                 np.zeros((bands, size)),
@@ -95,28 +100,34 @@ def compress(skies: Sequence[SkySums], without: int | None = None) -> Compressed
                 points, [sky.bands]
             )
             padded[: sky.bands] = weight
-            found.append((data, known, padded, 1.0, flags, number))
+            known *= is_held[-len(known) :, None]
+            found.append((data, known, padded, 1.0, flags, number, is_held))
             if number:
-                found.append((data, known, padded * (np.arange(bands) < main), -1.0, flags, number))
+                found.append(
+                    (data, known, padded * (np.arange(bands) < main), -1.0, flags, number, is_held)
+                )
     return CompressedSky(Groups(*map(np.array, zip(*found, strict=True))))
 
 
-def take_sums(pixels: Pixels, band_weights: Array, rows: Sequence[int], team: Team) -> SkySums:
+def take_sums(
+    pixels: Pixels, band_weights: Array, rows: Array, is_held: Array, team: Team
+) -> SkySums:
     """Read a sky once, with the templates in `rows` of its maps.
 
-    A band whose `band_weights` is infinite has no say in the pixels' factors.
+    A band whose `band_weights` is 0 has no say in the pixels' factors.
     """
     bands, count = len(band_weights), len(pixels.flags)
     size, patterns = bands + len(rows) + 1, _common_patterns(pixels)
+    variances = 1 / np.where(band_weights > 0, band_weights, np.inf)
     possible = range(SOLVABLE + 2, _MASK_BITS + 1, 2)
     kinds = np.array([kind for kind in possible if (pixels.flags & _MASK_BITS == kind).any()])
 
     def add_pixels(part: slice, sums: Array) -> None:
         data, weight = band_rows(pixels, part)
         flags = pixels.flags[part] & _MASK_BITS
-        values = np.vstack([data, pixels.maps[list(rows), part], np.ones(len(flags))])
+        values = np.vstack([data, known_maps(pixels.maps, rows, part), np.ones(len(flags))])
         values[bands:, flags == 0] = 0
-        root_factor = np.sqrt((1 / band_weights) @ weight)
+        root_factor = np.sqrt(variances @ weight)
         matches = [((weight > 0) == pattern[:, None]).all(axis=0) for pattern in patterns]
         for kind_sums, kind in zip(sums, kinds, strict=True):
             kind_sums[0, -2, :bands] += weight @ (flags == kind)
@@ -134,4 +145,4 @@ def take_sums(pixels: Pixels, band_weights: Array, rows: Sequence[int], team: Te
             add_pixels(slice(first, min(first + _PIECE, last)), sums)
         return sums
 
-    return SkySums(np.array(team.map(region_sums, range(REGIONS))), kinds, bands)
+    return SkySums(np.array(team.map(region_sums, range(REGIONS))), kinds, bands, is_held)

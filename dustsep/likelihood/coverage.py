@@ -1,6 +1,6 @@
 """What is learnt of the sky once, before any grid point: its usable pixels, and their sums."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from dustsep.likelihood.design import (
 )
 from dustsep.likelihood.low_resolution import low_pixels
 from dustsep.likelihood.pixels import layout_of
+from dustsep.model.planes import known_maps
 from dustsep.model.sky_model import SkyModel
 from dustsep.settings import Array
 from dustsep.sky import sphere
@@ -42,7 +43,9 @@ class Coverage:
 
     flags: Array
     low: Pixels | None  # the low-resolution group, if any of it can be used
-    sums: tuple[SkySums, ...]  # of the full-resolution sky, and then of any low-resolution one
+    sums: tuple[
+        SkySums, ...
+    ]  # of each plane at full resolution, and then of any low-resolution one
     is_split: bool  # whether the three masks differ
     region_pixels: int
     unsolved_pixels: int  # on the whole sky
@@ -54,12 +57,18 @@ def _flags(group: ResolutionGroup, masks: Masks) -> Array:
     sky = flags[: group.pixel_count]
     sky[:] = SOLVABLE
     sets = {REGION: masks.region, GAIN: masks.gain, MONOPOLE: masks.monopole}
-    sets[POLAR] = masks.monopole & sphere.beyond_latitude(group.nside, POLAR_LATITUDE)
-    if HI in group.map_info:
+    if "I" in group.stokes:  # Q and U have no zero levels
+        sets[POLAR] = masks.monopole & sphere.beyond_latitude(group.nside, POLAR_LATITUDE)
+    if "I" in group.stokes and HI in group.map_info:
         sets[DIFFUSE] = masks.monopole & (group.map(HI) < DIFFUSE_LIMIT)
     for bit, members in sets.items():
         sky |= np.uint8(bit) * members
     return flags
+
+
+def pixels_of(group: ResolutionGroup, flags: Array) -> Pixels:
+    """A group's maps as the kernels take them."""
+    return read_only(Pixels(group.planes, group.maps, flags, group.correlations))
 
 
 def find_coverage(
@@ -71,16 +80,22 @@ def find_coverage(
 ) -> Coverage:
     """Find the pixels whose bands determine their amplitudes, and take the sky's sums."""
     flags = _flags(group, masks)
-    pixels = read_only(Pixels(group.blocks, group.maps, flags))
+    pixels = pixels_of(group, flags)
     design = layout_of(model, model.main_count).design(model.matrix(model.parameters.start))
     parts = list(sphere.chunks(len(flags), _PIECE))
 
     def strike_out(index: int) -> Array:
         part = parts[index]
-        values, _ = amplitudes(pixels, design, part, max_inflation=_MAX_INFLATION)
-        weights = group.blocks[part.start // BLOCK : part.stop // BLOCK, :, 1]
-        present = np.count_nonzero(weights, axis=1).ravel()
-        needed = [*values, *group.maps[list(model.template_rows), part], np.zeros(len(present))]
+        weights = group.planes[:, part.start // BLOCK : part.stop // BLOCK, :, 1]
+        present = np.count_nonzero(weights, axis=(0, 2)).ravel()
+        needed = known_maps(group.maps, model.holdings.known.ravel(), part)
+        if len(weights) == 1:
+            values, _ = amplitudes(pixels, design, part, max_inflation=_MAX_INFLATION)
+            flags[part] *= np.isfinite(values).all(axis=0)
+        for plane, own in enumerate(weights if len(weights) > 1 else ()):
+            flags[part] *= model.is_solvable(
+                own.swapaxes(0, 1).reshape(-1, len(present)) > 0, plane
+            )
         flags[part] *= np.isfinite(needed).all(axis=0) & (present > 0)
         in_region = flags[part] & REGION > 0
         return np.array([np.count_nonzero(flags[part]), in_region.sum(), present[in_region].sum()])
@@ -94,7 +109,12 @@ def find_coverage(
             )
     coarse = low_pixels(low, model, flags[: group.pixel_count], masks.low_monopole) if low else None
     count, is_split = model.main_count, False
-    sums = [take_sums(pixels, model.band_weights[:count], model.template_rows, team)]
+    sums = [
+        take_sums(pixels.plane(plane), weights[:count], known[:-1], is_held, team)
+        for plane, (weights, known, is_held) in enumerate(
+            zip(model.plane_weights, model.holdings.known, model.holdings.is_held, strict=True)
+        )
+    ]
     if coarse:
         if not (coarse.flags & REGION).any():
             raise UserError(
@@ -105,8 +125,9 @@ def find_coverage(
         )
         is_split = not np.array_equal(coarse.flags & REGION > 0, coarse.flags & MONOPOLE > 0)
         # Only their noise matters to the difference of the two terms.
-        own_weights = np.append(np.full(count, np.inf), model.band_weights[count:])
-        sums.append(take_sums(coarse, own_weights, model.template_rows, team))
+        own_weights = np.append(np.zeros(count), model.band_weights[count:])
+        own = take_sums(coarse, own_weights, model.holdings.known[0, :-1], sums[0].is_held, team)
+        sums.append(replace(own, is_low=True))
     return Coverage(
         flags=flags,
         low=coarse,
@@ -114,5 +135,5 @@ def find_coverage(
         is_split=is_split or not all(np.array_equal(masks.region, other) for other in masks[1:3]),
         region_pixels=region,
         unsolved_pixels=group.pixel_count - solved,
-        pixel_dof=values - region * len(model.free),
+        pixel_dof=values - region * len(model.holdings.names),
     )

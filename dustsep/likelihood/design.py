@@ -16,9 +16,19 @@ SOLVABLE, REGION, GAIN, MONOPOLE, DIFFUSE, POLAR = (1 << bit for bit in range(6)
 class Pixels(NamedTuple):
     """A sky, padded to whole blocks."""
 
-    blocks: Array  # (block, band, 2, pixel in block): data, then weight; both 0 where missing
+    planes: Array  # this and `correlations` are as in `ResolutionGroup`
     maps: Array  # (map, pixel): templates and tracers, NaN where missing
     flags: Array  # (pixel,) uint8
+    correlations: Array = np.zeros((0, 0, 0, 0), np.float32)
+
+    @property
+    def blocks(self) -> Array:
+        """The first plane, which is all that the intensity's kernels read."""
+        return self.planes[0]
+
+    def plane(self, index: int) -> "Pixels":
+        """One plane as a sky of its own."""
+        return read_only(Pixels(self.planes[index : index + 1], self.maps, self.flags))
 
 
 def read_only(pixels: Pixels) -> Pixels:
@@ -57,7 +67,10 @@ class Layout:
         """`is_seen` is over (free component, band), and `is_line` over the free components."""
         dense, lines = np.flatnonzero(~is_line), np.flatnonzero(is_line)
         self._bands, self._order = is_seen.shape[1], np.append(dense, lines)
-        self._indices = tuple(self._order.tolist()), tuple(dense.tolist()), template_rows
+        mapped = [index for index, row in enumerate(template_rows) if row >= 0]
+        self._templates = len(self._order) + np.array(mapped, int)
+        rows = tuple(template_rows[index] for index in mapped)
+        self._indices = tuple(self._order.tolist()), tuple(dense.tolist()), rows
         self._pairs = np.tril_indices(len(dense))
         line_bands = np.ascontiguousarray(np.argsort(~is_seen[lines], axis=1, kind="stable"))
         self._lists = line_bands, is_seen[lines].sum(axis=1), gain_bands
@@ -70,7 +83,7 @@ class Layout:
             *self._indices,
             response,
             np.ascontiguousarray(response[:, self._pairs[0]] * response[:, self._pairs[1]]),
-            columns[:, len(self._order) : -1].copy(),
+            np.ascontiguousarray(columns[:, self._templates]),
             columns[:, -1].copy(),
             *self._lists,
         )

@@ -25,7 +25,7 @@ def low_pixels(
         own[:count] |= np.uint8(bit) * (
             members if bit != MONOPOLE or monopole_mask is None else monopole_mask
         )
-    return read_only(Pixels(low.blocks, low.maps, own * (usable & (own & SOLVABLE > 0))))
+    return read_only(Pixels(low.planes, low.maps, own * (usable & (own & SOLVABLE > 0))))
 
 
 def with_negative_copy(pixels: Pixels, main_count: int) -> Pixels:
@@ -34,4 +34,4 @@ def with_negative_copy(pixels: Pixels, main_count: int) -> Pixels:
     copy[:, :main_count, 1] *= -1
     copy[:, main_count:, 1] = 0
     blocks = np.concatenate([pixels.blocks, copy])
-    return read_only(Pixels(blocks, np.tile(pixels.maps, 2), np.tile(pixels.flags, 2)))
+    return read_only(Pixels(blocks[None], np.tile(pixels.maps, 2), np.tile(pixels.flags, 2)))

@@ -45,7 +45,7 @@ class Solution(NamedTuple):
 @inline
 def _add_dense(pixels: Pixels, design: Design, start: int, into: Solution) -> None:
     """Subtract the monopoles and templates, and fill the normal equations' dense part."""
-    _, bands, _, block = pixels.blocks.shape
+    _, _, bands, _, block = pixels.planes.shape
     dense = len(design.dense)
     pairs = dense * (dense + 1) // 2
     normal, projected = scratch(SQUARE), scratch(ROW)
@@ -59,9 +59,9 @@ def _add_dense(pixels: Pixels, design: Design, start: int, into: Solution) -> No
     ahead = (start + block) * 2 * bands
     for band in range(bands):
         for line in range(2 * WIDTH // _CACHE_LINE):
-            prefetch(pixels.blocks, ahead + 2 * WIDTH * band + _CACHE_LINE * line)
-        cleaned = load(pixels.blocks, first + 2 * block * band) - design.monopole[band]
-        weight = load(pixels.blocks, first + 2 * block * band + block)
+            prefetch(pixels.planes, ahead + 2 * WIDTH * band + _CACHE_LINE * line)
+        cleaned = load(pixels.planes, first + 2 * block * band) - design.monopole[band]
+        weight = load(pixels.planes, first + 2 * block * band + block)
         for i in range(len(design.templates)):
             cleaned -= into.template[i] * design.template_response[band, i]
         into.cleaned[band], into.weight[band] = cleaned, weight

@@ -15,6 +15,7 @@ from dustsep.physics.emission import MICRO, cmb_to_rj, modified_blackbody
 from dustsep.settings import Array, Name, Positive, Prior, Settings
 
 QUADRUPOLE = "kinematic_quadrupole"  # the name of both the component and its template
+PLANE_MONOPOLES = {"monopole_q": "Q", "monopole_u": "U"}  # the names of those components
 SCALE = "scale"  # the parameter that multiplies a template
 
 _RELATIVE_STEP = 1e-5
@@ -57,6 +58,13 @@ class Law(Settings):
     spectral: ClassVar[dict[str, Quantity]] = {}
     is_dust: ClassVar[bool] = False  # thermal dust, which must be positive and follows H I
     is_smooth: ClassVar[bool] = True  # has no corners, so that a short quadrature is exact
+
+    @model_validator(mode="before")
+    @classmethod
+    def _templates_are_unpolarised(cls, values: Any) -> Any:
+        """A template of the Galaxy is an intensity, unless its component says otherwise."""
+        is_galactic = isinstance(values, dict) and values.get("template") and cls is not Cmb
+        return {"polarised": False} | values if is_galactic else values
 
     @model_validator(mode="after")
     def _parameters_exist(self) -> Self:
@@ -248,6 +256,12 @@ class Line(Law):
     frequency_ghz: Positive
     polarised: bool = False
     unit: ClassVar[str] = "K km/s"
+
+
+class PlaneMonopole(Law):
+    """The monopoles of Q or of U. Like a line, it has a response of its own in each band."""
+
+    plane: Literal["Q", "U"]
 
 
 def with_quadrupole(components: Mapping[str, Law], present: bool) -> dict[str, Law]:

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from dustsep.errors import UserError
-from dustsep.model.laws import SCALE, Law, Line
+from dustsep.model.laws import PLANE_MONOPOLES, SCALE, Law, Line
 from dustsep.physics.bands import MAX_SHIFT, Band
 from dustsep.settings import Array, Prior
 
@@ -152,6 +152,18 @@ def line_parameter(name: str, line: Line, band: Band, shift: Parameter) -> Param
     )
 
 
+def plane_monopole_parameter(name: str, plane: str, band: Band, rms: float) -> Parameter:
+    """A band's monopole in Q or U, at unit gain. `rms` is the noise of its typical pixel.
+
+    No data can tell a constant in a component's Q from monopoles with its spectrum. So a fitted one has
+    a prior as wide as that noise, which leaves such constants in the components and holds nothing else.
+    """
+    held = band.polarised_monopoles["QU".index(plane)]
+    value, prior = (held or 0.0) / (band.gain or 1), Prior(sigma=rms if held is None else None)
+    bounds = (-np.inf, np.inf)
+    return Parameter("line", name, band.name, band.unit.name, value, bounds, prior, held is None)
+
+
 def band_parameters(bands: Sequence[Band]) -> list[Parameter]:
     """Every band's shift, then every band's gain, and then every band's monopole."""
     shifts, gains, monopoles = [], [], []
@@ -230,6 +242,7 @@ class Space:
         self.reach = np.array(
             [_REACH.get(e.role, 2 * (e.prior.sigma or 0)) for e in entries], float
         )
+        self.reach[[each.owner in PLANE_MONOPOLES for each in entries]] = np.inf
         self.reach[self.is_spectral] = _SPECTRAL_REACH * (self.high - self.low)[self.is_spectral]
         self.mean = np.array([e.value if e.prior.mean is None else e.prior.mean for e in entries])
         self.precision = np.array([(each.prior.sigma or np.inf) ** -2 for each in entries])

@@ -174,6 +174,13 @@ class Moment(Law):
             )
         return self
 
+    @model_validator(mode="before")
+    @classmethod
+    def _is_polarised_like_its_law(cls, values: Any) -> Any:
+        if isinstance(values, dict) and isinstance(values.get("of"), dict):
+            return {"polarised": _component(values["of"]).polarised} | values
+        return values
+
     def emission(self, ghz: Array, values: Mapping[str, Array]) -> Array:
         signs = np.array(list(itertools.product((1, -1), repeat=len(self.by))))
         steps = [_MOMENT_STEP * (abs(getattr(self.of, key)) or 1) for key in self.by]

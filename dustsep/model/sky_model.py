@@ -1,6 +1,6 @@
 """A model's components as a dataset's bands see them: the mixing matrix and its derivatives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dustsep.model.instrument import Instrument, ShiftableInstrument
-from dustsep.model.laws import SCALE, Law, Line
+from dustsep.model.laws import SCALE, Law, Line, PlaneMonopole
 from dustsep.model.parameters import (
     Bounds,
     Parameter,
@@ -16,21 +16,17 @@ from dustsep.model.parameters import (
     Space,
     band_parameters,
     line_parameter,
+    plane_monopole_parameter,
     spectral_parameters,
 )
+from dustsep.model.planes import Holdings, Template
 from dustsep.physics.bands import Band
 from dustsep.settings import Array
+from dustsep.sky.stokes import plane_name
 
 _NEGLIGIBLE_WING = 1e-8  # of a line's signal-to-noise in its best band
 _NEGLIGIBLE_DOUBT = 1e-5  # likewise, of the prior's width of a response that is worth fitting
 _MAX_CONDITION = 1e5
-
-
-class Template(NamedTuple):
-    """Where a component's template is among the dataset's maps, and what brings it to its unit."""
-
-    row: int
-    factor: float
 
 
 class Mixing(NamedTuple):
@@ -61,15 +57,24 @@ class SkyModel:
         components: Mapping[str, Law],
         templates: Mapping[str, Template],
         dust_temperatures: Bounds | None = None,
+        stokes: str = "I",
     ) -> None:
-        """`band_weights` are each band's typical 1/σ² in a pixel."""
-        self.bands, self.band_weights, self.main_count = tuple(bands), band_weights, main_count
+        """`band_weights` are each band's typical 1/σ² in a pixel, with a row for each plane."""
+        self.plane_weights = np.atleast_2d(band_weights)  # 0 where a band lacks the plane
+        self.bands, self.band_weights, self.main_count = (
+            tuple(bands),
+            self.plane_weights[0],
+            main_count,
+        )
         self.components, self.templates = dict(components), dict(templates)
         self._dust_temperatures = dust_temperatures
         self.free = [name for name in components if name not in templates]
         self.templated = list(templates)
         self.order = self.free + self.templated
-        self.template_rows = tuple(each.row for each in templates.values())
+        self.holdings = Holdings.of(
+            stokes, {name: components[name] for name in self.free}, templates
+        )
+        self.template_rows = tuple(self.holdings.known[0, :-1].tolist())  # in the first plane
         self.is_dust = np.array([components[name].is_dust for name in self.order], bool)
         self.is_line = np.array([isinstance(components[name], Line) for name in self.free], bool)
         self.gain_bands = np.flatnonzero([band.gain is None for band in bands])
@@ -85,6 +90,13 @@ class SkyModel:
             if isinstance(law, Line)
             for each in self._seen_responses(name, law, of_bands[: len(bands)])
         ]
+        lines += [
+            plane_monopole_parameter(name, law.plane, band, weight**-0.5)
+            for name, law in components.items()
+            if isinstance(law, PlaneMonopole)
+            for band, weight in zip(bands, self.plane_weights[stokes.index(law.plane)], strict=True)
+            if weight
+        ]
         self.parameters = Parameters([*spectral.values(), *lines, *of_bands])
         self._places = {(e.owner, e.key): place for place, e in enumerate(spectral.values())}
         # The row and column in the mixing matrix of each line response that is in the vector.
@@ -96,17 +108,43 @@ class SkyModel:
         )
         self.is_seen[self._line_rows, self._line_bands] = True
         self._own = {
-            n: self.instrument.column(n, law) for n, law in components.items() if not law.spectral
+            n: self.instrument.column(n, law)
+            for n, law in components.items()
+            if not (law.spectral or isinstance(law, PlaneMonopole))
         }
 
-    def with_components(self, components: Mapping[str, Law]) -> "SkyModel":
-        """Another model of the full-resolution bands. A component keeps its name's template."""
+    def with_components(
+        self, components: Mapping[str, Law], planes: int | None = None
+    ) -> "SkyModel":
+        """Another model of the full-resolution bands, in all planes or the first few.
+
+        A component keeps its name's template.
+        """
         count, templates = (
             self.main_count,
             {n: t for n, t in self.templates.items() if n in components},
         )
-        bands, weights = self.bands[:count], self.band_weights[:count]
-        return SkyModel(bands, weights, count, components, templates, self._dust_temperatures)
+        bands, weights = self.bands[:count], self.plane_weights[:planes, :count]
+        stokes = self.holdings.stokes[:planes]
+        return SkyModel(
+            bands, weights, count, components, templates, self._dust_temperatures, stokes
+        )
+
+    @property
+    def template_maps(self) -> dict[str, tuple[str, int, float]]:
+        """For each map that a user's template gives: its component, its row and its factor."""
+        return {
+            plane_name(name, plane): (name, row, template.factor)
+            for name, template in self.templates.items()
+            for plane, row in template.rows.items()
+            if self.components[name].quantities
+        }
+
+    @property
+    def map_units(self) -> dict[str, str]:
+        """The unit of each component's map in each plane."""
+        laws, stokes = self.components.items(), self.holdings.stokes
+        return {plane_name(name, plane): law.unit for name, law in laws for plane in stokes}
 
     def _seen_responses(
         self, name: str, line: Line, shifts: Sequence[Parameter]
@@ -144,7 +182,7 @@ class SkyModel:
                 -1, 1 + len(keys), len(ghz)
             )
 
-        if isinstance(law, Line):
+        if isinstance(law, Line | PlaneMonopole):
             readings = np.zeros((1 if weights is None else 2, len(vectors), 1, len(self.bands)))
             is_own = self._line_rows == self.order.index(name)
             readings[0, :, 0, self._line_bands[is_own]] = vectors[:, self.parameters.line][
@@ -185,10 +223,11 @@ class SkyModel:
             rows[:, :, row] = readings[:, :, 0]
             by_band[:, [own[key] for key in keys]] = readings[0, :, 1:]
             by_component[:, list(own.values()), row] = 1
-        if space and is_shifted:
+        if space:
             places, moved = space.among(self.parameters.line)
             by_band[:, places, self._line_bands[moved]] = 1
             by_component[:, places, self._line_rows[moved]] = factors[:, self._line_rows[moved]]
+        if space and is_shifted:
             places, moved = space.among(self.parameters.shift)
             by_band[:, places, moved] = 1
             by_component[:, places] = rows[1][:, :, moved].swapaxes(1, 2)
@@ -226,34 +265,54 @@ class SkyModel:
         matrix[:, -1] = vectors[:, self.parameters.monopole]
         return matrix
 
-    def whitened(self, matrices: Array) -> tuple[Array, Array]:
+    def whitened(self, matrices: Array, plane: int = 0) -> tuple[Array, Array]:
         """The free components' rows in units of the noise, each of length 1; and their lengths."""
         white = matrices[..., : len(self.free), :] * np.sqrt(
-            self.band_weights[: matrices.shape[-1]]
+            self.plane_weights[plane, : matrices.shape[-1]]
         )
         lengths = np.maximum(np.linalg.norm(white, axis=-1), np.finfo(float).tiny)
         return white / lengths[..., None], lengths
 
-    def _normal(self, matrices: Array) -> tuple[Array, Array, Array]:
-        white, lengths = self.whitened(np.nan_to_num(matrices[..., : self.main_count]))
-        return white @ white.swapaxes(-1, -2), white, lengths
+    def _normal(self, matrices: Array, plane: int) -> tuple[Array, Array, Array]:
+        """A component that the plane does not hold has no response there, and a 1 on the diagonal."""
+        white, lengths = self.whitened(np.nan_to_num(matrices[..., : self.main_count]), plane)
+        if not plane:
+            return white @ white.swapaxes(-1, -2), white, lengths
+        is_held = self.holdings.is_held[plane, : len(self.free)]
+        white *= is_held[:, None]
+        return white @ white.swapaxes(-1, -2) + np.diag(~is_held), white, lengths
 
-    def is_separable(self, matrices: Array) -> Array:
-        """For each matrix, whether the full-resolution bands tell the free components apart."""
-        lowest = np.linalg.eigvalsh(self._normal(matrices)[0]).min(axis=-1, initial=1)
-        return (lowest * _MAX_CONDITION**2 > 1) & np.isfinite(matrices).all(axis=(-1, -2))
+    def is_separable(self, matrices: Array, planes: Iterable[int] | None = None) -> Array:
+        """For each matrix, whether the full-resolution bands tell the free components apart.
 
-    def confused(self, matrix: Array) -> list[str]:
-        """The free components that the bands cannot tell apart, if any."""
-        values, vectors = np.linalg.eigh(self._normal(matrix)[0])
+        That is in all planes, or in those given.
+        """
+        is_separable = np.isfinite(matrices).all(axis=(-1, -2))
+        for plane in planes or range(len(self.plane_weights)):
+            lowest = np.linalg.eigvalsh(self._normal(matrices, plane)[0]).min(axis=-1, initial=1)
+            is_separable &= lowest * _MAX_CONDITION**2 > 1
+        return np.asarray(is_separable)
+
+    def is_solvable(self, present: Array, plane: int = 0) -> Array:
+        """Whether the bands that are `present`, over (band, pixel), determine a plane's amplitudes."""
+        codes = np.ascontiguousarray(np.packbits(present, axis=0).T)
+        _, first, kinds = np.unique(
+            codes.view(f"V{codes.shape[1]}").ravel(), return_index=True, return_inverse=True
+        )
+        matrix = self.matrix(self.parameters.start)[:, : self.main_count]
+        return self.is_separable(matrix * present[:, first].T[:, None], [plane])[kinds]
+
+    def confused(self, matrix: Array, plane: int = 0) -> list[str]:
+        """The free components that the bands cannot tell apart in a plane, if any."""
+        values, vectors = np.linalg.eigh(self._normal(matrix, plane)[0])
         blind = np.abs(vectors[:, values * _MAX_CONDITION**2 < 1]).max(axis=1, initial=0)
         return [name for name, share in zip(self.free, blind, strict=True) if share > 0.05]
 
-    def estimators(self, matrices: Array) -> Array:
-        """What takes a pixel of typical noise from its data to its amplitudes.
+    def estimators(self, matrices: Array, plane: int = 0) -> Array:
+        """What takes a pixel of typical noise from its data in a plane to its amplitudes there.
 
         It is over (..., free component, full-resolution band).
         """
-        normal, white, lengths = self._normal(matrices)
+        normal, white, lengths = self._normal(matrices, plane)
         inverse = np.linalg.inv(normal + 1e-14 * np.eye(len(self.free))) / lengths[..., None]
-        return inverse @ white * np.sqrt(self.band_weights[: self.main_count])
+        return inverse @ white * np.sqrt(self.plane_weights[plane, : self.main_count])

@@ -1,7 +1,7 @@
 """How a user asks for a parameter to vary over the sky, and the field of values that results."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 MAX_CELLS = 800_000  # of all parameters, but for those that are free in each pixel
 FIRST_NSIDE, FINEST_NSIDE = 4, 128  # of the patches that a fit chooses itself
 
+LAYOUT_KEYS = ("nside", "clusters", "regions")
 _WIDE = 0.25  # in a coordinate
 
 
@@ -30,6 +31,14 @@ class Fit(Prior):
     clusters: Annotated[Count, Field(le=MAX_CELLS)] | None = None
     regions: Source | None = None
     smooth: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_smooth_without_a_layout(cls, values: Any) -> Any:
+        """`smooth: auto` is true unless the cells are given, which lets a preset give way to its user."""
+        if isinstance(values, dict) and values.get("smooth") == "auto":
+            return values | {"smooth": all(values.get(key) is None for key in LAYOUT_KEYS)}
+        return values
 
     @model_validator(mode="after")
     def _has_one_layout(self) -> Self:

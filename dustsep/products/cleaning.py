@@ -6,10 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from dustsep.inference.problem import Problem
+from dustsep.inference.varying.posterior import template_maps
 from dustsep.likelihood.design import band_rows
 from dustsep.model.laws import Law
 from dustsep.model.parameters import with_parameters
-from dustsep.products.maps import coarse_maps, emission, sources_of, template_maps
+from dustsep.products.maps import coarse_maps, emission
 from dustsep.settings import Array
 from dustsep.sky import sphere
 
@@ -27,7 +28,7 @@ class CleanedSky:
 
     @cached_property
     def amplitude(self) -> Array:
-        """The free components' maps, over (component, pixel)."""
+        """The free components' maps in every plane, over (amplitude, pixel)."""
         return np.hstack(list(coarse_maps(self.problem, self.vector, self.problem.group.nside)))
 
     def __call__(self, factors: Array) -> tuple[Array, Array]:
@@ -48,9 +49,8 @@ class CleanedSky:
         def clean(part: slice) -> None:
             data, weight = band_rows(problem.pixels, part)
             good = (problem.pixels.flags[part] > 0) & (weight[members] > 0).all(axis=0)
-            other = emission(
-                sky, self.matrix, sources_of(sky, problem.pixels, self.amplitude[:, part], part)
-            )[1]
+            sources = sky.holdings.sources(self.amplitude[:, part], problem.pixels.maps, part)
+            other = emission(sky, self.matrix, sources)[1][0]
             normal = (weight.T[good] @ products).reshape(good.sum(), len(whole), len(whole))
             values[part][good] = (scaled @ (data - other)[members])[good]
             variance[part][good] = scaled**2 @ (1 / weight[members][:, good])
@@ -62,8 +62,10 @@ class CleanedSky:
     def share(self, component: str) -> Array:
         """One component's part in all the dust at 545 GHz."""
         sky, group = self.problem.sky, self.problem.group
-        maps = dict(zip(sky.free, self.amplitude, strict=True))
-        maps |= template_maps(self.problem, self.vector, slice(group.pixel_count))
+        maps = dict(zip(sky.holdings.names, self.amplitude, strict=True))
+        maps |= template_maps(
+            sky, group.maps, slice(group.pixel_count), sky.parameters.named(self.vector), {}
+        )
         return dust_shares(self.laws, maps)[component]
 
 

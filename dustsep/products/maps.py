@@ -9,10 +9,10 @@ import numpy as np
 
 from dustsep.inference.errors import Errors
 from dustsep.inference.problem import Problem
-from dustsep.inference.varying.posterior import PixelMaps
-from dustsep.likelihood.amplitudes import amplitudes
-from dustsep.likelihood.design import REGION, Pixels, band_rows
-from dustsep.model.laws import QUADRUPOLE, SCALE
+from dustsep.inference.varying.posterior import RMS_DRAWS, PixelMaps, template_maps
+from dustsep.likelihood.design import REGION, band_rows
+from dustsep.likelihood.polarised import solve_planes
+from dustsep.model.laws import SCALE
 from dustsep.model.sky_model import SkyModel
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
@@ -30,8 +30,10 @@ class MapPiece(NamedTuple):
 
     maps: dict[str, Array]
     draws: dict[str, Array]
-    band_sums: Array  # over the region: (n, Σr, Σr², Σs, Σs²) by band, s being dust + residual r
-    # (dust + residual, residual, variance; band; coarse pixel), in each band's unit with its gain.
+    band_sums: (
+        Array  # over the region: (n, Σr, Σr², Σs, Σs²) by plane and band, s being dust + residual r
+    )
+    # (plane; dust + residual, residual, variance; band; coarse pixel), in each band's unit with its gain.
     coarse: Array
 
 
@@ -45,27 +47,10 @@ def _joined(problem: Problem, part: slice, pieces: list[Array]) -> Array:
     return np.where(problem.pixels.flags[part] > 0, values, np.nan)
 
 
-def sources_of(sky: SkyModel, pixels: Pixels, amplitude: Array, part: slice) -> Array:
-    """What the mixing matrix multiplies in some pixels: the amplitudes, the templates and 1."""
-    return np.vstack(
-        [amplitude, pixels.maps[list(sky.template_rows), part], np.ones(amplitude.shape[1])]
-    )
-
-
 def emission(sky: SkyModel, matrix: Array, sources: Array) -> tuple[Array, Array]:
-    """The model's dust, and all else with the monopoles, over (band, pixel) with gains applied."""
+    """The model's dust, and all else with the monopoles, over (plane, band, pixel) with gains applied."""
     is_dust = np.append(sky.is_dust, False)
-    return matrix[is_dust].T @ sources[is_dust], matrix[~is_dust].T @ sources[~is_dust]
-
-
-def template_maps(problem: Problem, vector: Array, part: slice) -> dict[str, Array]:
-    """Each of the user's templates, times the entry of a vector that is in the place of its scale."""
-    values = problem.sky.parameters.named(vector)
-    return {
-        name: problem.group.maps[template.row, part] * (template.factor * values[f"{name}_{SCALE}"])
-        for name, template in problem.sky.templates.items()
-        if name != QUADRUPOLE
-    }
+    return matrix[is_dust].T @ sources[:, is_dust], matrix[~is_dust].T @ sources[:, ~is_dust]
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,54 +66,86 @@ class ConstantMaps:
     @property
     def units(self) -> dict[str, str]:
         """The unit of each map."""
-        return {name: law.unit for name, law in self.problem.sky.components.items()}
+        return self.problem.sky.map_units
+
+    @property
+    def rows(self) -> list[str]:
+        """The names of the amplitude maps."""
+        return self.problem.sky.holdings.names
 
     @cached_property
     def _matrices(self) -> list[Array]:
         sky = self.problem.sky
         return [sky.matrix(each)[:, : sky.main_count] for each in (self.vector, *self.drawn)]
 
-    def _template_errors(self, part: slice) -> dict[str, Array]:
-        """The rms of each template component whose scale was fitted, or whose map was found to err."""
+    @cached_property
+    def _drawn_moves(self) -> Array:
+        moves = self.errors.map_moves
+        return np.tensordot(
+            stream(self.seed, "moves").standard_normal((RMS_DRAWS, len(moves))), moves, 1
+        )
+
+    def _solve(self, part: slice) -> tuple[Array, Array]:
+        """The sources over (plane, row, pixel), and the amplitudes' variances from noise."""
+        amplitudes, variances = self.problem.exact.amplitudes(self._matrices[0], part)
+        return self.problem.sky.holdings.sources(
+            amplitudes, self.problem.pixels.maps, part
+        ), variances
+
+    def noise_roots(self, part: slice) -> Array:
+        """Return the amplitudes' noise over (row, cause, pixel), for independent unit causes."""
+        problem = self.problem
+        return solve_planes(problem.pixels, problem.sky.holdings, self._matrices[0], part).details
+
+    def parameter_changes(self, part: slice) -> Array:
+        """Return draws of the amplitudes' errors from the fitted parameters, over (row, draw, pixel)."""
+        sources, places = self._solve(part)[0], self.problem.sky.holdings.amplitudes
+        return np.array(
+            [self._drawn_moves[:, plane, row] @ sources[plane] for plane, row in places]
+        )
+
+    def responses(self, part: slice) -> Array:
+        """Return what each band reads of each free component, over (component, band, pixel)."""
+        own = self._matrices[0][: len(self.problem.sky.free), :, None]
+        return np.broadcast_to(own, (*own.shape[:2], part.stop - part.start))
+
+    def _template_maps(self, part: slice) -> dict[str, Array]:
+        """Each has an rms if its scale was fitted, or if its map was found to err."""
         sky, errors = self.problem.sky, self.errors.quoted.copy()
         for cause in self.errors.misfit.causes:
             if cause.is_template:
                 place = sky.parameters.names.index(f"{sky.order[cause.source]}_{SCALE}")
                 errors[place] = np.hypot(errors[place], cause.size * self.vector[place])
-        named = sky.parameters.named(errors)
-        return {
-            f"{name}_rms": np.abs(values)
-            for name, values in template_maps(self.problem, errors, part).items()
-            if named[f"{name}_{SCALE}"]
-        }
+        return template_maps(
+            sky, self.problem.pixels.maps, part, *map(sky.parameters.named, (self.vector, errors))
+        )
 
     def __call__(self, part: slice) -> PixelMaps:
         """Return the best amplitudes, their rms with every error included, and their draws."""
         problem, sky, (matrix, *drawn) = self.problem, self.problem.sky, self._matrices
-        amplitude, variance = amplitudes(problem.pixels, problem.exact.design(matrix), part)
-        sources = sources_of(sky, problem.pixels, amplitude, part)
-        variance *= self.errors.misfit.noise_factor
-        variance += np.maximum(
-            np.einsum("kip,ip->kp", self.errors.map_covariance @ sources, sources), 0
-        )
-        maps = dict(zip(sky.free, amplitude, strict=True))
-        maps |= {f"{name}_rms": rms for name, rms in zip(sky.free, np.sqrt(variance), strict=True)}
-        maps |= template_maps(problem, self.vector, part) | self._template_errors(part)
-        draws = np.empty((len(sky.free), len(drawn), amplitude.shape[1]), np.float32)
+        (sources, variances), places = self._solve(part), tuple(sky.holdings.amplitudes.T)
+        added = np.einsum("skip,sip->skp", self.errors.map_covariance @ sources[:, None], sources)
+        rms = np.sqrt(variances * self.errors.misfit.noise_factor + np.maximum(added[places], 0))
+        maps = dict(zip(self.rows, sources[places], strict=True))
+        maps |= {f"{name}_rms": own for name, own in zip(self.rows, rms, strict=True)}
+        draws = np.empty((len(self.rows), len(drawn), sources.shape[2]), np.float32)
         for draw, own in enumerate(drawn):
             random = stream(self.seed, "amplitudes", draw, part.start)
-            draws[:, draw] = amplitudes(
-                problem.pixels, problem.exact.design(own), part, random=random
-            )[0]
+            draws[:, draw] = problem.exact.amplitudes(own, part, random)[0]
+        if problem.pixels.correlations.size:  # otherwise it follows from the residuals
+            maps["chi2"] = solve_planes(problem.pixels, sky.holdings, matrix, part).chi2
         return PixelMaps(
-            maps, dict(zip(sky.free, draws, strict=True)), *emission(sky, matrix, sources)
+            maps | self._template_maps(part),
+            dict(zip(self.rows, draws, strict=True)),
+            *emission(sky, matrix, sources),
         )
 
 
 def _best_piece(problem: Problem, solved: PixelMaps, part: slice, children: int) -> MapPiece:
-    data, weight = band_rows(problem.pixels, part)
-    cleaned = data - solved.other
-    residual = cleaned - solved.dust
+    planes = map(problem.pixels.plane, range(len(solved.dust)))
+    data, weight = map(np.vstack, zip(*(band_rows(each, part) for each in planes), strict=True))
+    cleaned = data - solved.other.reshape(data.shape)
+    residual = cleaned - solved.dust.reshape(data.shape)
     chi2 = np.einsum("bp,bp,bp->p", weight, residual, residual)
     present = (weight > 0) & (problem.pixels.flags[part] > 0)
     counts = present & (problem.pixels.flags[part] & REGION > 0)
@@ -146,7 +163,13 @@ def _best_piece(problem: Problem, solved: PixelMaps, part: slice, children: int)
     coarse = np.array(
         [totals[0] / members, totals[1] / members, totals[2] / members**2], np.float32
     )
-    return MapPiece(solved.maps | {"chi2": chi2}, solved.draws, np.array(sums), coarse)
+    shape = solved.dust.shape[:2]
+    return MapPiece(
+        solved.maps | {"chi2": solved.maps.get("chi2", chi2)},
+        solved.draws,
+        np.reshape(sums, (-1, *shape)),
+        coarse.reshape(3, *shape, -1).swapaxes(0, 1),
+    )
 
 
 def best_maps(problem: Problem, solver: Solver, part: slice, coarse_nside: int) -> MapPiece:
@@ -159,7 +182,7 @@ def best_maps(problem: Problem, solver: Solver, part: slice, coarse_nside: int) 
     def joined(name: str, own: list[dict[str, Array]]) -> Array:
         values = [each[name] for each in own]
         is_known = (
-            name.removesuffix("_rms") in problem.sky.templates
+            name.removesuffix("_rms") in problem.sky.template_maps
         )  # even where bands are missing
         return np.hstack(values)[:count] if is_known else _joined(problem, part, values)
 
@@ -180,12 +203,9 @@ def efficiency(band_sums: Array) -> Array:
 
 def coarse_maps(problem: Problem, vector: Array, nside: int) -> Iterator[Array]:
     """Best-fit amplitudes averaged down to `nside`, in order of pixel."""
-    design, children = (
-        problem.exact.design(problem.sky.matrix(vector)),
-        (problem.group.nside // nside) ** 2,
-    )
+    matrix, children = problem.sky.matrix(vector), (problem.group.nside // nside) ** 2
     for part in sphere.chunks(problem.group.pixel_count, max(sphere.CHUNK, children)):
         pieces = problem.team.map(
-            lambda span: amplitudes(problem.pixels, design, span)[0], _pieces(part)
+            lambda span: problem.exact.amplitudes(matrix, span)[0], _pieces(part)
         )
         yield sphere.average_children(_joined(problem, part, pieces), children)

@@ -12,7 +12,7 @@ from dustsep.inference.varying.fit import FieldFit
 from dustsep.inference.varying.fitter import FieldFitter
 from dustsep.inference.varying.posterior import FieldPosterior
 from dustsep.inference.varying.problem import FieldProblem
-from dustsep.likelihood.design import REGION, SOLVABLE, Pixels, band_rows, read_only
+from dustsep.likelihood.design import REGION, SOLVABLE, read_only
 from dustsep.model.laws import Dust, Law
 from dustsep.model.sky_model import SkyModel
 from dustsep.model.variation import Fit, SkyField
@@ -46,17 +46,9 @@ def one_dust_fields(sky: SkyModel) -> list[SkyField]:
 
 def _is_solvable(sky: SkyModel, present: Array) -> Array:
     """Whether the bands that are `present`, over (band, pixel), determine each pixel's amplitudes."""
-    codes = np.ascontiguousarray(np.packbits(present, axis=0).T)
-    _, first, kinds = np.unique(
-        codes.view(f"V{codes.shape[1]}").ravel(), return_index=True, return_inverse=True
-    )
-    ghz, patterns = np.array([band.frequency_ghz for band in sky.bands]), present[:, first].T
-    has_enough = (
-        np.count_nonzero(patterns @ (ghz[:, None] == np.unique(ghz)), axis=1) >= _LEAST_FREQUENCIES
-    )
-    return np.asarray(
-        has_enough & sky.is_separable(sky.matrix(sky.parameters.start) * patterns[:, None])
-    )[kinds]
+    ghz = np.array([band.frequency_ghz for band in sky.bands])
+    frequencies = sum(present[ghz == each].any(axis=0) for each in np.unique(ghz))
+    return np.asarray((frequencies >= _LEAST_FREQUENCIES) & sky.is_solvable(present))
 
 
 def _calibrated(
@@ -84,28 +76,27 @@ def fit_single_dust(
     The amplitude is in µK_RJ at 545 GHz. All are NaN where fewer than three frequencies are present,
     or where the best fit is on a bound. If it `calibrates`, the gains and monopoles are fitted again.
     """
-    blocks, maps, flags = problem.pixels
+    blocks, flags = problem.pixels.blocks, problem.pixels.flags
     is_solved = _is_solvable(
         problem.sky, (blocks[:, :, 1] > 0).swapaxes(0, 1).reshape(blocks.shape[1], -1)
     )
     fields = one_dust_fields(problem.sky)
     if calibrates and (flags[is_solved] & REGION).any():
-        own = replace(problem, pixels=read_only(Pixels(blocks, maps, flags * is_solved)))
+        own = replace(problem, pixels=read_only(problem.pixels._replace(flags=flags * is_solved)))
         fields, vector = _calibrated(own, fields, vector)
     keys = {"amplitude": ONE_DUST, **{each.parameter.key: each.parameter.name for each in fields}}
     keys |= {f"{key}_rms": f"{name}_rms" for key, name in keys.items()}
     if not is_solved.any():
         return {key: np.full(len(flags), np.nan) for key in (*keys, "chi2")}
-    pixels = read_only(Pixels(blocks, maps, is_solved * np.uint8(SOLVABLE | REGION)))
+    pixels = read_only(problem.pixels._replace(flags=is_solved * np.uint8(SOLVABLE | REGION)))
     fitter = FieldFitter(replace(problem, pixels=pixels), [], fits_monopoles=False)
     objective = fitter.objective(fields, vector)
     point = objective.evaluate(fitter.start(objective, vector).position)
     posterior = FieldPosterior(FieldFit(objective, point, np.zeros(0), True), 1.0)
 
     def piece(part: slice) -> Array:
-        found, (data, weight) = posterior(part), band_rows(pixels, part)
-        chi2 = (weight * (data - found.dust - found.other) ** 2).sum(axis=0)
-        return np.array([*(found.maps[name] for name in keys.values()), chi2])
+        maps = posterior(part).maps
+        return np.array([maps[name] for name in (*keys.values(), "chi2")])
 
     values = np.hstack(problem.team.map(piece, sphere.chunks(len(flags), 1 << 11)))
     values[:, ~(is_solved & (np.abs(point.position.local) < 1).all(axis=0))] = np.nan

@@ -9,6 +9,7 @@ import numpy as np
 from dustsep.inference.best import Best
 from dustsep.inference.objective import Objective
 from dustsep.inference.problem import PointFit, Problem
+from dustsep.model.laws import PLANE_MONOPOLES
 from dustsep.model.sky_model import SkyModel
 from dustsep.products.settings import Systematics
 from dustsep.settings import Array
@@ -35,14 +36,18 @@ def _offsets(sky: SkyModel, vector: Array, settings: Systematics) -> dict[str, A
     gain[layout.gain] = vector[layout.gain] * is_held_545
     centre[layout.shift] = [band.bandpass is not None for band in bands]
     signs = {band.name: (-1) ** number for number, band in enumerate(bands)}
-    co[layout.line] = [each.value * signs[each.key] for each in layout.entries[layout.line]]
+    co[layout.line] = [
+        each.value * signs[each.key] * (each.owner not in PLANE_MONOPOLES)
+        for each in layout.entries[layout.line]
+    ]
     dust = sky.matrix(vector)[: len(sky.free)][sky.is_dust[: len(sky.free)]].sum(axis=0)
     level[layout.monopole] = dust * ~sky.has_free_monopole
     units = {"gain_545": gain, "bandpass_centre": centre, "co_response": co, "zero_level": level}
     return {
         name: unit * amount
         for name, unit in units.items()
-        if (amount := getattr(settings, name)) and (unit.any() or unit is level)
+        if (amount := getattr(settings, name))
+        and (unit.any() or (unit is level and "I" in sky.holdings.stokes))
     }
 
 

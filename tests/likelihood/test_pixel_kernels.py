@@ -82,15 +82,17 @@ def random_problem(seed, shape, count=192, holes=0.15, bands=12, uneven=0.5):
     problem.design = lambda theta: layout.design(matrix(theta))
     solvable = np.isfinite(twin(problem.theta)[0]).all(axis=0) & problem.weight.any(axis=0)
     problem.flags = ((random.integers(0, 8, count) << 1 | SOLVABLE) * solvable).astype(np.uint8)
-    problem.pixels = read_only(Pixels(blocks, maps, problem.flags))
-    problem.exact = PixelLikelihood([problem.pixels], [layout], SERIAL)
+    problem.pixels = read_only(Pixels(blocks[None], maps, problem.flags))
+    problem.exact = PixelLikelihood([problem.pixels], [layout], SERIAL, None)
     return problem
 
 
 def compressed(problem):
-    return compress(
-        [take_sums(problem.pixels, np.median(problem.weight, axis=1), problem.rows, SERIAL)]
+    weights, is_held = (
+        np.median(problem.weight, axis=1),
+        np.ones(len(problem.matrix(problem.theta))),
     )
+    return compress([take_sums(problem.pixels, weights, problem.rows, is_held, SERIAL)])
 
 
 def twin_chi2(problem, theta, bits):

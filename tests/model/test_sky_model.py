@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from dustsep import Band, Bandpass, Prior
 from dustsep.model.laws import Cmb, Dust, FreeFree, Line, PowerLaw, SpinningDust
 from dustsep.model.parameters import Space, with_parameters
-from dustsep.model.sky_model import SkyModel, Template
+from dustsep.model.planes import Template
+from dustsep.model.sky_model import SkyModel
 from dustsep.simulate.observation import horn_bandpass
 
 LAWS = {
@@ -31,7 +32,13 @@ BANDS = [
         (857, "MJy/sr"),
     )
 ] + [Band("single", 44, "uK_RJ", shift=Prior())]
-SKY = SkyModel(BANDS, np.ones(6), 6, LAWS, {"sync": Template(0, 3.0), "freefree": Template(1, 1.0)})
+SKY = SkyModel(
+    BANDS,
+    np.ones(6),
+    6,
+    LAWS,
+    {"sync": Template({"I": 0}, 3.0), "freefree": Template({"I": 1}, 1.0)},
+)
 
 
 def random_vector(seed):

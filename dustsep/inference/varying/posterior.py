@@ -1,12 +1,15 @@
 """The errors of a fit of fields, from the Gaussian about its best point, and the maps that carry them."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dustsep.inference.varying.fit import FieldFit
-from dustsep.model.laws import QUADRUPOLE, SCALE
+from dustsep.likelihood.varying.likelihood import Solved
+from dustsep.model.laws import SCALE
 from dustsep.model.parameters import Space
+from dustsep.model.sky_model import SkyModel
 from dustsep.sampling.density import covariance_root
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
@@ -22,15 +25,34 @@ class PixelMaps(NamedTuple):
 
     maps: dict[str, Array]
     draws: dict[str, Array]  # each over (draw, pixel)
-    dust: Array  # the model's dust over (band, pixel), with the gains applied
+    dust: Array  # the model's dust over (plane, band, pixel), with the gains applied
     other: Array  # likewise all else, with the monopoles
+
+
+def template_maps(
+    sky: SkyModel, maps: Array, part: slice, scales: Mapping[str, Any], errors: Mapping[str, Any]
+) -> dict[str, Array]:
+    """Return each of the user's templates times its scale, with an rms if that has an error.
+
+    `scales` and `errors` are by the parameter's name, and each is a number or a map on `part`.
+    """
+    found = {}
+    for name, (owner, row, factor) in sky.template_maps.items():
+        values, key = maps[row, part] * factor, f"{owner}_{SCALE}"
+        found[name] = values * scales[key]
+        if np.any(errors.get(key, 0)):
+            found[f"{name}_rms"] = np.abs(values) * errors[key]
+    return found
 
 
 def _level_slopes(fit: FieldFit) -> Array:
     """How each map's zero level follows each unknown, from a sample of a large sky."""
     objective, position = fit.objective, fit.point.position
     likelihood, free = objective.likelihood, len(objective.problem.sky.free)
-    slopes, rows = np.zeros((free, len(fit.point.unknowns))), free + len(likelihood.local)
+    slopes, rows = (
+        np.zeros((free, len(fit.point.unknowns))),
+        len(objective.problem.sky.holdings.names) + len(likelihood.local),
+    )
     parts = (
         list(sphere.chunks(len(objective.problem.region), _PIECE)) if objective.levels.rules else []
     )
@@ -101,9 +123,7 @@ class FieldPosterior:
     def units(self) -> dict[str, str]:
         """The unit of each map."""
         fields = self.fit.objective.likelihood.fields
-        return {n: law.unit for n, law in self.sky.components.items()} | {
-            f.parameter.name: f.parameter.unit for f in fields
-        }
+        return self.sky.map_units | {f.parameter.name: f.parameter.unit for f in fields}
 
     def vector_draws(self, chains: int, draws: int) -> Array:
         """Return draws over (chain, draw, parameter). The first in each chain go with the maps' draws."""
@@ -114,16 +134,48 @@ class FieldPosterior:
         changes[: self.map_draws] = self.vector_changes[: min(self.map_draws, len(changes))]
         return self.vector + changes.reshape(draws, chains, -1).swapaxes(0, 1)
 
-    def __call__(self, part: slice) -> PixelMaps:
-        """Return the maps on some whole blocks of pixels."""
-        objective, position, sky = self.fit.objective, self.fit.point.position, self.sky
-        likelihood, count = objective.likelihood, part.stop - part.start
-        solved, cells = likelihood.solve(position, self._design, part), likelihood.cells_of(part)
-        rows = len(solved.details)
-        noise, by_cell, by_global = np.split(solved.details, [rows, rows + len(cells)], axis=1)
-        changes = self.vector_changes[:, self._space.places] @ by_global  # (row, draw, pixel)
+    @property
+    def rows(self) -> list[str]:
+        """The names of the amplitude maps."""
+        return self.sky.holdings.names
+
+    def _solve(self, part: slice) -> Solved:
+        return self.fit.objective.likelihood.solve(self.fit.point.position, self._design, part)
+
+    def _changes(self, solved: Solved, part: slice) -> Array:
+        """How the amplitudes and local fields follow each draw of all else, over (row, draw, pixel)."""
+        rows, cells = len(solved.details), self.fit.objective.likelihood.cells_of(part)
+        _, by_cell, by_global = np.split(solved.details, [rows, rows + len(cells)], axis=1)
+        changes = self.vector_changes[:, self._space.places] @ by_global
         for own, slopes in zip(cells, by_cell.swapaxes(0, 1), strict=True):
             changes += slopes[:, None] * self.cell_changes[own].T
+        return changes
+
+    def noise_roots(self, part: slice) -> Array:
+        """Return the amplitudes' noise over (row, cause, pixel), for independent unit causes."""
+        details = self._solve(part).details
+        return details[: len(self.rows), : len(details)]
+
+    def parameter_changes(self, part: slice) -> Array:
+        """Return draws of the amplitudes' errors from the fitted parameters, over (row, draw, pixel)."""
+        return self._changes(self._solve(part), part)[: len(self.rows)]
+
+    def responses(self, part: slice) -> Array:
+        """Return what each band reads of each free component, over (component, band, pixel)."""
+        return self._responses(self._solve(part))[: len(self.sky.free)]
+
+    def _responses(self, solved: Solved) -> Array:
+        responses = np.repeat(self._design[0].matrix[..., None], len(solved.chi2), axis=2)
+        for row, own in solved.responses.items():
+            responses[row] = own
+        return responses
+
+    def __call__(self, part: slice) -> PixelMaps:
+        """Return the maps on some whole blocks of pixels."""
+        objective, position = self.fit.objective, self.fit.point.position
+        likelihood, count, solved = objective.likelihood, part.stop - part.start, self._solve(part)
+        rows, cells = len(solved.details), likelihood.cells_of(part)
+        noise, changes = solved.details[:, :rows], self._changes(solved, part)
         variance = self.scale**2 * (noise**2).sum(axis=1) + (changes**2).sum(axis=1) / max(
             changes.shape[1], 1
         )
@@ -133,8 +185,8 @@ class FieldPosterior:
                 (rows, count)
             )
             drawn[:, draw] += self.scale * (noise * normals).sum(axis=1)
-        maps, draws, free = dict[str, Array](), dict[str, Array](), len(sky.free)
-        for row, name in enumerate(sky.free):
+        maps, draws, free = {"chi2": solved.chi2}, dict[str, Array](), len(self.rows)
+        for row, name in enumerate(self.rows):
             maps |= {name: solved.amplitudes[row], f"{name}_rms": np.sqrt(variance[row])}
             draws[name] = solved.amplitudes[row] + drawn[row]
         coordinates = [*zip(solved.local, np.sqrt(variance[free:]), drawn[free:], strict=True)]
@@ -152,33 +204,25 @@ class FieldPosterior:
                 name = field.parameter.name
                 maps |= {name: field.values(best), f"{name}_rms": rms * np.abs(field.slopes(best))}
                 draws[name] = field.values(np.clip(best + change, -1, 1))
+        named = self.sky.parameters.named
+        scales, errors = named(self.vector) | maps, named(np.linalg.norm(self.steps, axis=0))
+        rms = {name: maps.get(f"{name}_rms", error) for name, error in errors.items()}
         return PixelMaps(
-            maps | self._template_maps(part, maps),
+            maps | template_maps(self.sky, objective.problem.pixels.maps, part, scales, rms),
             draws,
-            *self._emission(part, solved.amplitudes, solved.responses),
+            *self._emission(part, solved),
         )
 
-    def _template_maps(self, part: slice, fields: dict[str, Array]) -> dict[str, Array]:
-        named, maps = self.sky.parameters.named, {}
-        scales, errors = named(self.vector) | fields, named(np.linalg.norm(self.steps, axis=0))
-        for name, template in self.sky.templates.items():
-            if name != QUADRUPOLE:
-                values, key = (
-                    self.fit.objective.problem.pixels.maps[template.row, part] * template.factor,
-                    f"{name}_{SCALE}",
-                )
-                maps[name] = values * scales[key]
-                if f"{key}_rms" in fields or errors[key]:
-                    maps[f"{name}_rms"] = np.abs(values) * fields.get(f"{key}_rms", errors[key])
-        return maps
-
-    def _emission(self, part: slice, amplitudes: Array, responses: dict[int, Array]) -> Array:
-        sky, matrix = self.sky, self._design[0].matrix
-        templates = self.fit.objective.problem.pixels.maps[list(sky.template_rows), part]
-        both = np.zeros((2, matrix.shape[1], amplitudes.shape[1]))
-        both[1] = matrix[-1, :, None]
-        for row, source in enumerate([*amplitudes, *templates]):
-            both[int(not sky.is_dust[row])] += responses.get(row, matrix[row, :, None]) * source
+    def _emission(self, part: slice, solved: Solved) -> Array:
+        sky, matrix, maps = self.sky, self._design[0].matrix, self.fit.objective.problem.pixels.maps
+        sources, is_dust = (
+            sky.holdings.sources(solved.amplitudes, maps, part),
+            [*sky.is_dust, False],
+        )
+        both = np.zeros((2, len(sources), matrix.shape[1], sources.shape[2]))
+        for row, response in enumerate(matrix):
+            own = solved.responses.get(row, response[:, None])
+            both[int(not is_dust[row])] += own * sources[:, row, None]
         return both
 
     def whole_maps(self, names: list[str]) -> dict[str, Array]:

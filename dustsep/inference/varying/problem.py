@@ -48,7 +48,9 @@ class FieldProblem:
         maps = self.pixels.maps.reshape(-1, len(flags), BLOCK)[:, kept].reshape(
             -1, len(kept) * BLOCK
         )
-        pixels = Pixels(self.pixels.blocks[kept], np.ascontiguousarray(maps), flags[kept].ravel())
+        planes, correlations = self.pixels.planes.take(kept, axis=1), self.pixels.correlations
+        correlations = correlations[kept] if correlations.size else correlations
+        pixels = Pixels(planes, np.ascontiguousarray(maps), flags[kept].ravel(), correlations)
         return replace(self, pixels=read_only(pixels))
 
     @cached_property
@@ -64,10 +66,10 @@ class FieldProblem:
     @cached_property
     def pixel_dof(self) -> int:
         """The values in the region, less its amplitudes."""
-        region, blocks = self.region.reshape(-1, 1, BLOCK), self.pixels.blocks
-        parts = sphere.chunks(len(blocks), 512)
-        values = sum(np.count_nonzero((blocks[part, :, 1] > 0) & region[part]) for part in parts)
-        return int(values) - self.region_pixels * len(self.sky.free)
+        region, planes = self.region.reshape(-1, 1, BLOCK), self.pixels.planes
+        parts = sphere.chunks(len(region), 512)
+        values = sum(np.count_nonzero((planes[:, part, :, 1] > 0) & region[part]) for part in parts)
+        return int(values) - self.region_pixels * len(self.sky.holdings.names)
 
     def levels(self, varying: Iterable[str], *, fits_varying: bool) -> ZeroLevels:
         """The rules for the zero levels, where these components' spectra vary."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dustsep.cluster.team import Team, stop_if_abandoned
-from dustsep.likelihood.design import REGION, SOLVABLE, Pixels, band_spans
+from dustsep.likelihood.design import REGION, SOLVABLE, Pixels
 from dustsep.likelihood.protocol import Derivatives
 from dustsep.likelihood.varying import sums as terms
 from dustsep.likelihood.varying.pixel import Model
@@ -20,7 +20,7 @@ from dustsep.sky import sphere
 
 _PIECE, _MAX_PIECES = 1 << 11, 1 << 11
 _DAMPING = 1e3
-_NOTHING = np.zeros((0, 0, 0))
+NOTHING = np.zeros((0, 0, 0))
 
 
 class Position(NamedTuple):
@@ -47,9 +47,31 @@ class Solved(NamedTuple):
     """Some pixels' amplitudes and local coordinates, and the rest that `field_pass` describes."""
 
     amplitudes: Array
+    chi2: Array
     local: Array
     details: Array
     responses: dict[int, Array]  # by row of the mixing matrix: over (band, pixel), with the gains
+
+
+def derivatives_in(totals: Array, size: int) -> Derivatives:
+    """Unpack the totals of `field_pass` for `size` global parameters. A missing curvature is 0."""
+    gradient, triangle = np.split(totals[terms.TOTALS :], [size])
+    curvature = np.zeros((size, size))
+    if len(triangle):
+        curvature[np.tril_indices(size)] = triangle
+        curvature += np.tril(curvature, -1).T
+    return Derivatives(totals[terms.VALUE], gradient, curvature)
+
+
+def solve_piece(pixels: Pixels, model: Model, directions: Globals, piece: Piece) -> Solved:
+    """Solve the pixels of a piece that have its flags. The others' details are NaN."""
+    rows, count = model.free + len(piece.local), len(piece.atoms)
+    causes = rows + piece.atom_coordinates.shape[1] + len(directions.spans)
+    details = np.full((rows, causes, count), np.nan)
+    responses = np.zeros((len(model.series.rows), len(model.gain), count))
+    field_pass(pixels, model, directions, piece, np.zeros(0), NOTHING, details, responses)
+    by_row = dict(zip(model.series.rows.tolist(), responses, strict=True))
+    return Solved(piece.amplitudes, piece.chi2, piece.local, details, by_row)
 
 
 class FieldLikelihood:
@@ -104,33 +126,26 @@ class FieldLikelihood:
         sky, series, count = self.sky, self._series_at(vector), self.sky.main_count
         matrix, by_component, by_band = (each[0] for each in sky.mixing(vector[None], space)[:3])
         matrix, by_band = matrix[:, :count].copy(), by_band[:, :count].copy()
-        slots = np.full(len(matrix), -1)
-        slots[series.rows] = np.arange(len(series.rows))
         priors = [(*f.line, f.parameter.is_reciprocal, f.mean, f.precision) for f in self.local]
-        model = Model(
-            matrix,
-            vector[sky.parameters.gain][:count].copy(),
-            len(sky.free),
-            np.array(sky.template_rows, int),
-            slots,
-            series,
-            max(2, int(series.orders.max(initial=0)) + 1),
-            np.array(priors, float).reshape(-1, 5),
-        )
-        low, high = band_spans(by_band).T
-        spans = np.column_stack([low, high, np.cumsum(high - low) - (high - low)])
-        per_response = 1 / np.where(matrix[series.rows], matrix[series.rows], np.inf)
-        return model, Globals(by_component.copy(), by_band, spans, per_response)
+        model = Model.of(matrix, sky.holdings, series, vector[sky.parameters.gain][:count], priors)
+        return model, Globals.of(model, by_component, by_band)
 
     def _piece(
         self, position: Position, part: slice, mask: int, atoms: Array, cells: Array
     ) -> Piece:
-        amplitudes = np.zeros((len(self.sky.free), len(atoms)))
+        amplitudes = np.zeros((len(self.sky.holdings.names), len(atoms)))
         local = position.local[:, part].astype(float, order="C")
         # Pixels outside the region are first fitted for the maps.
         damping = _DAMPING * (mask != REGION or not np.ptp(local, axis=1).any())
         return Piece(
-            part.start, mask, damping, atoms, position.cells[cells].copy(), local, amplitudes
+            part.start,
+            mask,
+            damping,
+            atoms,
+            position.cells[cells].copy(),
+            local,
+            amplitudes,
+            np.zeros(len(atoms)),
         )
 
     def sums(
@@ -139,6 +154,7 @@ class FieldLikelihood:
         """Pass over the region. `level_weights` gives weights over (free component, pixel)."""
         design, size, fields = self.design(position.vector, space), len(space), len(self.in_cells)
         atoms = np.zeros((len(self.atom_cells), fields, terms.CURVATURE + fields + size))
+        free = len(self.sky.free)
         moves, length = np.zeros_like(position.local), terms.TOTALS + size * (size + 3) // 2
 
         def work(first: int, last: int, partials: Array) -> None:
@@ -154,19 +170,18 @@ class FieldLikelihood:
                     piece,
                     partials[index, :length],
                     atoms[own],
-                    _NOTHING,
-                    _NOTHING,
+                    NOTHING,
+                    NOTHING,
                 )
-                partials[index, length:] = (level_weights(part) * piece.amplitudes).sum(axis=1)
+                partials[index, length:] = (level_weights(part) * piece.amplitudes[:free]).sum(
+                    axis=1
+                )
                 moves[:, part] = piece.local - position.local[:, part]
 
-        shape = (length + len(self.sky.free),)
+        shape = (length + free,)
         totals = self.team.total(work, len(self._parts), shape, (atoms, moves), least_share=1)
-        curvature = np.zeros((size, size))
-        curvature[np.tril_indices(size)] = totals[terms.TOTALS + size : length]
-        gradient = totals[terms.TOTALS : terms.TOTALS + size]
         return Sums(
-            Derivatives(totals[terms.VALUE], gradient, curvature + np.tril(curvature, -1).T),
+            derivatives_in(totals[:length], size),
             chi2=float(totals[terms.CHI2]),
             used_dof=float(totals[terms.USED_DOF]),
             log_determinant=float(totals[terms.LOG_DETERMINANT]),
@@ -176,12 +191,6 @@ class FieldLikelihood:
         )
 
     def solve(self, position: Position, design: tuple[Model, Globals], part: slice) -> Solved:
-        """Solve every pixel of some whole blocks that can be solved. The others' details are NaN."""
-        (model, directions), count = design, part.stop - part.start
+        """Solve every pixel of some whole blocks that can be solved."""
         piece = self._piece(position, part, SOLVABLE, *self._atoms_of(part))
-        rows = model.free + len(self.local)
-        details = np.full((rows, rows + len(self.in_cells) + len(directions.spans), count), np.nan)
-        responses = np.zeros((len(model.series.rows), len(model.gain), count))
-        field_pass(self.pixels, *design, piece, np.zeros(0), _NOTHING, details, responses)
-        by_row = dict(zip(model.series.rows.tolist(), responses, strict=True))
-        return Solved(piece.amplitudes, piece.local, details, by_row)
+        return solve_piece(self.pixels, *design, piece)

@@ -1,18 +1,22 @@
 """Solve `WIDTH` pixels at once, each with its own spectral parameters.
 
-In units of the noise, a pixel's data are fitted by columns over the bands: the free components'
+In units of the noise, a pixel's data are fitted by columns over the planes and bands: the amplitudes'
 responses, and the model's derivatives in the fields. Gram and Schmidt's method takes the responses
 out of all that follows. "Local" fields, which have a value in each pixel on its own, come first and
 are fitted here. They are then taken out too, as the amplitudes were.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from dustsep.kernels.functions import exp
 from dustsep.kernels.jit import inline
 from dustsep.kernels.lanes import Lanes, Scratch, load, repeat, scratch, sqrt, total, where
 from dustsep.likelihood.design import Pixels
-from dustsep.likelihood.varying.series import BANDS_AT_ONCE, Series
+from dustsep.likelihood.varying.series import BANDS_AT_ONCE, NO_SERIES, Series
+from dustsep.model.planes import ONE, Holdings
 from dustsep.settings import Array
 
 FLAT_PRECISION = 1.5708  # in a coordinate: 2π/2², which has the volume of the flat prior
@@ -29,30 +33,58 @@ class Model(NamedTuple):
 
     matrix: Array  # (component, band), as `SkyModel.matrix`; the rows in `series` are not used
     gain: Array
-    free: int
-    templates: Array  # rows of `Pixels.maps`
+    free: int  # the number of amplitudes, in all planes
+    amplitudes: Array  # this and the next are as in `Holdings`
+    known: Array
     slots: Array  # each component's place among those in `series`, or -1
     series: Series
     degree: int  # one more than the highest order in the series
     priors: Array  # (local field, 5): its `SkyField.line`, and its Gaussian prior
 
+    @classmethod
+    def of(
+        cls,
+        matrix: Array,
+        holdings: Holdings,
+        series: Series = NO_SERIES,
+        gain: Array | float = 1.0,
+        priors: Sequence[tuple[float, ...]] = (),
+    ) -> "Model":
+        """Return the model of a mixing matrix. With no `series`, it is the same in every pixel."""
+        slots = np.full(len(matrix), -1)
+        slots[series.rows] = np.arange(len(series.rows))
+        return cls(
+            np.ascontiguousarray(matrix),
+            gain * np.ones(matrix.shape[1]),
+            len(holdings.amplitudes),
+            holdings.amplitudes,
+            holdings.known,
+            slots,
+            series,
+            max(2, int(series.orders.max(initial=0)) + 1),
+            np.array(priors, float).reshape(-1, 5),
+        )
+
 
 class Work(NamedTuple):
-    """The room for one group of pixels. Columns are the free components, the fields, and the data."""
+    """The room for one group of pixels. Columns are the amplitudes, the fields, and the data."""
 
-    root_weight: Scratch  # by band
-    data: Scratch  # by band, less what is known and has no field
-    sources: Scratch  # by component: amplitudes, templates and 1
+    whitener: Scratch  # (plane, plane, band): the lower triangle that makes a band's noise white
+    data: Scratch  # (plane, band), less what is known and has no field
+    sources: Scratch  # (plane, component): amplitudes, templates and the constant
+    amplitudes: Scratch
     coordinates: Scratch  # by field
     responses: Scratch  # (component in the series, band)
+    slopes: Scratch  # by band
     polynomials: Scratch  # (field, order, value and slope)
     basis: Scratch  # by term
-    columns: Scratch  # (column, band)
-    upper: Scratch  # (free component and then local field, `stride` columns): the triangular factor
+    columns: Scratch  # (column, plane, band)
+    upper: Scratch  # (amplitude and then local field, `stride` columns): the triangular factor
     gram: Scratch  # (field and then data, the same): products of the projected columns
     steps: Scratch  # by local field: the Gauss-Newton step, or elsewhere any solution
     search: Scratch  # (whether it is held, its best value and its step; local field)
     stride: int
+    is_coupled: bool  # whether the noise of one plane is correlated with another's
 
 
 @inline
@@ -74,20 +106,49 @@ def clipped(value: Lanes) -> Lanes:
 
 
 @inline
+def _decorrelate(pixels: Pixels, start: int, band: int, whitener: Scratch) -> None:
+    """Multiply a diagonal whitener by the inverse root of two or three planes' correlations."""
+    planes, _, bands, _, block = pixels.planes.shape
+    pairs = pixels.correlations.shape[2]
+    at = ((start - start % block) * bands + block * band) * pairs + start % block
+    first, second = whitener[band], whitener[(planes + 1) * bands + band]
+    correlation = load(pixels.correlations, at)
+    scale = 1.0 / sqrt(1.0 - correlation * correlation)
+    whitener[planes * bands + band] = 0.0 - scale * correlation * first
+    whitener[(planes + 1) * bands + band] = scale * second
+    if planes == 3:
+        on_first = load(pixels.correlations, at + block)
+        on_second = (load(pixels.correlations, at + 2 * block) - on_first * correlation) * scale
+        last = 1.0 / sqrt(1.0 - on_first * on_first - on_second * on_second)
+        whitener[6 * bands + band] = last * (on_second * scale * correlation - on_first) * first
+        whitener[7 * bands + band] = 0.0 - last * on_second * scale * second
+        whitener[8 * bands + band] *= last
+
+
+@inline
 def read(pixels: Pixels, model: Model, start: int, work: Work) -> None:
     """Take a group's weights, templates and data."""
-    (_, bands, _, block), rows = pixels.blocks.shape, len(model.matrix)
-    for index, row in enumerate(model.templates):
-        work.sources[model.free + index] = load(pixels.maps, row * pixels.maps.shape[1] + start)
-    work.sources[rows - 1] = repeat(1.0)
-    first = (start - start % block) * 2 * bands + start % block
-    for band in range(bands):
-        value = load(pixels.blocks, first + 2 * block * band)
-        for row in range(model.free, rows):
-            if model.slots[row] < 0:
-                value -= work.sources[row] * model.matrix[row, band]
-        work.root_weight[band] = sqrt(load(pixels.blocks, first + (2 * band + 1) * block))
-        work.data[band] = value * work.root_weight[band]
+    (planes, blocks, bands, _, block), rows = pixels.planes.shape, len(model.matrix)
+    first_known = rows - model.known.shape[1]
+    for plane in range(planes):
+        for index, row in enumerate(model.known[plane]):
+            work.sources[plane * rows + first_known + index] = (
+                repeat(1.0 * (row == ONE))
+                if row < 0
+                else load(pixels.maps, row * pixels.maps.shape[1] + start)
+            )
+        first = (plane * blocks * block + start - start % block) * 2 * bands + start % block
+        for band in range(bands):
+            value = load(pixels.planes, first + 2 * block * band)
+            for row in range(first_known, rows):
+                if model.slots[row] < 0:
+                    value -= work.sources[plane * rows + row] * model.matrix[row, band]
+            work.data[plane * bands + band] = value
+            work.whitener[plane * (planes + 1) * bands + band] = sqrt(
+                load(pixels.planes, first + (2 * band + 1) * block)
+            )
+    for band in range(bands if work.is_coupled else 0):
+        _decorrelate(pixels, start, band, work.whitener)
 
 
 @inline
@@ -129,34 +190,70 @@ def _sum_series(model: Model, slot: int, by: int, work: Work, out: Scratch, at: 
 
 
 @inline
-def _fill_columns(model: Model, work: Work) -> None:
-    series, bands, columns = model.series, len(model.gain), work.columns
-    data = (model.free + len(series.owners)) * bands
-    _polynomials(model, work)
-    for band in range(bands):
-        columns[data + band] = work.data[band]
-    for row in range(model.free):
+def _whiten(model: Model, work: Work, at: int) -> None:
+    """Bring the column that starts at a place into units of the noise."""
+    planes, bands, columns = len(model.known), len(model.gain), work.columns
+    for plane in range(planes - 1, -1, -1):
+        own, factors = at + plane * bands, plane * planes * bands
         for band in range(bands):
-            columns[row * bands + band] = work.root_weight[band] * model.matrix[row, band]
+            columns[own + band] *= work.whitener[factors + plane * bands + band]
+        for other in range(plane if work.is_coupled else 0):
+            for band in range(bands):
+                columns[own + band] += (
+                    columns[at + other * bands + band]
+                    * work.whitener[factors + other * bands + band]
+                )
+
+
+@inline
+def _fill_columns(model: Model, work: Work) -> None:
+    """Fill the columns of the amplitudes and of the data."""
+    series, planes, bands, columns = model.series, len(model.known), len(model.gain), work.columns
+    rows, length = len(model.matrix), planes * bands
+    data = (model.free + len(series.owners)) * length
+    _polynomials(model, work)
+    for i in range(length):
+        columns[data + i] = work.data[i]
     for slot, row in enumerate(series.rows):
         _sum_series(model, slot, -1, work, work.responses, slot * bands)
         for band in range(bands):
-            value = (
+            work.responses[slot * bands + band] = value = (
                 exp(work.responses[slot * bands + band]) - series.offsets[slot, band]
             ) * model.gain[band]
-            work.responses[slot * bands + band] = value
-            if row < model.free:
-                columns[row * bands + band] = value * work.root_weight[band]
-            else:
-                columns[data + band] -= value * work.root_weight[band] * work.sources[row]
-    for field, slot in enumerate(series.owners):
-        at = (model.free + field) * bands
-        _sum_series(model, slot, field, work, columns, at)
+            for plane in range(planes if row >= rows - model.known.shape[1] else 0):
+                columns[data + plane * bands + band] -= value * work.sources[plane * rows + row]
+    _whiten(model, work, data)
+    for i in range(model.free):
+        plane, row = model.amplitudes[i, 0], model.amplitudes[i, 1]
+        slot = model.slots[row]
+        for other in range(
+            0 if work.is_coupled else plane, planes if work.is_coupled else plane + 1
+        ):
+            own, factors = i * length + other * bands, (other * planes + plane) * bands
+            for band in range(bands):
+                value = (
+                    repeat(model.matrix[row, band])
+                    if slot < 0
+                    else work.responses[slot * bands + band]
+                )
+                columns[own + band] = value * work.whitener[factors + band]
+
+
+@inline
+def _fill_field(model: Model, work: Work, field: int) -> None:
+    """Fill a field's column, once the amplitudes are known."""
+    series, planes, bands = model.series, len(model.known), len(model.gain)
+    slot, at = series.owners[field], (model.free + field) * planes * bands
+    _sum_series(model, slot, field, work, work.slopes, 0)
+    for band in range(bands):
+        work.slopes[band] *= (
+            work.responses[slot * bands + band] + series.offsets[slot, band] * model.gain[band]
+        )
+    for plane in range(planes):
+        source = work.sources[plane * len(model.matrix) + series.rows[slot]]
         for band in range(bands):
-            whole = (
-                work.responses[slot * bands + band] + series.offsets[slot, band] * model.gain[band]
-            )
-            columns[at + band] *= whole * work.root_weight[band]
+            work.columns[at + plane * bands + band] = work.slopes[band] * source
+    _whiten(model, work, at)
 
 
 @inline
@@ -170,31 +267,53 @@ def substitute(work: Work, first: int, last: int, values: Scratch) -> None:
 
 
 @inline
+def planes_of(model: Model, work: Work, amplitude: int) -> tuple[int, int]:
+    """Return the first plane of an amplitude's column, and one past its last. It is 0 elsewhere."""
+    plane = model.amplitudes[amplitude, 0]
+    return (0, len(model.known)) if work.is_coupled else (plane, plane + 1)
+
+
+@inline
+def _take_out(model: Model, work: Work, amplitude: int, column: int) -> None:
+    """Take an amplitude's column, which has length 1, out of a later one."""
+    bands, columns = len(model.gain), work.columns
+    (first, last), length = planes_of(model, work, amplitude), len(model.known) * bands
+    own, other = amplitude * length + first * bands, column * length + first * bands
+    share = dot(columns, own, columns, other, (last - first) * bands)
+    work.upper[amplitude * work.stride + column] = share
+    for i in range((last - first) * bands):
+        columns[other + i] -= share * columns[own + i]
+
+
+@inline
 def _project(model: Model, work: Work) -> None:
     """Solve for the amplitudes, take the responses out of the other columns, and fill `gram`."""
     bands, free, columns, upper = len(model.gain), model.free, work.columns, work.upper
-    size = len(model.series.owners) + 1
+    size, length = len(model.series.owners) + 1, len(model.known) * bands
     for i in range(free):
-        length = sqrt(dot(columns, i * bands, columns, i * bands, bands))
-        upper[i * work.stride + i], scale = length, 1.0 / length
-        for band in range(bands):
-            columns[i * bands + band] *= scale
-        for j in range(i + 1, free + size):
-            upper[i * work.stride + j] = share = dot(columns, i * bands, columns, j * bands, bands)
-            for band in range(bands):
-                columns[j * bands + band] -= share * columns[i * bands + band]
-        work.sources[i] = upper[i * work.stride + free + size - 1]
-    substitute(work, 0, free, work.sources)
-    for field, slot in enumerate(model.series.owners):
-        source = work.sources[model.series.rows[slot]]
-        for band in range(bands):
-            columns[(free + field) * bands + band] *= source
+        first, last = planes_of(model, work, i)
+        own, count = i * length + first * bands, (last - first) * bands
+        upper[i * work.stride + i] = norm = sqrt(dot(columns, own, columns, own, count))
+        scale = 1.0 / norm
+        for j in range(count):
+            columns[own + j] *= scale
+        for j in range(i + 1, free + 1):
+            if j == free or model.amplitudes[j, 0] < last:
+                _take_out(model, work, i, j if j < free else free + size - 1)
+        work.amplitudes[i] = upper[i * work.stride + free + size - 1]
+    substitute(work, 0, free, work.amplitudes)
+    for i in range(free):
+        work.sources[model.amplitudes[i, 0] * len(model.matrix) + model.amplitudes[i, 1]] = (
+            work.amplitudes[i]
+        )
+    for field in range(size - 1):
+        _fill_field(model, work, field)
         for i in range(free):
-            upper[i * work.stride + free + field] *= source
+            _take_out(model, work, i, free + field)
     for i in range(size):
         for j in range(i, size):
             work.gram[i * size + j] = dot(
-                columns, (free + i) * bands, columns, (free + j) * bands, bands
+                columns, (free + i) * length, columns, (free + j) * length, length
             )
 
 
@@ -305,7 +424,7 @@ def solve(model: Model, work: Work, moving: Lanes, damping: float) -> tuple[Lane
         if not count or total(moving + is_astray) == 0:
             break
         if damping:
-            excess = value - 3.0 * len(model.gain)
+            excess = value - 3.0 * len(model.gain) * len(model.known)
             factorise_locals(model, work, where(excess > 0.0, damping * excess, 0.0))
             damping *= 0.1 * (damping > 0.01)
         scale = _step_scale(model, work)

@@ -35,6 +35,12 @@ class Series(NamedTuple):
     offsets: Array  # (component, band): the series is of ln(response + offset)
 
 
+_NONE = np.zeros(0, int)
+NO_SERIES = Series(
+    _NONE, np.zeros(1, int), _NONE, _NONE.reshape(0, 0), np.zeros((0, 0)), np.zeros((0, 0))
+)
+
+
 def _table(sky: SkyModel, vector: Array, fields: Sequence[SkyField], shape: list[int]) -> Array:
     """The responses at a grid of Chebyshev nodes, over (*shape, band)."""
     meshes = np.meshgrid(*map(chebyshev.chebpts1, shape), indexing="ij")

@@ -20,7 +20,7 @@ from dustsep.kernels.lanes import (
     where,
     zeros,
 )
-from dustsep.likelihood.design import Pixels
+from dustsep.likelihood.design import Pixels, band_spans
 from dustsep.likelihood.varying.pixel import (
     FLAT_PRECISION,
     Model,
@@ -28,6 +28,7 @@ from dustsep.likelihood.varying.pixel import (
     clipped,
     dot,
     factorise_locals,
+    planes_of,
     prior_terms,
     read,
     solve,
@@ -39,6 +40,8 @@ from dustsep.settings import Array
 VALUE, CHI2, USED_DOF, LOG_DETERMINANT, TOTALS = range(5)
 # For each field in cells, an atom has these, and then its curvature with those fields and the globals.
 GRADIENT, NOISE, CURVATURE = range(3)
+# How far the globals' curvature is taken. The exact one is for a model that is linear in them.
+NO_CURVATURE, GAUSS_NEWTON, EXACT = range(3)
 
 
 class Globals(NamedTuple):
@@ -48,6 +51,17 @@ class Globals(NamedTuple):
     by_band: Array
     spans: Array  # (parameter, 3): its first and last band + 1, and where its column is kept
     per_response: Array  # (component in the series, band): one over its row of the matrix
+    curvature: int
+
+    @classmethod
+    def of(
+        cls, model: Model, by_component: Array, by_band: Array, curvature: int = GAUSS_NEWTON
+    ) -> "Globals":
+        """Return the kernel's view of the derivatives of a model's matrix."""
+        (low, high), varying = band_spans(by_band).T, model.matrix[model.series.rows]
+        spans = np.column_stack([low, high, np.cumsum(high - low) - (high - low)])
+        per_response = 1 / np.where(varying, varying, np.inf)
+        return cls(by_component.copy(), by_band.copy(), spans, per_response, curvature)
 
 
 class Piece(NamedTuple):
@@ -59,7 +73,8 @@ class Piece(NamedTuple):
     atoms: Array  # by pixel
     atom_coordinates: Array  # (atom, field in cells)
     local: Array  # (local field, pixel): where the fit starts, and then where it ends
-    amplitudes: Array  # (free component, pixel), to be filled
+    amplitudes: Array  # (amplitude, pixel), to be filled
+    chi2: Array  # by pixel, likewise
 
 
 @inline
@@ -73,40 +88,97 @@ def _place(model: Model, piece: Piece, offset: int, work: Work, lanes: Array) ->
 
 
 @inline
-def _add_globals(
-    model: Model, directions: Globals, work: Work, columns: Scratch, dots: Scratch
+def _start(model: Model, spans: Array, index: int, plane: int) -> int:
+    """Where one plane of a global parameter's column would have band 0."""
+    width = spans[index, 1] - spans[index, 0]
+    return spans[index, 2] * len(model.known) + plane * width - spans[index, 0]
+
+
+@inline
+def _fill_global(
+    model: Model, directions: Globals, work: Work, index: int, columns: Scratch
 ) -> None:
-    """Give each global parameter its column, its part of `upper`, and `dots` with the fields and data."""
-    bands, free, series, upper = len(model.gain), model.free, model.series, work.upper
-    size, count, stride = len(series.owners) + 1, len(model.priors), work.stride
-    for index in range(len(directions.spans)):
-        low, high, at = (
-            directions.spans[index, 0],
-            directions.spans[index, 1],
-            directions.spans[index, 2],
-        )
-        lever, shares, own = repeat(0.0), directions.by_component[index], free + size + index
+    planes, bands, series, spans = len(model.known), len(model.gain), model.series, directions.spans
+    shares, low, high = directions.by_component[index], spans[index, 0], spans[index, 1]
+    for plane in range(planes - 1, -1, -1):
+        lever, sources = repeat(0.0), plane * len(shares)
         for row in range(len(shares)):
             if shares[row] and model.slots[row] < 0:
-                lever += work.sources[row] * shares[row]
+                lever += work.sources[sources + row] * shares[row]
         for band in range(low, high):
             value = lever
             for slot, row in enumerate(series.rows):
                 if shares[row]:
                     factor = shares[row] * directions.per_response[slot, band]
-                    value += work.sources[row] * work.responses[slot * bands + band] * factor
-            columns[at + band - low] = (
-                value * work.root_weight[band] * directions.by_band[index, band]
+                    value += (
+                        work.sources[sources + row] * work.responses[slot * bands + band] * factor
+                    )
+            value *= directions.by_band[index, band]
+            columns[_start(model, spans, index, plane) + band] = (
+                value * work.whitener[plane * (planes + 1) * bands + band]
             )
-        for i in range(free):
-            upper[i * stride + own] = dot(work.columns, i * bands + low, columns, at, high - low)
-        for i in range(size):
-            value = dot(work.columns, (free + i) * bands + low, columns, at, high - low)
-            for k in range(free, free + min(i, count)):
-                value -= upper[k * stride + free + i] * upper[k * stride + own]
-            dots[index * size + i] = value
-            if i < count:
-                upper[(free + i) * stride + own] = value / upper[(free + i) * stride + free + i]
+            for other in range(plane + 1, planes if work.is_coupled else 0):
+                columns[_start(model, spans, index, other) + band] += (
+                    value * work.whitener[(other * planes + plane) * bands + band]
+                )
+
+
+@inline
+def _with_global(
+    model: Model, spans: Array, work: Work, column: int, index: int, columns: Scratch
+) -> Lanes:
+    """The product of one of `work.columns` with a global parameter's."""
+    planes, low, value = len(model.known), spans[index, 0], repeat(0.0)
+    first, last = planes_of(model, work, column) if column < model.free else (0, planes)
+    for plane in range(first, last):
+        at, other = (column * planes + plane) * len(model.gain), _start(model, spans, index, plane)
+        value += dot(work.columns, at + low, columns, other + low, spans[index, 1] - low)
+    return value
+
+
+@inline
+def _add_residual_coupling(model: Model, directions: Globals, work: Work, index: int) -> None:
+    """A changed response also lets the residuals pull on its amplitude. This adds that to `upper`."""
+    planes, bands, free, pulls = len(model.known), len(model.gain), model.free, work.steps
+    size, spans = len(model.series.owners) + 1, directions.spans
+    for i in range(free):
+        plane, value = model.amplitudes[i, 0], repeat(0.0)
+        for other in range(plane, planes_of(model, work, i)[1]):
+            for band in range(spans[index, 0], spans[index, 1]):
+                value += (
+                    work.columns[((free + size - 1) * planes + other) * bands + band]
+                    * work.whitener[(other * planes + plane) * bands + band]
+                    * directions.by_band[index, band]
+                )
+        value *= directions.by_component[index, model.amplitudes[i, 1]]
+        for k in range(i):
+            value -= work.upper[k * work.stride + i] * pulls[k]
+        pulls[i] = value / work.upper[i * work.stride + i]
+        work.upper[i * work.stride + free + size + index] -= pulls[i]
+
+
+@inline
+def _add_globals(
+    model: Model, directions: Globals, work: Work, columns: Scratch, dots: Scratch
+) -> None:
+    """Give each global parameter its column, its part of `upper`, and `dots` with the fields and data."""
+    free, upper, spans = model.free, work.upper, directions.spans
+    size, count, stride = len(model.series.owners) + 1, len(model.priors), work.stride
+    for index in range(len(spans)):
+        own = free + size + index
+        _fill_global(model, directions, work, index, columns)
+        for i in range(free if directions.curvature == NO_CURVATURE else 0, free + size):
+            value = _with_global(model, spans, work, i, index, columns)
+            if i < free:
+                upper[i * stride + own] = value
+                continue
+            for k in range(free, min(i, free + count)):
+                value -= upper[k * stride + i] * upper[k * stride + own]
+            dots[index * size + i - free] = value
+            if i < free + count:
+                upper[i * stride + own] = value / upper[i * stride + i]
+        if directions.curvature == EXACT:
+            _add_residual_coupling(model, directions, work, index)
 
 
 @inline
@@ -133,6 +205,17 @@ def _variance(work: Work, row: int, last: int, values: Scratch) -> Lanes:
 
 
 @inline
+def _noise_share(model: Model, work: Work, field: int) -> Lanes:
+    """The share of a field's curvature that is only noise in its component's amplitudes."""
+    row, count, signal = model.series.rows[model.series.owners[field]], 0.0, repeat(1e-300)
+    for i in range(model.free):
+        if model.amplitudes[i, 1] == row:
+            variance = _variance(work, i, model.free + len(model.priors), work.steps)
+            count, signal = count + 1, signal + work.amplitudes[i] * work.amplitudes[i] / variance
+    return count / signal
+
+
+@inline
 def _add_to_atoms(
     model: Model, work: Work, dots: Scratch, counts: Lanes, atoms: Array, lanes: Array, out: Array
 ) -> None:
@@ -141,15 +224,8 @@ def _add_to_atoms(
     for atom in atoms:
         is_one_atom &= atom == atoms[0]
     for own in range(fields):
-        field, noise = count + own, repeat(0.0)
-        row = model.series.rows[model.series.owners[field]]
-        if row < model.free:  # the part of the curvature that is only noise in the amplitude
-            share = _variance(work, row, model.free + count, work.steps)
-            noise = (
-                _reduced(model, work, field, field)
-                * share
-                / (work.sources[row] * work.sources[row] + 1e-300)
-            )
+        field = count + own
+        noise = _reduced(model, work, field, field) * _noise_share(model, work, field)
         for term in range(terms):
             if term == GRADIENT:
                 value = 0.0 - _reduced(model, work, field, size - 1)
@@ -186,6 +262,8 @@ def _add_curvature(
     at, own = TOTALS + len(spans), work.steps
     for i in range(len(spans)):
         add_to(sums, TOTALS + i, where(counts, 0.0 - dots[i * size + size - 1], 0.0))
+        if directions.curvature == NO_CURVATURE:
+            continue
         for k in range(rows):
             own[k] = work.upper[k * work.stride + model.free + size + i]
         for j in range(i + 1):
@@ -194,9 +272,9 @@ def _add_curvature(
                 min(spans[i, 1], spans[j, 1]),
                 repeat(0.0),
             )
-            if high > low:
-                first, second = spans[i, 2] + low - spans[i, 0], spans[j, 2] + low - spans[j, 0]
-                value = dot(columns, first, columns, second, high - low)
+            for plane in range(len(model.known) if high > low else 0):
+                first, second = _start(model, spans, i, plane), _start(model, spans, j, plane)
+                value += dot(columns, first + low, columns, second + low, high - low)
             for k in range(rows):
                 value -= own[k] * work.upper[k * work.stride + model.free + size + j]
             add_to(sums, at, where(counts, value, 0.0))
@@ -262,23 +340,29 @@ def field_pass(
     """
     bands, free, series, spans = len(model.gain), model.free, model.series, directions.spans
     size, count, length = len(series.owners) + 1, len(model.priors), len(piece.atoms)
-    stride, fits = free + size + len(spans), 1.0 * (len(totals) > 0)
+    stride, fits, planes = free + size + len(spans), 1.0 * (len(totals) > 0), len(model.known)
     work = Work(
-        scratch(bands),
-        scratch(bands),
-        scratch(len(model.matrix)),
+        zeros(planes * planes * bands),
+        scratch(planes * bands),
+        zeros(planes * len(model.matrix)),
+        scratch(free + 1),
         scratch(size),
         scratch(len(series.rows) * bands),
+        scratch(bands),
         scratch(2 * size * model.degree),
         scratch(len(series.orders)),
-        scratch((free + size) * bands),
+        scratch((free + size) * planes * bands),
         zeros((free + count) * stride),
         scratch(size * size),
         scratch(free + size),
         zeros(3 * size),
         stride,
+        pixels.correlations.shape[2] > 0,
     )
-    columns, dots = scratch((spans[:, 1] - spans[:, 0]).sum() + 1), scratch(len(spans) * size + 1)
+    columns, dots = (
+        scratch(planes * (spans[:, 1] - spans[:, 0]).sum() + 1),
+        scratch(len(spans) * size + 1),
+    )
     lanes, sums = np.empty(WIDTH), np.zeros(len(totals) * WIDTH)
     for offset in range(0, length, WIDTH):
         counts = has_bits(pixels.flags, piece.first + offset, piece.mask)
@@ -287,8 +371,9 @@ def field_pass(
         read(pixels, model, piece.first + offset, work)
         _place(model, piece, offset, work, lanes)
         value, saving = solve(model, work, where(counts, 1.0, 0.0), piece.damping)
-        for row in range(free):
-            store(piece.amplitudes, row * length + offset, where(counts, work.sources[row], 0.0))
+        store(piece.chi2, offset, work.gram[size * size - 1])
+        for i in range(free):
+            store(piece.amplitudes, i * length + offset, where(counts, work.amplitudes[i], 0.0))
         for i in range(count):
             step = where(saving > 0.0, work.steps[i], 0.0) * fits
             store(piece.local, i * length + offset, clipped(work.coordinates[i] + step))

@@ -25,8 +25,13 @@ class MapSummary:
 
     nside: int
     components: dict[str, Array]  # every map of `/maps`
-    bands: Array  # as `MapPiece.coarse`
+    planes: Array  # as `MapPiece.coarse`
     band_sums: Array
+
+    @property
+    def bands(self) -> Array:
+        """The first of the `planes`, which is the intensity if there is one."""
+        return self.planes[0]
 
 
 class _Chunk(NamedTuple):
@@ -75,7 +80,12 @@ def store_maps(
         advance(part.stop - part.start)
 
     for node in ("maps", "map_draws") if context.world.is_root else ():
-        store.write(node, {}, map_attributes(group.nside) | {"fwhm_arcmin": group.fwhm_arcmin})
+        store.write(
+            node,
+            {},
+            map_attributes(group.nside)
+            | {"fwhm_arcmin": group.fwhm_arcmin, "stokes": group.stokes},
+        )
     with context.progress("Making maps", count) as advance:
         work = partial(_chunk, problem, solver, nside)
         share_out(context.world, list(sphere.chunks(count, size)), work, collect)
@@ -87,6 +97,6 @@ def store_maps(
             name: np.concatenate([part.components[name] for part in parts])
             for name in parts[0].components
         },
-        np.concatenate([part.bands for part in parts], axis=-1),
+        np.concatenate([part.planes for part in parts], axis=-1),
         np.sum([part.band_sums for part in parts], axis=0),
     )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dustsep.inference.problem import PointFit, Problem
+from dustsep.model.laws import PLANE_MONOPOLES
 from dustsep.results.layout import BAND_UNIT, BY_BAND
 from dustsep.results.store import Store, Variable, labels, map_attributes
 from dustsep.settings import Array
@@ -65,16 +66,22 @@ def spectral_variables(
 
 
 def line_responses(problem: Problem, vector: Array) -> dict[str, Variable]:
-    """Each band's response to each line."""
+    """Each band's response to each line, and any monopoles of Q and U."""
     layout, bands = problem.sky.parameters, [band.name for band in problem.sky.bands]
-    entries = layout.entries[layout.line]
-    lines = list(dict.fromkeys(each.owner for each in entries))
-    table = np.zeros((len(lines), len(bands)))
-    for each, value in zip(entries, vector[layout.line], strict=True):
-        table[lines.index(each.owner), bands.index(each.key)] = value
-    return labels("line", lines) | {
-        "line_response": Variable(("line", "band"), table, BAND_UNIT, "to 1 K km/s")
+    table = {each.owner: np.zeros(len(bands)) for each in layout.entries[layout.line]}
+    for each, value in zip(layout.entries[layout.line], vector[layout.line], strict=True):
+        table[each.owner][bands.index(each.key)] = value
+    node = {
+        name: Variable(BY_BAND, table.pop(name) * vector[layout.gain], BAND_UNIT)
+        for name in PLANE_MONOPOLES
+        if name in table
     }
+    responses = np.reshape(list(table.values()), (-1, len(bands)))
+    return (
+        node
+        | labels("line", list(table))
+        | {"line_response": Variable(("line", "band"), responses, BAND_UNIT, "to 1 K km/s")}
+    )
 
 
 def band_errors(problem: Problem, vector: Array, quoted: Array, rms: Array) -> dict[str, Variable]:

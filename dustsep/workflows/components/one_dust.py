@@ -19,9 +19,10 @@ from dustsep.results.store import Group, Store, Variable, map_attributes
 from dustsep.settings import Array
 from dustsep.sky import sphere
 from dustsep.sky.prepared import to_blocks
+from dustsep.sky.stokes import plane_name
 from dustsep.workflows.components.best_maps import MapSummary
 
-_UNITS = {"amplitude": "uK_RJ", "T": "K"}
+_UNITS = {plane_name("amplitude", plane): "uK_RJ" for plane in "IQU"} | {"T": "K"}
 _POOR_EXCESS, _POOR_SIGMAS = 0.05, 5.0
 
 
@@ -47,7 +48,7 @@ def single_dust_node(
     """
     sky, group, (cleaned, residual, variance) = problem.sky, problem.group, summary.bands
     others = {n: sky.components[n] for n in sky.free if not sky.components[n].is_dust}
-    own = sky.with_components(with_one_dust(others))
+    own = sky.with_components(with_one_dust(others), planes=1)
     vector, calibrates = (
         own.parameters.carried(sky.parameters, best.vector),
         source == "data" and _is_poor(problem, best),
@@ -72,21 +73,22 @@ def single_dust_node(
     for row, name in zip(maps, names if calibrates else (), strict=False):
         row[:count] = sphere.degrade_in_pieces(group.map(name), summary.nside)
     coarse = FieldProblem(
-        own, read_only(Pixels(blocks, maps, flags)), problem.team, 1.0, tuple(names)
+        own, read_only(Pixels(blocks[None], maps, flags)), problem.team, 1.0, tuple(names)
     )
     return single_dust_variables(fit_single_dust(coarse, vector, calibrates=calibrates), count)
 
 
 def two_dust_verdict(store: Store, problem: Problem, two: TwoDusts) -> dict[str, Variable]:
     """Return what `/best` gains if the model has two free dusts. Write `/one_dust` if one would do."""
-    if len(problem.statistics.dust) != 2:
+    if problem.sky.is_dust[: len(problem.sky.free)].sum() != 2:
         return {}
     found = compare_with_one_dust(FieldProblem.of(problem), two)
     rival = found.rival
     if not found.needs_two:
         posterior, fields = FieldPosterior(rival, rival.misfit), rival.objective.likelihood.fields
         own = {each.parameter.key: each for each in fields if each.parameter.owner == ONE_DUST}
-        keys = {"amplitude": ONE_DUST} | {
+        planes = problem.group.stokes
+        keys = {plane_name("amplitude", each): plane_name(ONE_DUST, each) for each in planes} | {
             key: each.parameter.name for key, each in own.items() if each.varies
         }
         keys |= {f"{key}_rms": f"{name}_rms" for key, name in keys.items()}

@@ -11,8 +11,9 @@ from dustsep.likelihood.amplitudes import amplitudes
 from dustsep.likelihood.design import REGION, band_rows
 from dustsep.model.laws import Law
 from dustsep.model.parameters import with_parameters
+from dustsep.model.planes import known_maps
 from dustsep.products.cleaning import dust_shares
-from dustsep.products.maps import efficiency, emission, sources_of
+from dustsep.products.maps import efficiency, emission
 from dustsep.products.settings import Products
 from dustsep.results.layout import BAND_UNIT
 from dustsep.results.store import Store, Variable, labels, map_attributes, pair_name
@@ -60,6 +61,18 @@ def _store_residuals(store: Store, problem: Problem, best: PointFit, summary: Ma
     store.write("residuals", node, map_attributes(summary.nside))
 
 
+def _store_polarised_residuals(store: Store, problem: Problem, summary: MapSummary) -> None:
+    (_, q, q_variance), (_, u, u_variance) = summary.planes[-2:]
+    variances = np.ma.masked_invalid(np.hstack([q_variance, u_variance]))
+    rms = np.sqrt(np.ma.median(variances, axis=1).filled(np.nan))
+    node = band_labels(problem, slice(len(q))) | {
+        "q": Variable(_BAND_MAP, q, BAND_UNIT, "data less model"),
+        "u": Variable(_BAND_MAP, u, BAND_UNIT, "data less model"),
+        "noise_rms": Variable(("band",), rms, BAND_UNIT, "median, in these pixels"),
+    }
+    store.write("polarised_residuals", node, map_attributes(summary.nside))
+
+
 def _store_low_resolution(store: Store, problem: Problem, best: PointFit) -> Array:
     """Returns those bands' efficiencies."""
     pixels, count = problem.coverage.low, problem.sky.main_count
@@ -68,9 +81,8 @@ def _store_low_resolution(store: Store, problem: Problem, best: PointFit) -> Arr
     # The amplitudes are fitted to all bands, so the residuals are those that χ² counts.
     matrix, part = problem.sky.matrix(best.vector), slice(0, len(pixels.flags))
     amplitude = amplitudes(pixels, problem.exact.design(matrix, sky=1), part)[0]
-    dust, other = emission(
-        problem.sky, matrix[:, count:], sources_of(problem.sky, pixels, amplitude, part)
-    )
+    sources = np.vstack([amplitude, known_maps(pixels.maps, problem.sky.holdings.known[0], part)])
+    (dust,), (other,) = emission(problem.sky, matrix[:, count:], sources[None])
     data, weight = (each[count:] for each in band_rows(pixels, part))
     data[(weight == 0) | (pixels.flags == 0)] = np.nan
     maps = {"data": data, "model": dust + other, "residual": data - dust - other}
@@ -183,7 +195,11 @@ def store_products(
     store: Store, settings: Products, problem: Problem, best: PointFit, summary: MapSummary
 ) -> Array:
     """Write the further products of the best fit, and return every band's efficiency."""
-    attributes = map_attributes(summary.nside)
+    attributes, stokes = map_attributes(summary.nside), problem.group.stokes
+    if "Q" in stokes:
+        _store_polarised_residuals(store, problem, summary)
+    if "I" not in stokes:
+        return efficiency(summary.band_sums.sum(axis=1))
     _store_residuals(store, problem, best, summary)
     dust = {
         name: law
@@ -205,4 +221,6 @@ def store_products(
                 single_dust_node(problem, best, summary, source),
                 attributes,
             )
-    return np.append(efficiency(summary.band_sums), _store_low_resolution(store, problem, best))
+    return np.append(
+        efficiency(summary.band_sums[:, 0]), _store_low_resolution(store, problem, best)
+    )

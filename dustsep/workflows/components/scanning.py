@@ -122,8 +122,8 @@ class Scanner:
             }
             if scan.name in plan.kept and not table.holds(scan.name, axes):
                 store.write(f"kept/{scan.name}", axes, map_attributes(self.keep_nside))
-                for name in sky.free:
-                    like = Variable((*axes, "pixel"), np.float32(0), sky.components[name].unit)
+                for name in sky.holdings.names:
+                    like = Variable((*axes, "pixel"), np.float32(0), sky.map_units[name])
                     chunks = (1,) * len(axes) + (min(pixels, MAP_CHUNK),)
                     store.create(f"kept/{scan.name}/{name}", like, (*scan.shape, pixels), chunks)
             table.add_scan(scan.name, axes, plan.layout[scan.name])
@@ -163,7 +163,7 @@ class Scanner:
             for point, maps in result[1].items():
                 for scan in plan.kept:
                     for place in np.argwhere((plan.layout[scan] == point) & plan.kept[scan]):
-                        for name, values in zip(self.problem.sky.free, maps, strict=True):
+                        for name, values in zip(self.problem.sky.holdings.names, maps, strict=True):
                             self.store.array(f"kept/{scan}/{name}")[tuple(place)] = values
             table.record(batch.numbers, result[0])
             advance(len(batch.numbers))

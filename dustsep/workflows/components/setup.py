@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from dustsep.inference.grid import Plan
 from dustsep.inference.problem import Problem
-from dustsep.likelihood.assembly import check_model, sky_model_of
+from dustsep.likelihood.assembly import check_model, plane_monopoles, sky_model_of
 from dustsep.likelihood.coverage import Coverage, find_coverage
 from dustsep.physics.bands import Band
 from dustsep.populations.settings import Mixture
@@ -52,9 +52,8 @@ def join(
     """Set up the fit of a prepared dataset. A `region` narrows the masks."""
     model, world, team = analysis.component_model, context.world, context.team
     left_out: list[str] = []
-    if is_varying(
-        analysis
-    ):  # a wide beam mixes spectra, which no pixel of such a band could follow
+    # A wide beam mixes spectra, which no pixel of such a band could follow.
+    if is_varying(analysis) or plane_monopoles(dataset.main):
         left_out = (
             [band.name for band in dataset.low.bands[len(dataset.main.bands) :]]
             if dataset.low

@@ -10,7 +10,7 @@ from dustsep.errors import UserError, concerning
 from dustsep.inference.grid import Keep, Scan, scans_of
 from dustsep.inference.varying.layouts import cell_count, check_cell_count
 from dustsep.model.laws import Law, varying_fits
-from dustsep.model.variation import Fit
+from dustsep.model.variation import LAYOUT_KEYS, Fit
 from dustsep.workflows.config import Analysis, Components, HotColdMixture
 
 MAX_POINTS = 10_000  # each is a whole fit
@@ -41,9 +41,7 @@ def points_of(scan: Scan, components: Mapping[str, Law]) -> list[ScanPoint]:
                 point.held[axis] = value
                 continue
             name, key, kind = scan.layouts[axis]
-            kept = (components[name].fit.get(key) or Fit()).model_dump(
-                exclude={"nside", "clusters", "regions"}
-            )
+            kept = (components[name].fit.get(key) or Fit()).model_dump(exclude={*LAYOUT_KEYS})
             try:
                 point.fits[name, key] = Fit.model_validate(kept | {kind: value})
             except ValidationError:
