@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -21,9 +22,10 @@ from dustsep.kernels.lanes import WIDTH, load, repeat, total
 from dustsep.likelihood.design import REGION
 from dustsep.likelihood.protocol import Derivatives
 from dustsep.model.sky_model import Mixing
+from dustsep.sampling.conjugate import conjugate_gradients
 from dustsep.settings import Array
 
-_ANCHOR_ROUNDS = 4
+_ANCHOR_STEPS, _ANCHOR_TOLERANCE, _ANCHOR_SOFTNESS = 60, 1e-10, 1e-7
 
 
 class Groups(NamedTuple):
@@ -167,6 +169,42 @@ def _evaluate(
                 curvature[item, i, j] = curvature[item, j, i] = triangle[i, j]
 
 
+def _mending(fits: list[Solution], weights: Array, lacking: Array) -> Array:
+    """The least changes of some groups' data that add `lacking` to their pulls and move no amplitude.
+
+    Each is (the group's residual projector) Λᵀ (its sources), for one matrix Λ of multipliers. That is
+    found by conjugate gradients, in units in which a lone group needs one step.
+    """
+    total_weight = weights.sum(axis=0)
+    scales = np.divide(
+        1, np.sqrt(total_weight), np.zeros(len(total_weight)), where=total_weight > 0
+    )
+    shares = (weights * scales**2).max(axis=1)[:, None, None]
+    sources = np.array([fit.sources for fit in fits])
+    stacked = np.hstack(list(sources * np.sqrt(shares)))
+    lengths = np.linalg.norm(stacked, axis=1) + 1e-300
+    axes, sizes, _ = np.linalg.svd(stacked / lengths[:, None], full_matrices=False)
+    is_spanned = sizes > 1e-7 * sizes[0]
+    whitener = (axes[:, is_spanned] / sizes[is_spanned]).T / np.where(
+        lengths > 1e-300, lengths, np.inf
+    )
+    sources = whitener @ sources
+    projectors = np.array([fit.projector[:, : len(scales)] for fit in fits])
+    left = weights[:, None] * np.eye(len(scales)) - projectors.swapaxes(1, 2) @ projectors
+    grams, white = sources @ sources.swapaxes(1, 2), left * scales * scales[:, None]
+
+    def apply(flat: Array) -> Array:
+        pulls = grams @ flat.reshape(len(whitener), -1) @ white
+        return pulls.sum(axis=0).ravel() + _ANCHOR_SOFTNESS * flat
+
+    right = (whitener @ lacking * scales).ravel()
+    for now in islice(conjugate_gradients(apply, np.copy, right), _ANCHOR_STEPS):
+        if not now.error > _ANCHOR_TOLERANCE * (right @ right):
+            break
+    multipliers = now.solution.reshape(len(whitener), -1) * scales
+    return left @ multipliers.T @ sources / np.where(weights > 0, weights, np.inf)[..., None]
+
+
 @dataclass(frozen=True, eq=False)
 class CompressedSky:
     """A likelihood that is exact if all bands share one pattern of noise, and otherwise close."""
@@ -210,21 +248,16 @@ class CompressedSky:
         groups = self.groups._replace(data=self.groups.data.copy())
         for number, wanted in enumerate(pulls):
             members = np.flatnonzero(groups.sky == number)
+            fits = {g: _solved(matrix, groups, g) for g in members}
+            lacking = wanted - sum(
+                fit.sources @ fit.residuals.T * (groups.sign[g] * groups.weight[g])
+                for g, fit in fits.items()
+            )
             moved = members[groups.sign[members] > 0]
-            total_weight = groups.is_held[moved].T @ groups.weight[moved]
-            total_weight[total_weight == 0] = np.inf
-            rounds = _ANCHOR_ROUNDS * len(np.unique(groups.is_held[moved], axis=0)) ** 2
-            for _ in range(rounds if len(moved) > 1 else 1):
-                fits = {g: _solved(matrix, groups, g) for g in members}
-                lacking = wanted - sum(
-                    fit.sources @ fit.residuals.T * (groups.sign[g] * groups.weight[g])
-                    for g, fit in fits.items()
+            if len(moved) and np.isfinite(lacking).all():
+                groups.data[moved] += _mending(
+                    [fits[g] for g in moved], groups.weight[moved], lacking
                 )
-                for g in moved:
-                    lengths = np.linalg.norm(fits[g].sources, axis=1, keepdims=True) + 1e-300
-                    inverse = np.linalg.pinv(np.nan_to_num(fits[g].sources / lengths), rcond=1e-7)
-                    change = inverse @ (lacking / lengths / total_weight * (groups.weight[g] > 0))
-                    groups.data[g] += change.T
         moved_sky = CompressedSky(groups, self.mask)
         return replace(moved_sky, offset=chi2 - moved_sky.chi2(matrix[None])[0])
 
