@@ -1,8 +1,11 @@
 """What a user can ask to have made at the best point, beyond its maps."""
 
-from typing import Literal
+from itertools import pairwise
+from typing import Annotated, Literal, Self
 
-from dustsep.settings import Nside, Settings
+from pydantic import Field, model_validator
+
+from dustsep.settings import Count, NonNegative, Nside, Settings
 
 
 class Systematics(Settings):
@@ -12,6 +15,33 @@ class Systematics(Settings):
     bandpass_centre: float = 0.002  # of every measured bandpass, as a share of its frequency
     co_response: float = 0.05  # up and down in turn, as a common factor changes nothing
     zero_level: float = 2.0  # taken from each free dust map, in its own unit
+
+
+class AngularSpectra(Settings):
+    """The angular power spectra of the free components. None leaves a choice to the program."""
+
+    lmax: Annotated[Count, Field(ge=2)] | None = None  # 2 nside, and at most 200
+    bins: tuple[Count, ...] | None = None  # each bin's first ℓ, and then the last bin's end
+    apodise_deg: NonNegative | None = None  # 8, or less on a narrow mask
+    purify: bool = True
+    pixel_window: bool = True  # whether the maps are averages over their pixels
+    draws: Annotated[Count, Field(ge=8)] | None = None  # 24 for intensity, 64 with Q and U
+    splits: bool | None = None  # whether data splits are crossed; they are up to nside 512
+
+    @property
+    def asked_lmax(self) -> int | None:
+        """The highest multipole that the user asked for, in either way."""
+        return self.bins[-1] - 1 if self.bins else self.lmax
+
+    @model_validator(mode="after")
+    def _bins_rise(self) -> Self:
+        if self.bins is None:
+            return self
+        if len(self.bins) < 2 or any(low >= high for low, high in pairwise((1, *self.bins))):
+            raise ValueError("`bins` is a rising list of at least two edges, from 2 or more")
+        if self.lmax is not None:
+            raise ValueError("give `bins` or `lmax`, as the last edge of the bins is lmax + 1")
+        return self
 
 
 class Products(Settings):
@@ -24,3 +54,4 @@ class Products(Settings):
     varying_rivals: bool = True
     jackknife: bool = True
     systematics: Systematics | None = Systematics()
+    spectra: AngularSpectra | None = AngularSpectra()

@@ -11,7 +11,7 @@ from dustsep.products.spectra import bins
 from dustsep.products.spectra.apodisation import apodised
 from dustsep.products.spectra.large_scales import FILTERED_LMAX
 from dustsep.products.spectra.pseudo import PseudoHarmonics
-from dustsep.products.spectra.transforms import cross_power
+from dustsep.products.spectra.transforms import cross_power, filtered, from_real
 from dustsep.products.spectra.weighting import FIELDS, Weighting
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
@@ -22,12 +22,22 @@ MODES = {"I": ("TT",), "QU": ("EE", "BB", "EB"), "IQU": ("TT", "EE", "BB", "TE",
 _FAINTEST_WINDOW = 0.02  # by default, bins end where the beam and pixel leave this of a harmonic
 _LOST_WINDOW = 1e-6
 _LEAST_EIGENVALUE = 1e-3  # of the bins' coupling, scaled to a unit diagonal
-_COUNTING_DRAWS = 32
+_SKIES = 100
 _VALUES_AT_ONCE = 1 << 19
 
 
 class UnresolvedBins(UserError):
     """The mask's coupling cannot be undone."""
+
+
+def highest_multipole(window: Array, level: float = _LOST_WINDOW) -> int:
+    """Return the last ℓ before a window falls to `level`, by default too low to be undone."""
+    return max(2, int(np.argmax(np.append(window[2:], 0) < level)) + 1)
+
+
+def usual_lmax(window: Array, nside: int) -> int:
+    """Return the ℓ up to which neither the pixels nor the window spoil a spectrum."""
+    return min(2 * nside, highest_multipole(window, _FAINTEST_WINDOW))
 
 
 class SpectrumEstimator:
@@ -71,6 +81,10 @@ class SpectrumEstimator:
         alm = harmonics.analyse(self.weights, limit, threads)
         narrowest = bins.narrowest_width(cross_power(alm, alm))
         self.edges = self._chosen_edges(edges, lmax, narrowest)
+        if narrowest > max(2, self.edges[-1] - self.edges[0]):
+            raise UnresolvedBins(
+                f"The mask is too small to resolve anything up to ℓ = {self.edges[-1] - 1}."
+            )
         # Power outside the bins leaks into them, so it is estimated too, and then dropped.
         below = bins.growing_edges(2, self.edges[0], narrowest)[:-1]
         above = bins.growing_edges(self.edges[-1], limit + 1, narrowest)[1:]
@@ -89,13 +103,10 @@ class SpectrumEstimator:
         self.bandpower_windows = np.tensordot(self._decoupling, coupled, 2) * self.window**2
 
     def _chosen_edges(self, edges: Sequence[int] | None, lmax: int | None, narrowest: int) -> Array:
-        def last_above(level: float) -> int:
-            return int(np.argmax(np.append(self.window[2:], 0) < level)) + 1
-
-        highest = last_above(_LOST_WINDOW)
+        highest = highest_multipole(self.window)
         if edges is None:
-            last = lmax or min(2 * self.nside, max(2, last_above(_FAINTEST_WINDOW)))
-            edges = bins.growing_edges(2, min(last, highest) + 1, narrowest)
+            last = min(lmax or usual_lmax(self.window, self.nside), highest)
+            edges = bins.growing_edges(2, last + 1, narrowest)
         if len(edges) < 2 or edges[0] < 2 or edges[-1] > highest + 1 or min(np.diff(edges)) < 1:
             raise UserError(
                 f"The edges of the bins must rise from 2 or more to {highest + 1} at most, "
@@ -139,10 +150,10 @@ class SpectrumEstimator:
             if i != j and second is not None:
                 power = (power + cross_power(first[..., j, :], other[..., i, :])) / 2
             powers.append(power)
-        return self._decoupled(np.stack(powers, axis=-2))
+        return self._decoupled(np.stack(powers, axis=-2) @ self._rows.T)
 
     def _decoupled(self, powers: Array) -> Array:
-        return np.tensordot(powers @ self._rows.T, self._decoupling, ((-2, -1), (2, 3)))
+        return np.tensordot(powers, self._decoupling, ((-2, -1), (2, 3)))
 
     def binned(self, theory: Mapping[str, Array]) -> Array:
         """Return the mean of `spectra` over skies with these C_ℓ, over (mode, bin).
@@ -155,27 +166,70 @@ class SpectrumEstimator:
             result += self.bandpower_windows[:, :, index, : len(cl)] @ cl
         return result
 
+    def variance(self, draws: Array) -> Array:
+        """Return the variance of the spectra of a Gaussian field, from draws of its `transform`.
+
+        It is twice that of the cross-spectrum of two draws, and every pair of them gives one.
+        """
+        ell = harmonics.multipoles(self.band_limit)
+        scale = np.where(np.arange(len(ell)) > self.band_limit, 2, 1) / (2 * ell + 1)
+        count, pairs = len(draws), np.triu_indices(len(draws), 1)
+        powers = np.empty((len(pairs[0]), len(self.modes), len(self._rows)))
+        for place, row in enumerate(self._rows):
+            held = np.flatnonzero(row[ell])
+            own = (draws.take(held, axis=-1) * np.sqrt(scale * row[ell])[held]).view(float)
+            for mode, (i, j) in enumerate(self.field_pairs):
+                products = own[:, i] @ own[:, j].T
+                powers[:, mode, place] = (products + products.T)[pairs] / 2
+        return 2 * (self._decoupled(powers) ** 2).sum(axis=0) / math.comb(count, 2)
+
+    def sample_variance(
+        self, theory: Mapping[str, Array], draws: int = _SKIES, seed: int = 0
+    ) -> Array:
+        """Return the variance of `spectra` over Gaussian skies with these C_ℓ, by drawing some.
+
+        `theory` is as for `binned`. The variance holds what E adds to that of B.
+        """
+        fields, limit = FIELDS[self.stokes], self.band_limit
+        power = np.zeros((limit + 1, len(fields), len(fields)))
+        for mode, (i, j) in zip(self.modes, self.field_pairs, strict=True):
+            cl = np.asarray(theory.get(mode, ()))[: limit + 1]
+            power[: len(cl), i, j] = power[: len(cl), j, i] = cl
+        values, axes = np.linalg.eigh(power * self.window[:, None, None] ** 2)
+        roots = axes * np.sqrt(np.maximum(values, 0))[:, None] @ axes.swapaxes(1, 2)
+        roots = np.repeat(roots, 2 * np.arange(limit + 1) + 1, axis=0)
+        random, weighting = stream(seed, "skies for spectra"), self._harmonics.weighting
+
+        def draw() -> Array:
+            real = np.einsum("aij,ja->ia", roots, random.standard_normal(roots.shape[1::-1]))
+            maps = weighting.synthesised(from_real(real, limit)[None])
+            return self._harmonics(maps)[0].astype(np.complex64)
+
+        return self.variance(np.array([draw() for _ in range(draws)]))
+
     @cached_property
     def mode_counts(self) -> Array:
-        """The effective number ν of modes over (mode, bin), to about 5%.
+        """The effective number ν of modes over (mode, bin), for white spectra of equal power.
 
-        An auto-spectrum has the variance 2C²/ν, and TE has (TT EE + TE²)/ν. It is measured on white
-        skies, from the cross-spectra of every pair of them.
+        An auto-spectrum has the variance 2C²/ν, and TE has (TT EE + TE²)/ν. It is good to about
+        3%, or 20% where ν is near 1.
         """
-        random, shape = stream(0, "mode counts"), (len(self.stokes), len(self.weights))
-        white = np.array(
-            [self.transform(random.standard_normal(shape)) for _ in range(_COUNTING_DRAWS)],
-            np.complex64,
-        )
-        power = self.spectra(white).mean(axis=0)[: len(self.stokes)]
-        crosses = [self.spectra(white[i], white[:i]) for i in range(1, len(white))]
-        variance = (np.concatenate(crosses) ** 2).mean(axis=0)
-        return np.array(
-            [
-                power[i] * power[j] / (own if i == j else 2 * own)
-                for (i, j), own in zip(self.field_pairs, variance, strict=True)
-            ]
-        )
+        white = {2 * field: np.ones(self.band_limit + 1) for field in FIELDS[self.stokes]}
+        power = self.binned(white)
+        products = [power[i] * power[j] * (1 + (i == j)) for i, j in self.field_pairs]
+        return products / self.sample_variance(white)
+
+    def recoloured(self, maps: Array, windows: Array) -> Array:
+        """Return NESTED maps (map, plane, pixel) with each field's harmonics times a window.
+
+        `windows` is over (field, ℓ). Its last values, which hold beyond its end, are applied to
+        the pixels themselves, and must be the same for E and B.
+        """
+        weighting, ring = self._harmonics.weighting, maps.take(self._ring_order, axis=-1)
+        rest = filtered(weighting.analysed(ring), windows - windows[:, -1:])
+        result = np.empty(maps.shape)
+        result[..., self._ring_order] = ring * windows[:, -1:] + weighting.synthesised(rest)
+        return result
 
 
 def _inverse(coupled: Array) -> Array:

@@ -60,6 +60,13 @@ class Weighting:
             parts.append(analysed(maps[:, -2:], 2, self.lmax, self.threads))
         return np.concatenate(parts, axis=1)
 
+    def synthesised(self, alm: Array) -> Array:
+        """Return the maps that have this T, E and B."""
+        parts = [synthesised(alm[:, :1], 0, self.nside, self.threads)] if "T" in self.fields else []
+        if "E" in self.fields:
+            parts.append(synthesised(alm[:, -2:], 2, self.nside, self.threads))
+        return np.concatenate(parts, axis=1)
+
     def purity(self, maps: Array) -> Array:
         """Return what must be added to the B of `plain` to make it pure, over (map, ℓm)."""
         polarisation, parts = maps[:, -2] + 1j * maps[:, -1], []
