@@ -6,11 +6,18 @@ import numpy as np
 from matplotlib.figure import Figure
 from xarray import Dataset, DataTree
 
-from dustsep.physics.cmb_spectra import cmb_spectra
 from dustsep.report.cosmology_findings import simulated_r
 from dustsep.report.drawing import COLOURS, Picture, log_axis, picture, plain_numbers
 from dustsep.report.polarised_findings import with_frequency
-from dustsep.report.spectra_findings import AUTO_MODES, band_powers, power_unit, spectra_in
+from dustsep.report.spectra_findings import (
+    AUTO_MODES,
+    band_powers,
+    binned,
+    cmb_theory,
+    power_factor,
+    power_unit,
+    spectra_in,
+)
 from dustsep.settings import Array
 
 _LIMIT_SIGMAS = 2.0
@@ -45,8 +52,10 @@ def _figure(title: str, node: Dataset, theory: dict[str, Array]) -> Figure:
     for index, mode in enumerate(modes):
         axes = figure.add_subplot(rows, columns, index + 1, title=f"{title}: {mode}")
         if mode in theory:
-            each = np.arange(2, len(theory[mode]))
-            axes.plot(each, theory[mode][2:] * each * (each + 1) / (2 * np.pi), color="0.4", lw=1)
+            each = np.arange(2, min(len(theory[mode]), int(1.2 * ell.max()) + 2))
+            axes.plot(each, theory[mode][each] * power_factor(each), color="0.6", lw=1)
+            means = binned(node, theory).sel(mode=mode) * power_factor(ell)
+            axes.plot(ell, means, "_", color="black")
         if mode in AUTO_MODES:
             _draw_auto(axes, ell, *band_powers(node, mode))
         else:
@@ -63,17 +72,16 @@ def spectra_pictures(tree: DataTree) -> list[Picture]:
     """Return a picture of each component's spectra, with a panel for each mode."""
     pictures, config = [], tree.attrs["config"]
     for name, node in spectra_in(tree).items():
-        law, theory = config["model"]["components"][name], {}
+        law, theory = config["model"]["components"][name], cmb_theory(tree, name, node)
         caption = (
             f"The angular spectra of {with_frequency(name, law)} on the region, with the noise, the "
             f"beam and the mask taken out. A triangle is a {_LIMIT_SIGMAS:g}σ upper limit."
         )
-        if law["sed"] == "cmb":
+        if theory:
             r = simulated_r(tree) or 0.0
-            theory = cmb_spectra(int(1.2 * node["ell"].max()) + 1, r)
             caption += (
-                f" The line is Planck 2018's ΛCDM with r = {r:g}, and is not fitted. Points that lie "
-                "well above it at low ℓ suggest foregrounds that were left in."
+                f" The line is Planck 2018's ΛCDM with r = {r:g}, and is not fitted; the dashes are "
+                "its mean in each bin. Points well above them suggest foregrounds that were left in."
             )
             caption += " Parity makes TB and EB 0." * ("EB" in node["mode"])
         pictures.append(picture(f"spectra_{name}", caption, _figure(name, node, theory)))

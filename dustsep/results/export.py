@@ -109,7 +109,7 @@ def _table(table: Dataset, dims: tuple[Any, ...]) -> ExportedFile:
     )
 
 
-def _write_chains(node: Dataset, about: Mapping[str, str], path: Path) -> None:
+def _write_hdf5(node: Dataset, about: Mapping[str, str], path: Path) -> None:
     with h5py.File(path, "w", locking=False) as file:
         file.attrs.update(about)
         for name, variable in node.variables.items():
@@ -142,7 +142,7 @@ def _files_of(
 ) -> Iterator[ExportedFile]:
     node = branch.to_dataset()
     if "chain" in node.dims:
-        write = partial(_write_chains, node, about)
+        write = partial(_write_hdf5, node, about)
         yield ExportedFile("chains.h5", write, partial(is_exported_chains, node=node))
         return
     cards = _as_cards(about)
@@ -152,6 +152,8 @@ def _files_of(
             for index in np.ndindex(stored.shape[:-1]):
                 place = dict(zip(stored.dims, index, strict=False))
                 yield _map(branch, stored, place, write_maps, cards)
+        elif "true_ell" in stored.dims:  # as a table, it could have millions of rows
+            yield ExportedFile(f"{name}.h5", partial(_write_hdf5, node[[name]], about))
         elif stored.size:
             tables.setdefault(stored.dims, []).append(name)
     yield from (_table(node[names], dims) for dims, names in tables.items())
