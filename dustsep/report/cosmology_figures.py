@@ -125,8 +125,8 @@ def cosmology_pictures(tree: DataTree) -> list[Picture]:
             picture(
                 "bb_power",
                 "The cleaned CMB's B-mode power, with nothing subtracted, and the parts of its model. "
-                "The points should follow the grey line. Tensors show at the lowest ℓ, and the highest "
-                "coloured line there is what limits r.",
+                "The points should follow the grey line. Tensors show at the lowest ℓ, where they must "
+                "stand out from the lensing, the noise and the foregrounds.",
                 _power_figure(node),
             ),
         ]

@@ -205,7 +205,7 @@ def component_pictures(tree: DataTree) -> list[Picture]:
     if "Q" in stokes_of(tree):
         captions["chi2"] = (
             "χ² in each pixel, summed over the bands and the Stokes parameters. Where the model fits, "
-            "it shows no structure."
+            "it shows no structure. Pixels outside the region are shown, but did not count."
         )
     return [
         picture(f"map_{name}", caption, map_figure(name, displayed(maps[name]), maps[name].units))

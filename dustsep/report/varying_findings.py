@@ -43,7 +43,7 @@ def _two_dusts(tree: DataTree, best: Dataset) -> str:
     )
 
 
-def _variation_gain(best: Dataset) -> str:
+def _variation_gain(tree: DataTree, best: Dataset) -> str:
     reduced, varied = float(best["chi2"] / best["dof"]), float(best["varied_reduced_chi2"])
     names = ", ".join(map("_".join, best.attrs["varied"]))
     if np.isnan(varied):
@@ -56,7 +56,11 @@ def _variation_gain(best: Dataset) -> str:
         outcome = (
             f"would lower reduced χ² from {reduced:.4g} to about {varied:.3g}. To fit that, add"
         )
-    return f"Letting {names} vary over the sky {outcome}: {_override(best.attrs['varied'])}"
+    laws, overrides = tree.attrs["config"]["model"]["components"], [_override(best.attrs["varied"])]
+    for name, key in best.attrs["varied"]:
+        if (laws[name]["fit"].get(key) or {}).get("nside") == 0:  # which asks for one value
+            overrides.append(f"model.components.{name}.fit.{key}.nside=null")
+    return f"Letting {names} vary over the sky {outcome}: {' '.join(overrides)}"
 
 
 def _add_fields(tree: DataTree, best: Dataset, findings: Findings) -> None:
@@ -99,7 +103,7 @@ def add_varying_findings(tree: DataTree, findings: Findings) -> None:
     if "two_dusts_needed" in best:
         findings.lead.insert(0, _two_dusts(tree, best))
     if "varied_reduced_chi2" in best and "one_dust" not in tree.children:
-        findings.lead.append(_variation_gain(best))
+        findings.lead.append(_variation_gain(tree, best))
     if "fields" in tree.children and tree["fields"].sizes["field"]:
         _add_fields(tree, best, findings)
     if "ln_evidence" in best and "grid_best" in tree.children:
