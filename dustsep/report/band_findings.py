@@ -3,10 +3,9 @@
 import numpy as np
 from xarray import DataTree
 
-from dustsep.report.text import Findings
+from dustsep.report.text import POOR_FIT, Findings
 from dustsep.settings import Array
 
-_POOR_FIT = 1.2  # reduced χ²
 _LEFT_SHARE = 0.2  # a band is to blame if no more of the excess χ² than this is left without it
 _LEAD = 2.0  # and if this many times as much is left without any other band
 _NOISE_SIGMAS = 5.0
@@ -38,7 +37,7 @@ def add_band_findings(tree: DataTree, findings: Findings) -> None:
     # With one spare band, the fit is perfect without any band, so none stands out.
     if (
         "chi2" not in best
-        or best["chi2"] < _POOR_FIT * best["dof"]
+        or best["chi2"] < POOR_FIT * best["dof"]
         or len(response) < response.shape[1] + 2
     ):
         return

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import chdtrc
 from xarray import Dataset, DataTree
 
-from dustsep.report.text import Findings, TextTable, with_error
+from dustsep.report.text import POOR_FIT, Findings, TextTable, with_error
 
 _DETECTION_SIGMAS = 3.0
 _UNLIKELY = 1e-3  # the chance of a χ² that is taken for a poor fit
@@ -55,6 +55,10 @@ def _add_likelihood(tree: DataTree, node: Dataset, findings: Findings) -> None:
             findings.statements.append(
                 f"The B-mode power fits with {quality}, which chance exceeds {chance:.0%} of the time."
             )
+    if "best" in tree.children and tree["best/chi2"] > POOR_FIT * tree["best/dof"]:
+        findings.cautions.append(
+            "The components do not fit the bands to their noise, and what they miss may bias r."
+        )
     if node["r_likelihood"][-1] > _CUT_OFF * node["r_likelihood"].max():
         findings.cautions.append(
             f"The likelihood has not fallen off by r = {float(node['r'][-1]):.2g}, where its grid "

@@ -52,14 +52,15 @@ def _frequencies(residuals: Dataset) -> Figure:
         top = float(np.nanpercentile(np.abs(dust), 90)) if np.isfinite(dust).any() else 1.0
         rows[0].append((f"{ghz:g} GHz dust, ±{top:.2g} MJy/sr", dust / top))
         rows[1].append((f"residual, ±{top / 100:.2g}", 100 * left / top))
+    columns = min(6, len(rows[0]))
     panels = [
-        panel
-        for start in range(0, len(rows[0]), 6)
+        row[index] if index < len(row) else None
+        for start in range(0, len(rows[0]), columns)
         for row in rows
-        for panel in row[start : start + 6]
+        for index in range(start, start + columns)
     ]
     return panel_figure(
-        panels, min(6, len(rows[0])), "share of each panel's range", (Normalize(-1, 1), "RdBu_r")
+        panels, columns, "share of each panel's range", (Normalize(-1, 1), "RdBu_r")
     )
 
 

@@ -153,17 +153,21 @@ def _add_bar(
 
 
 def panel_figure(
-    panels: Sequence[tuple[str, Array]], columns: int, label: str, scale: tuple[Normalize, Any]
+    panels: Sequence[tuple[str, Array] | None],
+    columns: int,
+    label: str,
+    scale: tuple[Normalize, Any],
 ) -> Figure:
     """Draw small maps in a grid, with one colour scale and one colour bar named by `label`.
 
-    Each of `panels` is a title and a NESTED map, and all the maps must have the same nside.
+    Each of `panels` is a title and a NESTED map, or None for a gap. The maps share an nside.
     """
-    pixels, mappable = _projection(sphere.nside_of(panels[0][1]))[::2, ::2], ScalarMappable(*scale)
+    shown = {index: panel for index, panel in enumerate(panels) if panel}
+    pixels, mappable = _projection(sphere.nside_of(shown[0][1]))[::2, ::2], ScalarMappable(*scale)
     height, width, rows = pixels.shape[0] + 20, pixels.shape[1] + 6, -(-len(panels) // columns)
     inches = rows * height / DPI + 0.6
     figure = Figure((columns * width / DPI, inches), DPI)
-    for index, (title, values) in enumerate(panels):
+    for index, (title, values) in shown.items():
         left = index % columns * width + 3
         bottom = round(inches * DPI) - (index // columns + 1) * height
         figure.figimage(_painted(values, pixels, mappable), left, bottom, origin="lower")

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from xarray import Dataset, DataTree
 
 from dustsep.report.cosmology_findings import simulated_r
@@ -39,9 +40,10 @@ def _draw_auto(axes: Any, ell: Array, power: Array, error: Array) -> None:
     if (limits > 0).any():
         log_axis(axes, "y")
         low, high = axes.get_ylim()
-        if high < 30 * low:  # so that two powers of ten are labelled
-            margin = np.sqrt(30 * low / high)
-            axes.set_ylim(low / margin, high * margin)
+        margin = max(1, np.sqrt(10 * low / high))
+        axes.set_ylim(low / margin, high * margin)
+        if high < 100 * low:  # powers of ten alone would leave too few labels
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
 
 
 def _figure(title: str, node: Dataset, theory: dict[str, Array]) -> Figure:
@@ -56,6 +58,10 @@ def _figure(title: str, node: Dataset, theory: dict[str, Array]) -> Figure:
             axes.plot(each, theory[mode][each] * power_factor(each), color="0.6", lw=1)
             means = binned(node, theory).sel(mode=mode) * power_factor(ell)
             axes.plot(ell, means, "_", color="black")
+        if "cross_cl" in node:
+            crossed = node["cross_cl"].sel(mode=mode) * power_factor(ell)
+            is_shown = (crossed > 0) | (mode not in AUTO_MODES)
+            axes.plot(1.04 * ell, crossed.where(is_shown), "x", ms=4, color=COLOURS[2])
         if mode in AUTO_MODES:
             _draw_auto(axes, ell, *band_powers(node, mode))
         else:
@@ -77,6 +83,16 @@ def spectra_pictures(tree: DataTree) -> list[Picture]:
             f"The angular spectra of {with_frequency(name, law)} on the region, with the noise, the "
             f"beam and the mask taken out. A triangle is a {_LIMIT_SIGMAS:g}σ upper limit."
         )
+        caption += (
+            " The errors include cosmic variance."
+            if "cl_rms_this_sky" in node
+            else " The errors are those of this one sky, with no cosmic variance."
+        )
+        if "cross_cl" in node:
+            caption += (
+                " Orange crosses are from the data's splits, and need no model of the noise: if they "
+                "part from the points, the stated noise is wrong."
+            )
         if theory:
             r = simulated_r(tree) or 0.0
             caption += (

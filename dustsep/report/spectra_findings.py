@@ -77,6 +77,8 @@ def add_spectra_findings(tree: DataTree, findings: Findings) -> None:
             findings.statements.append(_against_theory(name, node, theory))
     if rows:
         table = TextTable(
-            "Power ℓ(ℓ + 1) C_ℓ / 2π in one bin", ["component", "ℓ", *modes, "unit"], rows
+            "ℓ(ℓ + 1) C_ℓ / 2π in one bin; only a CMB's errors have cosmic variance",
+            ["component", "ℓ", *modes, "unit"],
+            rows,
         )
         findings.tables.append(table.without_empty_columns())

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+POOR_FIT = 1.2  # the reduced χ² beyond which the findings blame the model or a band
+
 
 @dataclass
 class TextTable:

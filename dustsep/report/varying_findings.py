@@ -3,10 +3,10 @@
 import numpy as np
 from xarray import Dataset, DataTree
 
-from dustsep.report.text import Findings, TextTable, unit_label, with_error
+from dustsep.report.text import POOR_FIT, Findings, TextTable, unit_label, with_error
 
 _WORTHWHILE = 0.8  # of the constant fit's excess χ²
-_MANY_AT_BOUNDS, _FAR_FROM_PRIOR, _POOR_FIT = 0.02, 3.0, 1.2
+_MANY_AT_BOUNDS, _FAR_FROM_PRIOR = 0.02, 3.0
 
 
 def _override(pairs: list[list[str]]) -> str:
@@ -23,7 +23,7 @@ def _two_dusts(tree: DataTree, best: Dataset) -> str:
         verdict = (
             f"Two dusts are needed: one whose spectrum varies by pixel fits worse ({compared})."
         )
-        return verdict + doubt * (reduced > _POOR_FIT)
+        return verdict + doubt * (reduced > POOR_FIT)
     one = tree["one_dust"].to_dataset()
     low, high = np.nanpercentile(
         one["T"].values[tree["masks"].to_dataset()["region"].values], [5, 95]
@@ -84,7 +84,7 @@ def _add_fields(tree: DataTree, best: Dataset, findings: Findings) -> None:
             )
         if own["determined"] < 3 and np.isfinite(own["step"]):
             findings.statements.append(f"The data show no change of {name} over the sky.")
-    if best["chi2"] > _POOR_FIT * best["dof"]:
+    if best["chi2"] > POOR_FIT * best["dof"]:
         findings.cautions.append(
             "Where the fit is poor, varying parameters also take up whatever the model lacks, by more than "
             "their errors. Look at the map of χ², and mask or model what it shows."

@@ -58,8 +58,10 @@ def test_q_and_u_alone(cli, varying, tmp_path):
     assert {path.stem for path in tmp_path.glob("run/figures/*")} >= {
         *("map_cmb_q", "map_cmb_u", "map_dust_p", "map_sync_p", "map_dust_beta", "map_chi2"),
         *("residuals_q", "residuals_u", "r_likelihood", "bb_power", "realisations"),
+        *("spectra_cmb", "spectra_dust", "spectra_sync"),
     }
     assert "r < 0.0047 at 95%" in said
+    assert "may bias r" in said  # twelve patches cannot follow this sky
     assert "r over 100 realisations" in said
     maps = read_result(varying)["maps"]
     row = next(line for line in said.splitlines() if line.startswith("dust at 353 GHz"))
@@ -67,7 +69,7 @@ def test_q_and_u_alone(cli, varying, tmp_path):
     assert float(row.split()[4]) == pytest.approx(float(expected), rel=0.01)
     text = (tmp_path / "run/report.html").read_text().split("<details>")[0]
     text = "".join(part.partition('"')[2] for part in text.split("base64,")) + said
-    for word in ("Positivity", "monopole", "nan", "Caution"):
+    for word in ("Positivity", "monopole", "nan", "not quote r", "biased", "fallen off"):
         assert word not in text
 
 
@@ -79,6 +81,18 @@ def test_intensity_too_with_constant_spectra(cli, tmp_path):
     figures = {path.stem for path in tmp_path.glob("run/figures/*")}
     assert figures >= {"map_dust", "map_dust_p", "map_freefree", "residuals", "residuals_u"}
     assert "map_freefree_p" not in figures
+
+
+def test_the_cmb_is_compared_with_theory(varying):
+    tree = read_result(varying).load()
+    node, theory = tree["spectra/cmb"], cmb_spectra(23)
+    for mode, sigmas in (("EE", 2), ("BB", 0), ("EB", 1)):
+        windows = node["bandpower_window"].sel(mode=mode)
+        mean = sum(windows.sel(true_mode=each).values @ theory[each] for each in ("EE", "BB"))
+        node["cl"].loc[mode] = mean + sigmas * node["cl_rms"].sel(mode=mode)
+    bins = node.sizes["ell"]
+    expected = f"χ² = {4 * bins}.0 in EE, 0.0 in BB, {bins}.0 in EB"
+    assert expected in " ".join(findings_of(tree).statements)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """The exported Stokes maps and PySM model, against `task=predict`."""
 
+import csv
 import tomllib
 from pathlib import Path
 
+import h5py
 import healpy
 import numpy as np
 import pytest
@@ -115,6 +117,18 @@ def test_stokes_maps_have_their_convention_and_units(exported):
         np.testing.assert_array_equal(u, maps[f"{name}_u{suffix}"])
     header = fits.getheader(folder / "export/maps/dust_u.fits", 1)
     assert [header[key] for key in ("POLCCONV", "NU_REF", "TUNIT1")] == ["COSMO", 353, "uK_RJ"]
+
+
+def test_spectra_are_tables(exported):
+    node, folder = exported[0]["spectra/dust"], exported[1] / "export/spectra/dust"
+    with (folder / "mode_ell.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == node["cl"].size
+    for row in rows:
+        stored = node["cl"].sel(mode=row["mode"], ell=float(row["ell"]))
+        assert float(row["cl [uK_RJ^2]"]) == stored
+    with h5py.File(folder / "bandpower_window.h5") as file:
+        np.testing.assert_array_equal(file["bandpower_window"], node["bandpower_window"])
 
 
 def test_the_choice_of_components(exported, cli):
