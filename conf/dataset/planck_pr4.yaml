@@ -1,11 +1,13 @@
 # The hot/cold paper's 34 horns of Planck PR4 with its Tables 2 and 3, and six FIRAS channels.
 # The horn maps are yours to bring; `variables` has their name patterns.
+# They have no Q and U, so with those the frequency maps stand in their place up to 353 GHz.
 defaults:
   - parts/planck
   - _self_
 
-nside: 1024
-fwhm_arcmin: 10
+nside: ${oc.select:dataset.stokes_variables.${oc.select:dataset.stokes,I}.nside,64}
+stokes_variables:  # what the intensity alone has in place of the defaults
+  I: {nside: 1024, fwhm_arcmin: 10}
 solar_dipole: true
 kinematic_quadrupole: true
 variables:
@@ -22,7 +24,50 @@ variables:
 notes:
   - "Substituted: CO responses from the bandpasses, where no `co_response` gives the paper's PR4 ratios."
 bands:
+  lfi030:
+    map: {file: LFI_SkyMap_030-BPassCorrected_1024_R4.00_full.fits, url: '${dataset.variables.pla}${.file}'}
+  lfi044:
+    map: {file: LFI_SkyMap_044-BPassCorrected_1024_R4.00_full.fits, url: '${dataset.variables.pla}${.file}'}
+  lfi070:
+    map: {file: LFI_SkyMap_070-BPassCorrected_1024_R4.00_full.fits, url: '${dataset.variables.pla}${.file}'}
+  hfi100:
+    used_in: [QU, IQU]
+    frequency_ghz: 100
+    fwhm_arcmin: 9.659
+    map: {file: HFI_SkyMap_100-BPassCorrected_2048_R4.00_full.fits, url: '${dataset.variables.pla}${.file}'}
+    noise: {file: '${..map.file}', kind: variance}
+    bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_F100, url: '${dataset.variables.pla_documents}${.file}'}
+    subtract: [zodi100]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
+  hfi143:
+    used_in: [QU, IQU]
+    frequency_ghz: 143
+    fwhm_arcmin: 7.22
+    map: {file: HFI_SkyMap_143-BPassCorrected_2048_R4.00_full.fits, url: '${dataset.variables.pla}${.file}'}
+    noise: {file: '${..map.file}', kind: variance}
+    bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_F143}
+    subtract: [zodi143]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
+  hfi217:
+    used_in: [QU, IQU]
+    frequency_ghz: 217
+    fwhm_arcmin: 4.9
+    map: {file: HFI_SkyMap_217-BPassCorrected_2048_R4.00_full.fits, url: '${dataset.variables.pla}${.file}'}
+    noise: {file: '${..map.file}', kind: variance}
+    bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_F217}
+    subtract: [zodi217]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
+  hfi353:
+    used_in: [QU, IQU]
+    frequency_ghz: 353
+    fwhm_arcmin: 4.916
+    map: {file: HFI_SkyMap_353-BPassCorrected_2048_R4.00_full.fits, url: '${dataset.variables.pla}${.file}'}
+    noise: {file: '${..map.file}', kind: variance}
+    bandpass: {file: '${dataset.variables.rimo}', hdu: BANDPASS_F353}
+    subtract: [zodi353, cib353]
+    zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi100_1:
+    used_in: [I]
     frequency_ghz: 100
     fwhm_arcmin: 9.659
     map: {file: '${horn_file:map,100-1,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -31,6 +76,7 @@ bands:
     subtract: [zodi100]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi100_2:
+    used_in: [I]
     frequency_ghz: 100
     fwhm_arcmin: 9.659
     map: {file: '${horn_file:map,100-2,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -39,6 +85,7 @@ bands:
     subtract: [zodi100]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi100_3:
+    used_in: [I]
     frequency_ghz: 100
     fwhm_arcmin: 9.659
     map: {file: '${horn_file:map,100-3,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -47,6 +94,7 @@ bands:
     subtract: [zodi100]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi100_4:
+    used_in: [I]
     frequency_ghz: 100
     fwhm_arcmin: 9.659
     map: {file: '${horn_file:map,100-4,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -55,6 +103,7 @@ bands:
     subtract: [zodi100]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi143_1:
+    used_in: [I]
     frequency_ghz: 143
     fwhm_arcmin: 7.22
     map: {file: '${horn_file:map,143-1,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -63,6 +112,7 @@ bands:
     subtract: [zodi143]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi143_2:
+    used_in: [I]
     frequency_ghz: 143
     fwhm_arcmin: 7.22
     map: {file: '${horn_file:map,143-2,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -71,6 +121,7 @@ bands:
     subtract: [zodi143]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi143_3:
+    used_in: [I]
     frequency_ghz: 143
     fwhm_arcmin: 7.22
     map: {file: '${horn_file:map,143-3,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -79,6 +130,7 @@ bands:
     subtract: [zodi143]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi143_4:
+    used_in: [I]
     frequency_ghz: 143
     fwhm_arcmin: 7.22
     map: {file: '${horn_file:map,143-4,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -87,6 +139,7 @@ bands:
     subtract: [zodi143]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi143_5:
+    used_in: [I]
     frequency_ghz: 143
     fwhm_arcmin: 7.22
     map: {file: '${horn_file:map,143-5,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -95,6 +148,7 @@ bands:
     subtract: [zodi143]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi143_6:
+    used_in: [I]
     frequency_ghz: 143
     fwhm_arcmin: 7.22
     map: {file: '${horn_file:map,143-6,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -103,6 +157,7 @@ bands:
     subtract: [zodi143]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi143_7:
+    used_in: [I]
     frequency_ghz: 143
     fwhm_arcmin: 7.22
     map: {file: '${horn_file:map,143-7,2048}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -111,6 +166,7 @@ bands:
     subtract: [zodi143]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi217_1:
+    used_in: [I]
     frequency_ghz: 217
     fwhm_arcmin: 4.9
     map: {file: '${horn_file:map,217-1,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -119,6 +175,7 @@ bands:
     subtract: [zodi217]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi217_2:
+    used_in: [I]
     frequency_ghz: 217
     fwhm_arcmin: 4.9
     map: {file: '${horn_file:map,217-2,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -127,6 +184,7 @@ bands:
     subtract: [zodi217]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi217_3:
+    used_in: [I]
     frequency_ghz: 217
     fwhm_arcmin: 4.9
     map: {file: '${horn_file:map,217-3,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -135,6 +193,7 @@ bands:
     subtract: [zodi217]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi217_4:
+    used_in: [I]
     frequency_ghz: 217
     fwhm_arcmin: 4.9
     map: {file: '${horn_file:map,217-4,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -143,6 +202,7 @@ bands:
     subtract: [zodi217]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi217_5:
+    used_in: [I]
     frequency_ghz: 217
     fwhm_arcmin: 4.9
     map: {file: '${horn_file:map,217-5,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -151,6 +211,7 @@ bands:
     subtract: [zodi217]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi217_6:
+    used_in: [I]
     frequency_ghz: 217
     fwhm_arcmin: 4.9
     map: {file: '${horn_file:map,217-6,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -159,6 +220,7 @@ bands:
     subtract: [zodi217]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi217_7:
+    used_in: [I]
     frequency_ghz: 217
     fwhm_arcmin: 4.9
     map: {file: '${horn_file:map,217-7,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -167,6 +229,7 @@ bands:
     subtract: [zodi217]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi217_8:
+    used_in: [I]
     frequency_ghz: 217
     fwhm_arcmin: 4.9
     map: {file: '${horn_file:map,217-8,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -175,6 +238,7 @@ bands:
     subtract: [zodi217]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi353_1:
+    used_in: [I]
     frequency_ghz: 353
     fwhm_arcmin: 4.916
     map: {file: '${horn_file:map,353-1,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -183,6 +247,7 @@ bands:
     subtract: [zodi353, cib353]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi353_2:
+    used_in: [I]
     frequency_ghz: 353
     fwhm_arcmin: 4.916
     map: {file: '${horn_file:map,353-2,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -191,6 +256,7 @@ bands:
     subtract: [zodi353, cib353]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi353_3:
+    used_in: [I]
     frequency_ghz: 353
     fwhm_arcmin: 4.916
     map: {file: '${horn_file:map,353-3,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -199,6 +265,7 @@ bands:
     subtract: [zodi353, cib353]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi353_4:
+    used_in: [I]
     frequency_ghz: 353
     fwhm_arcmin: 4.916
     map: {file: '${horn_file:map,353-4,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -207,6 +274,7 @@ bands:
     subtract: [zodi353, cib353]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi353_5:
+    used_in: [I]
     frequency_ghz: 353
     fwhm_arcmin: 4.916
     map: {file: '${horn_file:map,353-5,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -215,6 +283,7 @@ bands:
     subtract: [zodi353, cib353]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi353_6:
+    used_in: [I]
     frequency_ghz: 353
     fwhm_arcmin: 4.916
     map: {file: '${horn_file:map,353-6,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -223,6 +292,7 @@ bands:
     subtract: [zodi353, cib353]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi353_7:
+    used_in: [I]
     frequency_ghz: 353
     fwhm_arcmin: 4.916
     map: {file: '${horn_file:map,353-7,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -231,6 +301,7 @@ bands:
     subtract: [zodi353, cib353]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi353_8:
+    used_in: [I]
     frequency_ghz: 353
     fwhm_arcmin: 4.916
     map: {file: '${horn_file:map,353-8,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -239,6 +310,7 @@ bands:
     subtract: [zodi353, cib353]
     zodiacal_light: ${dataset.variables.zodiacal_light}
   hfi545_1:
+    used_in: [I, IQU]
     frequency_ghz: 545
     fwhm_arcmin: 4.675
     map: {file: '${horn_file:map,545-1,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -248,6 +320,7 @@ bands:
     zodiacal_light: ${dataset.variables.zodiacal_light}
     gain: 0.99145
   hfi545_2:
+    used_in: [I, IQU]
     frequency_ghz: 545
     fwhm_arcmin: 4.675
     map: {file: '${horn_file:map,545-2,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -257,6 +330,7 @@ bands:
     zodiacal_light: ${dataset.variables.zodiacal_light}
     gain: 1.00487
   hfi545_4:
+    used_in: [I, IQU]
     frequency_ghz: 545
     fwhm_arcmin: 4.675
     map: {file: '${horn_file:map,545-4,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -266,6 +340,7 @@ bands:
     zodiacal_light: ${dataset.variables.zodiacal_light}
     gain: 1.00830
   hfi857_1:
+    used_in: [I, IQU]
     frequency_ghz: 857
     fwhm_arcmin: 4.216
     map: {file: '${horn_file:map,857-1,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -275,6 +350,7 @@ bands:
     zodiacal_light: ${dataset.variables.zodiacal_light}
     gain: fit
   hfi857_2:
+    used_in: [I, IQU]
     frequency_ghz: 857
     fwhm_arcmin: 4.216
     map: {file: '${horn_file:map,857-2,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -284,6 +360,7 @@ bands:
     zodiacal_light: ${dataset.variables.zodiacal_light}
     gain: fit
   hfi857_3:
+    used_in: [I, IQU]
     frequency_ghz: 857
     fwhm_arcmin: 4.216
     map: {file: '${horn_file:map,857-3,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -293,6 +370,7 @@ bands:
     zodiacal_light: ${dataset.variables.zodiacal_light}
     gain: fit
   hfi857_4:
+    used_in: [I, IQU]
     frequency_ghz: 857
     fwhm_arcmin: 4.216
     map: {file: '${horn_file:map,857-4,4096}', unit: '${dataset.variables.unit}', frame: '${dataset.variables.frame}'}
@@ -302,6 +380,7 @@ bands:
     zodiacal_light: ${dataset.variables.zodiacal_light}
     gain: fit
   firas857:
+    used_in: [I, IQU]
     frequency_ghz: 857.06
     fwhm_arcmin: 420
     nside: 16
@@ -309,6 +388,7 @@ bands:
     noise: {file: '${dataset.variables.c_vector}', kind: firas, url: '${dataset.variables.lambda}cobe/hpx_firas/c_vector/${.file}'}
     zodiacal_light: firas
   firas1251:
+    used_in: [I, IQU]
     frequency_ghz: 1251.58
     fwhm_arcmin: 420
     nside: 16
@@ -316,6 +396,7 @@ bands:
     noise: {file: '${dataset.variables.c_vector}', kind: firas}
     zodiacal_light: firas
   firas1809:
+    used_in: [I, IQU]
     frequency_ghz: 1809.35
     fwhm_arcmin: 420
     nside: 16
@@ -323,6 +404,7 @@ bands:
     noise: {file: '${dataset.variables.c_vector}', kind: firas}
     zodiacal_light: firas
   firas2081:
+    used_in: [I, IQU]
     frequency_ghz: 2081.44
     fwhm_arcmin: 420
     nside: 16
@@ -330,6 +412,7 @@ bands:
     noise: {file: '${dataset.variables.c_vector}', kind: firas}
     zodiacal_light: firas
   firas2135:
+    used_in: [I, IQU]
     frequency_ghz: 2135.85
     fwhm_arcmin: 420
     nside: 16
@@ -337,6 +420,7 @@ bands:
     noise: {file: '${dataset.variables.c_vector}', kind: firas}
     zodiacal_light: firas
   firas2802:
+    used_in: [I, IQU]
     frequency_ghz: 2802.46
     fwhm_arcmin: 420
     nside: 16
@@ -344,29 +428,32 @@ bands:
     noise: {file: '${dataset.variables.c_vector}', kind: firas}
     zodiacal_light: firas
 maps:
-  cii: {file: '${dataset.variables.spectra}', format: firas_line, ghz: 1900.5, frame: galactic, fwhm_arcmin: 420}
+  cii: {file: '${dataset.variables.spectra}', format: firas_line, ghz: 1900.5, frame: galactic, fwhm_arcmin: 420, used_in: [I, IQU]}
   cib353:
+    used_in: [I, IQU]
     file: COM_CompMap_CIB-GNILC-F353_2048_R2.00.fits
     url: ${dataset.variables.pla}${.file}
     column: 0
     frame: galactic
     fwhm_arcmin: 5
   cib545:
+    used_in: [I, IQU]
     file: COM_CompMap_CIB-GNILC-F545_2048_R2.00.fits
     url: ${dataset.variables.pla}${.file}
     column: 0
     frame: galactic
     fwhm_arcmin: 5
   cib857:
+    used_in: [I, IQU]
     file: COM_CompMap_CIB-GNILC-F857_2048_R2.00.fits
     url: ${dataset.variables.pla}${.file}
     column: 0
     frame: galactic
     fwhm_arcmin: 5
   # Each of these that is there replaces the model of zodiacal light in its horns.
-  zodi100: {file: zodi_100.fits, optional: true}
-  zodi143: {file: zodi_143.fits, optional: true}
-  zodi217: {file: zodi_217.fits, optional: true}
-  zodi353: {file: zodi_353.fits, optional: true}
-  zodi545: {file: zodi_545.fits, optional: true}
-  zodi857: {file: zodi_857.fits, optional: true}
+  zodi100: {file: zodi_100.fits, optional: true, used_in: [I, IQU]}
+  zodi143: {file: zodi_143.fits, optional: true, used_in: [I, IQU]}
+  zodi217: {file: zodi_217.fits, optional: true, used_in: [I, IQU]}
+  zodi353: {file: zodi_353.fits, optional: true, used_in: [I, IQU]}
+  zodi545: {file: zodi_545.fits, optional: true, used_in: [I, IQU]}
+  zodi857: {file: zodi_857.fits, optional: true, used_in: [I, IQU]}

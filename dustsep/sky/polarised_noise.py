@@ -32,6 +32,7 @@ _WORDS = {  # that stand before or after the planes' letters in a column's name
     "hits": "HITS|NOBS",
 }
 _HITS = "HITS?|NHITS?|NOBS"
+_MATRIX_NAMES = {"Q": "M11", "QU": "M12", "U": "M22"}
 _SHARED_COLUMN = "They may name one column; if it is the intensity's, `scale_qu` is usually 1.414."
 
 
@@ -46,6 +47,8 @@ def _usual_names(noise: Noise, is_maps_file: bool) -> dict[str, str]:
         usual[plane] = "|".join(names + [_HITS] * (noise.kind == "hits" and plane == "I"))
     for pair in map("".join, combinations("IQU", 2)) if noise.kind != "rms" else ():
         usual[pair] = f"{pair}({words})?|({words}){pair}"
+    if noise.kind == "hits":
+        usual |= {entry: f"{usual[entry]}|{name}" for entry, name in _MATRIX_NAMES.items()}
     return usual
 
 

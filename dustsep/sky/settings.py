@@ -2,7 +2,7 @@
 
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
@@ -189,10 +189,15 @@ def _named_survey(value: Any) -> Any:
     return _SURVEYS[value] if isinstance(value, str) else value
 
 
+# The values of `dataset.stokes` for which a band or map is part of the dataset.
+UsedIn = Annotated[tuple[Stokes, ...], Field(exclude=True, min_length=1)]
+
+
 class BandFiles(BandCalibration):
     map: MapFile
     noise: Noise
     polarised: bool | None = None  # by default, if its file has Q and U
+    used_in: UsedIn = get_args(Stokes)
     splits: tuple[MapFile, ...] = ()  # maps of the same sky, whose noises are independent
     bandpass: BandpassFile | None = None
     beam: TableFile | None = None  # B_ℓ, in place of `fwhm_arcmin`
@@ -230,6 +235,7 @@ class AuxiliaryMap(MapFile):
     apodise_arcmin: NonNegative = 0.0
     noise: Noise | None = None
     polarised: bool | None = None  # by default, if its file has Q and U
+    used_in: UsedIn = get_args(Stokes)
     optional: bool = False  # without the file, it is left out
     otherwise: "AuxiliaryMap | None" = None  # without the file, this stands in
     note: str | None = None  # for every result that uses it
@@ -249,6 +255,7 @@ class FileDataset(Settings):
     source_masks: tuple[MapFile, ...] = ()
     galactic_masks: MapFile | None = None  # where mask=lr40 and lr60 look
     variables: dict[str, str | float | None] = {}  # for the file's own interpolations
+    stokes_variables: Annotated[dict[Stokes, dict[str, Any]], Field(exclude=True)] = {}  # likewise
     notes: tuple[str, ...] = ()
 
     @model_validator(mode="after")
@@ -268,6 +275,23 @@ class FileDataset(Settings):
                 raise ValueError(f"{key} names {name}, which is not under `maps`")
         if "kinematic_quadrupole" in self.maps:
             raise ValueError("maps.kinematic_quadrupole is a reserved name")
+        return self
+
+    @model_validator(mode="after")
+    def _only_what_is_used(self) -> Self:
+        for entries in (self.maps, self.bands):
+            for name in [name for name, each in entries.items() if self.stokes not in each.used_in]:
+                del entries[name]
+        if not self.bands:
+            raise ValueError(f"no band has {self.stokes} in its `used_in`")
+        for name, band in self.bands.items():
+            subtract = tuple(each for each in band.subtract if each in self.maps)
+            self.bands[name] = band.model_copy(update={"subtract": subtract})
+        for name, entry in self.maps.items():
+            if isinstance(entry.factor, FactorFromData) and entry.factor.regress not in self.bands:
+                raise ValueError(
+                    f"maps.{name}.factor.regress names a band that `used_in` leaves out"
+                )
         return self
 
     @property

@@ -135,6 +135,10 @@ def map_columns(
         return {"I": source.column}
     found = find_columns(source, root, usual_map_names())
     if "Q" in found:
+        if found["Q"] == found["U"]:
+            raise UserError(
+                f"Q and U are the same column, {found['Q']}. Check `column_q` and `column_u`."
+            )
         return {plane: found[plane] for plane in "IQU" if plane in found}
     if polarised or not (found or len(_header(source, root)[0]) <= 2):
         raise lacks_polarisation(source, root, "If it has none, set `polarised: false`.")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+import numpy as np
 from rich.table import Table
 
 from dustsep.inference.grid import scans_of
@@ -11,9 +12,10 @@ from dustsep.populations.axes import check_cmb
 from dustsep.results.memory import MemoryStore
 from dustsep.settings import Prior
 from dustsep.sky.layers import MapInfo
-from dustsep.sky.prepared import PreparedDataset
+from dustsep.sky.prepared import PreparedDataset, ResolutionGroup
 from dustsep.sky.settings import FileDataset
-from dustsep.sky.table_summary import describe_tables
+from dustsep.sky.stokes import plane_name
+from dustsep.sky.table_summary import describe_planes, describe_tables
 from dustsep.workflows.components.native_inputs import native_system
 from dustsep.workflows.components.planning import describe_plan, describe_scans, plan_of
 from dustsep.workflows.components.scanning import Scanner
@@ -46,14 +48,28 @@ _FROM_SAMPLES = (
 )
 
 
+def _pixel_rms(group: ResolutionGroup) -> dict[str, str]:
+    """Return each band's median rms as text, for each plane that it has."""
+    if group.stokes == "I":
+        weights = zip(group.bands, group.typical_weights, strict=True)
+        return {band.name: f"{weight**-0.5:.3g}" for band, weight in weights}
+    return {
+        band.name: ", ".join(
+            f"{plane} {np.median(weights[weights > 0]) ** -0.5:.3g}"
+            for plane, weights in zip(group.stokes, group.planes[:, :, index, 1], strict=True)
+            if weights.any()
+        )
+        for index, band in enumerate(group.bands)
+    }
+
+
 def _band_table(config: RunConfig, survey: Survey, prepared: PreparedDataset | None) -> Table:
     """Return a row for each band. Only a prepared dataset gives the rms of its pixels."""
     dataset, table = resolved(config)[0], Table(*_HEADINGS, box=None)
     resolutions = source_of(dataset).resolutions
     rms: dict[str, str] = {}
     for group in (prepared.low, prepared.main) if prepared else ():
-        for each, weight in zip(group.bands, group.typical_weights, strict=True) if group else ():
-            rms[each.name] = f"{weight**-0.5:.3g}"
+        rms |= _pixel_rms(group) if group else {}
     for name, settings in dataset.bands.items():
         band, (nside, fwhm) = survey.found[f"bands.{name}"], resolutions.of_band(settings)
         assert isinstance(band, Band)
@@ -69,7 +85,10 @@ def _band_table(config: RunConfig, survey: Survey, prepared: PreparedDataset | N
             str(nside),
             rms.get(name, ""),
             "prior" if isinstance(settings.gain, Prior) else str(settings.gain),
-            str(settings.monopole),
+            ", ".join(
+                str(getattr(settings, plane_name("monopole", plane)))
+                for plane in ("I" if settings.nside else dataset.stokes)
+            ),
         )
     return table
 
@@ -133,7 +152,7 @@ def check(config: RunConfig, context: Context) -> None:
         for line in (
             *resolved(config)[1],
             *(
-                describe_tables(files)
+                describe_planes(files) + describe_tables(files)
                 if isinstance(files := resolved(config)[0], FileDataset)
                 else ()
             ),

@@ -17,6 +17,7 @@ from dustsep.results.store import MAP_CHUNK
 from dustsep.sampling.hmc import Hmc
 from dustsep.sky import sphere
 from dustsep.sky.settings import FileDataset
+from dustsep.sky.stokes import plane_pairs
 from dustsep.workflows.components.varying.settings import all_layouts, is_varying
 from dustsep.workflows.config import Components, HotColdMixture, RunConfig
 
@@ -54,19 +55,32 @@ class Job:
         return len(self.band_nsides) + self.low_bands
 
     @property
+    def planes(self) -> int:
+        """Return the number of Stokes parameters."""
+        return len(self.config.dataset.stokes)
+
+    @property
     def prepared_bytes(self) -> int:
         """Return the size of the prepared dataset, which is mapped and not held in memory."""
-        return self.pixels * (8 * len(self.band_nsides) + 4 * len(self.map_nsides))
+        each = 8 * self.planes + 4 * len(plane_pairs(self.config.dataset.stokes))
+        return self.pixels * (each * len(self.band_nsides) + 4 * len(self.map_nsides))
 
     @property
     def free(self) -> int:
-        """Return the number of components that are free in each pixel."""
-        return sum(law.template is None for law in self.config.component_model.components.values())
+        """Return the number of amplitudes that are free in each pixel, over all the planes."""
+        return sum(
+            law.template is None and (plane == "I" or law.polarised)
+            for law in self.config.component_model.components.values()
+            for plane in self.config.dataset.stokes
+        )
 
     @property
     def pass_seconds(self) -> float:
-        """Return the time of one pass of the component fit over the sky."""
-        return _PASS_SECONDS * self.pixels * len(self.band_nsides)
+        """Return the time of one pass of the component fit over the sky.
+
+        Correlated noise couples each plane to the others.
+        """
+        return _PASS_SECONDS * self.pixels * len(self.band_nsides) * self.planes**2
 
     @property
     def points(self) -> int:
@@ -112,6 +126,9 @@ def preparation(job: Job) -> Cost:
     # A spherical harmonic transform's cost for each pixel grows with nside.
     each = 2e-7 * max(1, max(nsides) / 4096) if is_transformed else 6e-8
     memory = 20 * max(counts) if is_transformed else 12 * job.pixels
+    if job.planes > 1:  # each row of the covariance is read, turned and averaged too
+        rows = job.planes + len(plane_pairs(dataset.stokes))
+        each, memory = each * (job.planes + rows), memory * job.planes + 12 * rows * job.pixels
     return Cost(
         "preparation", "dataset.nside", memory, job.prepared_bytes, each * sum(counts), len(nsides)
     )
@@ -179,8 +196,9 @@ def _posterior_draws(job: Job) -> Cost:
 def _best_maps(job: Job) -> Cost:
     model = job.config.component_model
     coarse = min(sphere.pixel_count(model.products.nside), job.pixels) * len(job.band_nsides)
-    disk = 4 * job.pixels * (2 * len(model.components) + 2) + 12 * coarse
-    memory = 600 * min(job.pixels, MAP_CHUNK // 2) + 40 * coarse
+    coarse *= job.planes
+    disk = 4 * job.pixels * (2 * len(model.components) * job.planes + 2) + 12 * coarse
+    memory = 600 * job.planes * min(job.pixels, MAP_CHUNK // 2) + 40 * coarse
     seconds = 50 * job.pass_seconds + 2e-7 * coarse
     keys = "dataset.nside or model.products.nside"
     return Cost("best maps", keys, memory, disk, seconds, math.ceil(2 * job.pixels / MAP_CHUNK))
@@ -226,7 +244,8 @@ def _fields(job: Job) -> Cost:
 def _native_solve(job: Job) -> Cost:
     sampler, working = job.config.component_sampler, job.config.dataset.nside
     nsides = [max(working, min(nside, sampler.nside or nside)) for nside in job.band_nsides]
-    values, finest = sum(map(sphere.pixel_count, nsides)), sphere.pixel_count(max(nsides))
+    values = job.planes * sum(map(sphere.pixel_count, nsides))
+    finest = sphere.pixel_count(max(nsides))
     solves = 2 + sampler.map_draws
     seconds = solves * 1e-6 * values * max(1, max(nsides) / 512)
     disk = 12 * finest * job.free * (1 + sampler.map_draws)
@@ -239,7 +258,7 @@ def _mixture_seconds(job: Job, draws: float) -> float:
     model = job.config.model
     assert isinstance(model, SkyMixture)
     evaluations = model.populations * _MIXTURE_SEARCH_DRAWS + _stored_models(job) * draws
-    points = job.sky_share * job.pixels
+    points = job.sky_share * job.pixels * job.planes
     each = sum(1.5e-5 + 1.2e-9 * points * model.populations * (maps - 1) for maps in job.mixtures)
     return evaluations * each + model.spatial * draws * 4e-8 * points * len(job.mixtures)
 
@@ -262,9 +281,11 @@ def _mixture_steps(job: Job) -> int:
 def _mixture_maps(job: Job) -> Cost:
     model, maps = job.config.model, sum(job.mixtures)
     assert isinstance(model, SkyMixture)
-    memory = (40 * maps + job.sky_share * (300 + 50 * maps)) * job.pixels
-    disk = job.pixels * (
-        12 * maps + 24 * model.populations * (1 + _stored_models(job)) * len(job.mixtures)
+    memory = (40 * maps + job.sky_share * (300 + 50 * maps)) * job.pixels * job.planes
+    disk = (
+        job.pixels
+        * job.planes
+        * (12 * maps + 24 * model.populations * (1 + _stored_models(job)) * len(job.mixtures))
     )
     seconds = 1 + _mixture_seconds(job, 0)
     return Cost("mixtures", "dataset.nside or the mask", memory, disk, seconds, len(job.mixtures))

@@ -21,6 +21,7 @@ from dustsep.sky.ordering import judge_ordering
 from dustsep.sky.polarised_noise import noise_columns
 from dustsep.sky.prepared import CMB_MAP
 from dustsep.sky.settings import FactorFromData, FileDataset, MapFile, Noise, Source
+from dustsep.sky.stokes import plane_name
 from dustsep.sky.stokes_files import map_columns
 from dustsep.workflows.problems import Problems
 
@@ -69,6 +70,7 @@ class DatasetChecks:
         self.samples: dict[str, Array] = {}
         self.notes: list[str] = []
         self._units: dict[str, str] = {}
+        self._planes: dict[str, str] = {}  # of each map, by its key
         self.sky_share = 0.0  # that the fullest band covers
 
     def _is_present(self, key: str) -> bool:
@@ -183,7 +185,8 @@ class DatasetChecks:
         if file is None:
             return None
         about = self._about(key)
-        self.nsides[key] = file.nside
+        self._planes[key] = planes
+        self.nsides |= {plane_name(key, plane): file.nside for plane in planes}
         if about is None:
             known = {"ordering": file.ordering, "frame": file.frame, "noise": None, "beam": None}
             bands = {
@@ -192,7 +195,7 @@ class DatasetChecks:
             }
             alone = {"maps": {name: entry.model_copy(update=known)}, "bands": bands}
             self.problems.passes(lambda: Files(self.dataset.model_copy(update=alone)).about(key))
-        elif entry.format == "healpix" and not entry.trust_unit:
+        elif entry.format == "healpix" and not entry.trust_unit and "I" in planes:
             values = plausibility.sampled(file.read, file.nside)
             if not isinstance(entry.factor, FactorFromData):
                 self.samples[name] = values * (1.0 if entry.factor is None else entry.factor)
@@ -220,11 +223,15 @@ class DatasetChecks:
                 plausibility.judge_term(self.samples[name], bands, responses)
 
     def examine(self) -> dict[str, Band | MapInfo]:
-        """Return the description of each band and map that can be opened, by its key."""
+        """Return the description of each band and map that can be opened, by its key.
+
+        A map's Q and U have keys of their own, as in the prepared dataset.
+        """
         found = {}
         for key in self.files.keys:
             section, _, name = key.partition(".")
             if about := (self._band if section == "bands" else self._map)(name):
-                found[key] = about
+                planes = "I" if name in self.dataset.subtracted else self._planes.get(key, "I")
+                found |= {plane_name(key, plane): about for plane in planes}
         self._judge_subtracted(found)
         return found

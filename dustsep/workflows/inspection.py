@@ -96,8 +96,8 @@ def _survey_cache(dataset: FileDataset | Simulation, path: Path) -> Survey:
             and not dataset.maps[name].trust_unit
         ):
             survey.samples[name] = plausibility.sampled(reader_of(group.map(name)), group.nside)
-    weights = group.blocks[:: len(group.blocks) // 512 + 1, :, 1]
-    survey.sky_share = float((weights > 0).mean(axis=(0, 2)).max())
+    weights = group.planes[:, :: len(group.blocks) // 512 + 1, :, 1]
+    survey.sky_share = float((weights > 0).mean(axis=(1, 3)).max())
     return survey
 
 
