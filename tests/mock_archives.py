@@ -3,12 +3,14 @@
 import healpy
 import numpy as np
 from astropy.io import fits
-from helpers import coarser, configured, write_table
+from helpers import coarser, configured, nested_map, random_alm, write_table
 
 from dustsep import Band
 from dustsep.model.instrument import Instrument
-from dustsep.model.laws import Cmb
+from dustsep.model.laws import Cmb, Dust
 from dustsep.physics.emission import solar_dipole
+from dustsep.physics.units import parse_unit
+from dustsep.simulate.observation import horn_bandpass
 from dustsep.simulate.skies import observation_of
 from dustsep.sky import harmonics, sphere, zodiacal
 from dustsep.sky.settings import Survey
@@ -134,6 +136,53 @@ def write_pr3(folder):
         dict.fromkeys(("AV_DL", "AV_RQ"), (sky.sky["hi"] / 20, "mag")),
     )
     return sky
+
+
+def write_polarised(folder):
+    """Both releases' frequency maps of a dust with β = 1.6. Returns Q and U at 353 GHz, in K_CMB."""
+    random, maps = np.random.default_rng(0), "irsa/release_3/all-sky-maps/maps"
+    shapes = [nested_map(random_alm(16, seed), NSIDE) for seed in range(3)]
+    dust = [[300], [20], [20]] * np.array(shapes)
+    edges = {ghz: (0.87 * ghz, 1.13 * ghz) for ghz in (30, 44, 70, *FREQUENCIES)}
+    bandpasses = {ghz: horn_bandpass(str(ghz), *each) for ghz, each in edges.items()}
+    for ghz in (30, 44, 70, 100, 143, 217, 353):
+        band = Band("b", ghz, parse_unit("K_CMB"), bandpasses[ghz])
+        sky = Instrument([band]).column("dust", Dust(T=20, beta=1.6, reference_ghz=353)) * dust
+        values = sky + 1e-6 * random.normal(size=sky.shape)
+        columns = {
+            f"{plane}_STOKES": (row, "Kcmb") for plane, row in zip("IQU", values, strict=True)
+        }
+        columns["HITS"] = (np.ones(COUNT, np.int32), None)
+        for a, b in ("II", "IQ", "IU", "QQ", "QU", "UU"):
+            columns[f"{a}{b}_COV"] = (np.full(COUNT, 1e-12 if a == b else 1e-14), "Kcmb^2")
+        if ghz < 100:
+            third = fourth = f"LFI_SkyMap_0{ghz}-BPassCorrected_1024"
+            third += "_R3.00"
+        else:
+            third = f"HFI_SkyMap_{ghz}{'-psb' * (ghz == 353)}_2048_R3.01"
+            fourth = f"HFI_SkyMap_{ghz}-BPassCorrected_2048"
+        for name in (f"{maps}/{third}_full.fits", f"pla/{fourth}_R4.00_full.fits"):
+            table(folder, name, columns, POLCCONV="COSMO")
+    ancillary = folder / "irsa/release_3/ancillary-data"
+    for path in (ancillary / "HFI_RIMO_R3.00.fits", folder / "pla_documents/HFI_RIMO_R4.00.fits"):
+        path.unlink(missing_ok=True)
+        write_rimo(path, {f"F{ghz}": bandpasses[ghz] for ghz in FREQUENCIES})
+    hdus = [fits.PrimaryHDU()]
+    for ghz in (30, 44, 70):  # whose "wavenumbers" are in GHz
+        axis = fits.Column("WAVENUMBER", "D", array=bandpasses[ghz].ghz)
+        passed = fits.Column(
+            "TRANSMISSION", "D", array=bandpasses[ghz].transmission * axis.array**2
+        )
+        hdus.append(fits.BinTableHDU.from_columns([axis, passed], name=f"BANDPASS_0{ghz}"))
+    fits.HDUList(hdus).writeto(ancillary / "LFI_RIMO_R3.31.fits")
+    cmb = random.normal(size=(3, COUNT)) * [[7e-5], [1e-6], [1e-6]]
+    columns = {
+        f"{plane}_STOKES{end}": (row * bool(end), "K_CMB")
+        for end in ("", "_INP")
+        for plane, row in zip("IQU", cmb, strict=True)
+    }
+    table(folder, f"{maps}/component-maps/cmb/COM_CMB_IQU-smica_2048_R3.00_full.fits", columns)
+    return sky[1:]
 
 
 def write_firas(folder, sky):

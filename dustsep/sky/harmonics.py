@@ -28,14 +28,14 @@ def gaussian_beam(fwhm_arcmin: float, lmax: int) -> Array:
     return np.exp(-0.5 * ell * (ell + 1) * sigma**2)
 
 
-def polarised_window(window: Array) -> Array:
+def polarised_window(window: Array, spin: int = 2) -> Array:
     """Return the window that a beam has for E and B, from the one that it has for intensity.
 
-    For a Gaussian, ℓ(ℓ + 1) becomes ℓ(ℓ + 1) - 4. Any other beam takes the factor of the Gaussian
-    that falls to one half at the same ℓ.
+    For a Gaussian, ℓ(ℓ + 1) becomes ℓ(ℓ + 1) - spin². Any other beam takes the factor of the
+    Gaussian that falls to one half at the same ℓ.
     """
     ell = max(int(np.argmax(window <= max(0.5, window.min()))), 1)
-    return window * min(max(window[ell], NEGLIGIBLE), 1) ** (-4 / (ell * (ell + 1)))
+    return window * min(max(window[ell], NEGLIGIBLE), 1) ** (-(spin**2) / (ell * (ell + 1)))
 
 
 def trimmed(window: Array) -> Array:
@@ -152,21 +152,15 @@ def analyse(values: Array, lmax: int, threads: int = 1) -> Array:
     return _from_ring(sphere.to_ring(values), lmax, threads)
 
 
-def _convolve_with_spin(values: Array, window: Array, threads: int, spin: int) -> Array:
-    nside, lmax = sphere.nside_of(values), len(window) - 1
-    if lmax < spin:
-        return values * values.dtype.type(window[-1])
-    transform = {"lmax": lmax, "spin": spin, "nthreads": threads, **rings(nside)}
-    area, ring = 4 * math.pi / values.shape[-1], sphere.to_ring(values)
-    alm = ducc0.sht.adjoint_synthesis(map=ring, **transform) * area
-    # No constant shows the quadrature's error here, so a second pass takes it from the residual.
-    alm += area * ducc0.sht.adjoint_synthesis(
-        map=ring - ducc0.sht.synthesis(alm=alm, **transform), **transform
-    )
-    alm *= (window - window[-1]).astype(values.dtype)[multipoles(lmax)]
-    ring *= values.dtype.type(window[-1])
+def _convolve_with_spin(ring: Array, window: Array, threads: int, spin: int) -> None:
+    """Apply a window to a pair of RING maps in place, by one quadrature."""
+    window = np.pad(window, (0, max(0, spin + 1 - len(window))), "edge").astype(ring.dtype)
+    lmax, geometry = len(window) - 1, rings(sphere.nside_of(ring))
+    transform = {"lmax": lmax, "spin": spin, "nthreads": threads, **geometry}
+    alm = ducc0.sht.adjoint_synthesis(map=ring, **transform)
+    alm *= ((window - window[-1]) * (4 * math.pi / ring.shape[1]))[multipoles(lmax)]
+    ring *= window[-1]
     ring += ducc0.sht.synthesis(alm=alm, **transform)
-    return sphere.to_nested(ring)
 
 
 def convolve(values: Array, window: Array, threads: int = 1, spin: int = 2) -> Array:
@@ -176,24 +170,23 @@ def convolve(values: Array, window: Array, threads: int = 1, spin: int = 2) -> A
     its last value. That constant part is applied to the pixels themselves, so a bright pixel does
     not ring, and a window near 1 changes a map little however rough the map is.
 
-    A pair of maps is a field of that `spin`. The window is always the one for intensity, and Q and
-    U are given its `polarised_window`.
+    A pair of maps is a field of that `spin`. The window is always the one for intensity, and the
+    pair is given its `polarised_window`.
     """
-    if values.ndim == 2:
-        window = polarised_window(window) if spin == 2 else window
-        return _convolve_with_spin(values, window, threads, spin)
-    nside = sphere.nside_of(values)
-    lmax = len(window) - 1
+    nside, lmax = sphere.nside_of(values), len(window) - 1
     edge = values.dtype.type(window[-1])
     rest = (window - window[-1]).astype(values.dtype)
     ring = sphere.to_ring(values)
-    alm = _from_ring(ring, lmax, threads)
-    alm *= rest[multipoles(lmax)]
-    ring *= edge
-    ring += _to_ring(alm, lmax, nside, threads)
+    if values.ndim == 1:
+        alm = _from_ring(ring, lmax, threads)
+        alm *= rest[multipoles(lmax)]
+        ring *= edge
+        ring += _to_ring(alm, lmax, nside, threads)
+    else:
+        _convolve_with_spin(ring, polarised_window(window, spin), threads, spin)
     # What the same steps do to a constant is the quadrature's error, which has only low m.
     mmax = min(lmax, _POLAR_ORDERS)
-    alm = _from_ring(np.ones_like(ring), lmax, threads, mmax)
+    alm = _from_ring(np.ones(ring.shape[-1], ring.dtype), lmax, threads, mmax)
     flat = _to_ring(alm * rest[multipoles(lmax)[: len(alm)]], lmax, nside, threads, mmax)
     flat += edge
     ring /= flat

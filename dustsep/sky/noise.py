@@ -13,6 +13,7 @@ from dustsep.sky import sphere
 from dustsep.sky.archive_formats import firas_variance
 from dustsep.sky.file_settings import resolve_path
 from dustsep.sky.map_files import FileMap, open_map
+from dustsep.sky.noise_columns import with_intensity_column
 from dustsep.sky.resampling import Reader, Resampling
 from dustsep.sky.settings import Noise
 from dustsep.sky.stokes import field_rows, plane_pairs
@@ -177,7 +178,7 @@ def open_noise(noise: Noise, of: FileMap, root: str | None, band: Band | None) -
         ]
         file, power = replace(of, load=lambda: stored, factor=1.0, finds_missing=False), 2
     else:
-        file = open_beside(noise, noise.file, of, root)
+        file = open_beside(with_intensity_column(noise, root), noise.file, of, root)
         scale = rms_factor(noise, file, of, band)
 
     def variance(part: slice) -> Array:

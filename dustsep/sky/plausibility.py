@@ -20,6 +20,7 @@ _FAINTEST_NOISE = 1e-6  # as a share of the map's spread; below it, float32's ro
 _FAINTEST_TERM = 2e-6  # of a template or a subtracted map, as a share of the typical sky
 _FEWEST_VALUES = 20
 _DEEPEST = 2e-5  # noise over a square degree, as a share of the typical sky
+_USUAL_DEPTH = 0.03  # likewise; this is about Planck's in Q and U
 CMB_SPREAD_KELVIN = 7e-5
 # Of Q or U, as a share of the intensity's. The CMB's is 0.3% to 5%, by the beam.
 _POLARISED_CMB, _POLARISED_DUST, _POLARISED_SYNCHROTRON = 0.015, 0.04, 0.15
@@ -101,12 +102,10 @@ def judge_spread(
 def judge_values(band: Band, values: Array, plane: str = "I", rms: float = 0.0) -> list[str]:
     """Compare a sample of a band's values with a typical sky, as `judge_spread` does.
 
-    Q and U are often mostly noise, so as much of its `rms` as a survey can have is allowed for.
+    The `rms` of any noise that is to be allowed for adds to the sky's spread.
     """
     nominal = Band(band.name, band.frequency_ghz, band.unit)
-    expected = typical_spread(nominal, plane)
-    if plane != "I":
-        expected = float(np.hypot(expected, min(rms, typical_spread(nominal))))
+    expected = float(np.hypot(typical_spread(nominal, plane), rms))
     return judge_spread(values, expected, band.unit.name, _limit(band))
 
 
@@ -142,8 +141,10 @@ def judge_band(
         return []
     rms, expected = float(np.sqrt(np.median(variances))), typical_spread(band, plane)
     depth = rms * sphere.pixel_arcmin(nside) / 60
+    # Q and U are often mostly noise. More of it than a survey has would only hide a wrong unit.
+    allowed = min(1, _USUAL_DEPTH * typical_spread(band) / depth) * rms if plane != "I" else 0.0
     try:
-        notes = judge_values(band, values, plane, rms)
+        notes = judge_values(band, values, plane, allowed)
     except UserError as error:
         # Noise that suits the sky is right, and noise that suits the values has their fault.
         try:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import combinations
 
 import numpy as np
 
@@ -13,43 +12,14 @@ from dustsep.sky import spin
 from dustsep.sky.file_settings import resolve_path
 from dustsep.sky.map_files import FileMap
 from dustsep.sky.noise import NoiseModel, open_beside, open_noise, pooled_covariance, rms_factor
+from dustsep.sky.noise_columns import noise_columns
 from dustsep.sky.resampling import Reader, stacked
 from dustsep.sky.settings import Noise
 from dustsep.sky.stokes import plane_pairs
 from dustsep.sky.stokes_files import (
-    column_key,
     convention_of,
-    find_columns,
-    lacks_polarisation,
     signed,
-    usual_map_names,
 )
-
-_WORDS = {  # that stand before or after the planes' letters in a column's name
-    "variance": "COV|COVARIANCE|VAR|VARIANCE",
-    "rms": "RMS|SIGMA|SIG|STD|STDDEV|ERR|ERROR",
-    "inverse_variance": "IVAR|INVVAR|INVCOV|INV|WEIGHT|WEIGHTS|W",
-    "hits": "HITS|NOBS",
-}
-_HITS = "HITS?|NHITS?|NOBS"
-_MATRIX_NAMES = {"Q": "M11", "QU": "M12", "U": "M22"}
-_SHARED_COLUMN = "They may name one column; if it is the intensity's, `scale_qu` is usually 1.414."
-
-
-def _usual_names(noise: Noise, is_maps_file: bool) -> dict[str, str]:
-    """Return a regular expression for the column of each plane and pair, by the noise's `kind`."""
-    if noise.files is not None:
-        return usual_map_names()
-    words, usual = _WORDS[str(noise.kind)], {}
-    for plane, as_map in usual_map_names().items():
-        names = [f"{plane}{plane}?({words})", f"({words}){plane}{plane}?"]
-        names += [2 * plane] * (noise.kind != "rms") + [as_map] * (not is_maps_file)
-        usual[plane] = "|".join(names + [_HITS] * (noise.kind == "hits" and plane == "I"))
-    for pair in map("".join, combinations("IQU", 2)) if noise.kind != "rms" else ():
-        usual[pair] = f"{pair}({words})?|({words}){pair}"
-    if noise.kind == "hits":
-        usual |= {entry: f"{usual[entry]}|{name}" for entry, name in _MATRIX_NAMES.items()}
-    return usual
 
 
 def _of_plane(noise: Noise, plane: str, column: str | int | None = None) -> Noise:
@@ -60,24 +30,6 @@ def _of_plane(noise: Noise, plane: str, column: str | int | None = None) -> Nois
         if noise.rms_qu or noise.depth_qu:
             changes |= {"rms": noise.rms_qu, "depth": noise.depth_qu}
     return noise.model_copy(update=changes)
-
-
-def noise_columns(
-    noise: Noise, of: FileMap | None, root: str | None, stokes: str
-) -> dict[str, str | int | None]:
-    """Return the column of each plane and pair in the `file` of the noise of the map `of`."""
-    is_maps_file = of is not None and resolve_path(str(noise.file), root) == of.path
-    found = find_columns(noise, root, _usual_names(noise, is_maps_file))
-    if "Q" not in found and noise.kind == "hits":
-        return dict.fromkeys(stokes, found.get("I"))
-    if "Q" not in found:
-        raise lacks_polarisation(noise, root, _SHARED_COLUMN * (noise.files is None))
-    if "I" in stokes and "I" not in found:
-        raise UserError(f"{noise.file} has no column with a usual name for I. Give `column`.")
-    if "I" in stokes and ("IQ" in found) != ("IU" in found):
-        lacking = column_key("IU" if "IQ" in found else "IQ")
-        raise UserError(f"{noise.file} has only one of IQ and IU. Give `{lacking}`.")
-    return dict(found)
 
 
 def _inverted(weights: Array, stokes: str) -> Array:

@@ -54,6 +54,14 @@ def column_key(entry: str) -> str:
     return "column" if entry == "I" else f"column_{entry.lower()}"
 
 
+def _relatives(names: list[str], intensity: str, entry: str) -> list[str]:
+    """Return the columns named like the intensity's, as Q_STOKES_INP is like I_STOKES_INP."""
+    rest = _plain(intensity).lstrip("I")
+    letters = len(_plain(intensity)) - len(rest)  # two in the name of a covariance
+    own = entry * letters if len(entry) == 1 else entry
+    return [name for name in names if letters and _plain(name) == own + rest]
+
+
 def _choose(names: list[str], source: StokesSource, usual: Mapping[str, str]) -> dict[str, str]:
     given = {
         entry: names[choose_column(names, column)]
@@ -67,20 +75,10 @@ def _choose(names: list[str], source: StokesSource, usual: Mapping[str, str]) ->
     if source.column is not None and not given.keys() & {"Q", "U"}:
         intensity = names[choose_column(names, source.column)]
         if intensity not in matches["I"]:
-            # The usual Q and U would not belong to it: I_STOKES_INP goes with Q_STOKES_INP.
-            head, first, tail = re.split("^(II?)|$", _plain(intensity), maxsplit=1)
-            relatives = {
-                entry: [
-                    name
-                    for name in names
-                    if first
-                    and _plain(name) == (entry * len(first))[: max(len(first), len(entry))] + tail
-                ]
-                for entry in usual
-            }
+            relatives = {entry: _relatives(names, intensity, entry) for entry in usual}
             if matches["Q"] and not relatives["Q"]:
                 raise UserError(
-                    f"has the column {matches['Q'][0]}, which may not go with {head or intensity}. "
+                    f"has the column {matches['Q'][0]}, which may not go with {intensity}. "
                     "Give `column_q` and `column_u`."
                 )
             matches = relatives

@@ -3,7 +3,7 @@
 from dustsep.sky.bandpass_files import describe_bandpass
 from dustsep.sky.beams import describe_beam
 from dustsep.sky.map_files import open_map
-from dustsep.sky.polarised_noise import noise_columns
+from dustsep.sky.noise_columns import noise_columns
 from dustsep.sky.settings import AuxiliaryMap, BandFiles, FileDataset
 from dustsep.sky.stokes_files import convention_of, map_columns
 

@@ -17,8 +17,8 @@ from dustsep.sky.layers import MapInfo
 from dustsep.sky.loading import Files
 from dustsep.sky.map_files import FileMap, open_map
 from dustsep.sky.noise import open_noise
+from dustsep.sky.noise_columns import noise_columns, with_intensity_column
 from dustsep.sky.ordering import judge_ordering
-from dustsep.sky.polarised_noise import noise_columns
 from dustsep.sky.prepared import CMB_MAP
 from dustsep.sky.settings import FactorFromData, FileDataset, MapFile, Noise, Source
 from dustsep.sky.stokes import plane_name
@@ -109,6 +109,7 @@ class DatasetChecks:
                     if planes != "I":
                         columns = noise_columns(source, None, root, planes)
                         source = source.model_copy(update={"column": columns[planes[0]]})
+                    source = with_intensity_column(source, root)
                     examine_map(f"dataset.{key}.noise", source, root, self.problems)
 
     def _try_parts(self, name: str, file: FileMap | None) -> None:

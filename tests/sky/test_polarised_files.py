@@ -171,7 +171,7 @@ def test_every_kind_of_noise(write, read, tmp_path):
             covariance_of(layer), expected + np.zeros((COUNT, 1, 1)), rtol=1e-4
         )
         assert not any("rms_qu" in note or "depth_qu" in note for note in layer.notes)
-    with pytest.raises(UserError, match="`scale_qu` is usually 1.414"):
+    with pytest.raises(UserError, match="`scale_qu` is usually"):
         read(file, {"kind": "rms", "file": write("one", {"T": (rms[0], None)})})
     with pytest.raises(UserError, match="Give the intensity's `rms`"):
         read(file, {"rms_qu": 3})

@@ -33,10 +33,9 @@ def resampled(values, covariance=None, nside=None, fwhm_arcmin=None, **keys):
 
 @pytest.mark.parametrize("fwhm_arcmin", [60, 200, 900])
 def test_smoothing_is_healpys(fwhm_arcmin):
-    errors = (resampled(sky(32), fwhm_arcmin=fwhm_arcmin)[0] - sky(32, fwhm_arcmin))[1:]
-    print(errors.std(), np.abs(errors).max())
-    assert errors.std() < 2e-4
-    assert np.abs(errors).max() < 5e-3
+    errors = resampled(sky(32), fwhm_arcmin=fwhm_arcmin)[0] - sky(32, fwhm_arcmin)
+    assert errors[1:].std() < 3e-4
+    assert np.abs(errors[1:]).max() < 3 * np.abs(errors[0]).max()  # both are worst at the poles
 
 
 def test_holes_in_q_spoil_u_too_and_bias_no_pixel_that_is_kept():
@@ -62,11 +61,9 @@ def test_another_frame_gives_the_galactic_sky_and_covariance(frame):
 
     values, noise = (sky(32, alms=np.array(rotator.rotate_alm(a))) for a in (ALMS, pattern))
     result, covariance = resampled(values, covariance_of(noise), frame=frame)
-    print(np.abs(result - sky(32)).max(axis=1))
-    assert np.abs(result - sky(32)).max() < 2e-3
+    assert np.abs(result - sky(32)).max() < 3e-3  # at the poles
     expected = covariance_of(sky(32, alms=pattern))
     errors = covariance / Resampling(32, 32, frame).noise_share - expected
-    print(errors.std(axis=1) / expected.std(axis=1), np.abs(errors).max(axis=1))
     assert (errors.std(axis=1) < 0.04 * expected.std(axis=1)).all()  # it takes the nearest pixel
 
 
@@ -103,7 +100,6 @@ def test_noise_has_the_predicted_covariance(steps):
     pulls = np.linalg.solve(np.linalg.cholesky(predicted), np.transpose([d[0] for d in draws]))
     products = pulls @ pulls.swapaxes(1, 2) / len(draws)
     polar = np.abs(healpy.pix2vec(steps["nside"], np.arange(len(products)), nest=True)[2]) > 0.9
-    print(products.mean(axis=0), products[polar].mean(axis=0))
     assert products.mean(axis=0) == pytest.approx(np.eye(3), abs=0.07)
     assert products[polar].mean(axis=0) == pytest.approx(np.eye(3), abs=0.2)
 

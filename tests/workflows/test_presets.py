@@ -57,8 +57,13 @@ def serve(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), partial(Archive, directory=tmp_path / "archive"))
     threading.Thread(target=server.serve_forever, daemon=True).start()
 
-    def serve(preset):
-        overrides = [f"dataset={preset}", f"dataset.root={tmp_path}/files", "dataset.nside=16"]
+    def serve(preset, *more):
+        overrides = [
+            f"dataset={preset}",
+            f"dataset.root={tmp_path}/files",
+            "dataset.nside=16",
+            *more,
+        ]
         for name in ("irsa", "pla", "pla_documents", "lambda", "zenodo"):
             overrides.append(
                 f"dataset.variables.{name}=http://127.0.0.1:{server.server_port}/{name}/"
@@ -196,6 +201,33 @@ def test_planck_pr4(cli, serve, tmp_path, monkeypatch, cache):
     dust = response @ [coarser(harmonics.smooth(sky.sky[name], 420), 16) for name in laws]
     # The zodiacal light has a median of 2.8 MJy/sr there.
     assert np.nanmedian(dataset.low.band_map(39)[0] - dust) == pytest.approx(0, abs=0.15)
+
+
+def test_the_presets_in_q_and_u(cli, serve, tmp_path, cache):
+    mock_archives.write_pr3(tmp_path / "archive")
+    dust = mock_archives.write_polarised(tmp_path / "archive")
+    own = ("model=single", "mask=full", "dataset.bands.lfi030.bandpass.checksum=null")
+    bands = ["lfi030", "lfi044", "lfi070", "hfi100", "hfi143", "hfi217", "hfi353"]
+    for release in ("pr4", "pr3"):
+        preset = serve(f"planck_{release}", "dataset.stokes=QU", "dataset.nside=32", *own)
+        status, output, _ = cli(*preset, "task=fetch")
+        assert (status, "bring" in output) == (0, False)
+        group = prepare(*configured(cache, *preset)).main
+        assert ([band.name for band in group.bands], group.fwhm_arcmin) == (bands, 33)
+        data, variance = np.swapaxes([group.band_map(6, plane=plane) for plane in (0, 1)], 0, 1)
+        assert np.nanmedian((data - dust) ** 2 / variance) < 3  # less the smoothing of the dust
+    assert not list((tmp_path / "files").glob("*_545_*"))
+    assert np.nanstd(group.map("cmb_u")) == pytest.approx(1e-6, rel=0.2)
+    output = cli(*preset, "task=check")[1]
+    assert (
+        "Q_STOKES, U_STOKES, in the COSMO convention, with noise from QQ_COV, UU_COV, QU_COV"
+        in output
+    )
+
+    preset = serve("planck_pr3", "dataset.stokes=IQU", *own)
+    assert cli(*preset, "task=fetch")[0] == 0
+    weights = prepare(*configured(cache, *preset)).main.planes[:, :, :, 1]
+    assert weights.any(axis=(1, 3)).sum(axis=1).tolist() == [10, 7, 7]
 
 
 def test_a_failed_download_leaves_no_half_file(cli, serve, tmp_path, monkeypatch):
