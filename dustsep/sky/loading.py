@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -12,91 +12,25 @@ from dustsep.physics.bands import Band
 from dustsep.physics.emission import solar_dipole
 from dustsep.physics.units import Unit, parse_unit
 from dustsep.settings import Array
-from dustsep.sky import harmonics, plausibility, sphere, spin, zodiacal
+from dustsep.sky import harmonics, plausibility, sphere, zodiacal
 from dustsep.sky.bandpass_files import read_bandpass
 from dustsep.sky.beams import Beam, read_beam
 from dustsep.sky.layers import Layer, MapInfo, Resolutions
 from dustsep.sky.map_files import FileMap
 from dustsep.sky.masks import unmasked_share
 from dustsep.sky.noise import NoiseModel, open_noise
+from dustsep.sky.opened_maps import OpenedMap, resampled, with_planes
 from dustsep.sky.polarised_noise import open_polarised_noise
-from dustsep.sky.polarised_resampling import PolarisedResampling
 from dustsep.sky.prepared import CMB_MAP
-from dustsep.sky.resampling import Reader, Resampling, stacked
+from dustsep.sky.resampling import Reader, Resampling
 from dustsep.sky.settings import AuxiliaryMap, BandFiles, FileDataset, MapFile, Noise, OtherMaps
-from dustsep.sky.stokes import plane_pairs
 from dustsep.sky.stokes_files import convention_of, map_columns, open_planes
 
 _HI_RANGE = (0.05, 500.0)  # of the median, in 1e20 cm⁻²
 
 
-@dataclass(frozen=True)
-class _Input:
-    """This holds an opened band or map, whose headers have been checked."""
-
-    about: Band | MapInfo
-    files: dict[str, FileMap]  # by plane
-    readers: dict[str, Reader]  # likewise
-    noise: NoiseModel | None
-    beam: Beam | None
-    nside: int  # the nside that it is brought to
-    fwhm_arcmin: float | None  # the beam that it is smoothed to
-
-    @property
-    def stokes(self) -> str:
-        """Return the planes that it has, of those that the dataset wants."""
-        return "".join(self.files)
-
-    @property
-    def file(self) -> FileMap:
-        """Return the first plane's column, whose pixels, frame and unit the others share."""
-        return self.files[self.stokes[0]]
-
-    def variance(self, plane: str) -> Reader:
-        """Return a reader of one plane's noise variance."""
-        assert self.noise
-        read, row = self.noise.variance, self.stokes.index(plane)
-        return lambda part: np.atleast_2d(read(part))[row]
-
-
-def _missing_notes(opened: _Input) -> list[str]:
-    """Return notes on the undeclared missing pixels of a map and of its noise's files."""
-    noise_files = opened.noise.files if opened.noise else ()
-    notes = [
-        note
-        for plane, file in opened.files.items()
-        for note in file.notes(opened.variance(plane) if noise_files else None)
-    ]
-    return list(dict.fromkeys(notes + [note for file in noise_files for note in file.notes()]))
-
-
 def _holed(read: Reader, like: Reader) -> Reader:
     return lambda part: read(part) + 0 * like(part)
-
-
-def _no_noise(stokes: str) -> NoiseModel:
-    rows = () if stokes == "I" else (len(spin.covariance_rows(stokes)),)
-    return NoiseModel(lambda part: np.zeros((*rows, part.stop - part.start)))
-
-
-def _with_planes(layer: Layer, own: str, stokes: str) -> Layer:
-    """Return a layer that has the planes `own` with all of `stokes`, of which it lacks the rest."""
-    if own == stokes:
-        return layer
-
-    def padded(rows: Array, places: list[int], count: int, fill: float) -> Array:
-        result = np.full((count, rows.shape[-1]), fill, rows.dtype)
-        result[places] = rows
-        return result
-
-    places, pair_count = [stokes.index(plane) for plane in own], len(plane_pairs(stokes))
-    variance, correlation = layer.variance, layer.correlation
-    return replace(
-        layer,
-        values=padded(layer.values, places, len(stokes), np.nan),
-        variance=None if variance is None else padded(variance, places, len(stokes), np.nan),
-        correlation=None if correlation is None else padded(correlation, [-1], pair_count, 0),
-    )
 
 
 def _in_workable_unit(file: FileMap, unit: Unit) -> FileMap:
@@ -206,7 +140,7 @@ class Files:
         factor = band.conversion(file.unit or band.unit, band.unit.workable)
         return {plane: replace(each, factor=each.factor * factor) for plane, each in files.items()}
 
-    def _open_band(self, name: str, is_read_whole: bool = False) -> _Input:
+    def _open_band(self, name: str, is_read_whole: bool = False) -> OpenedMap:
         settings, root = self.dataset.bands[name], self.dataset.root
         with concerning(f"dataset.bands.{name}.map"):
             source = settings.map.model_copy(update={"ghz": settings.frequency_ghz})
@@ -251,9 +185,9 @@ class Files:
             if files is not own:
                 readers = {plane: _holed(read, own[plane].read) for plane, read in readers.items()}
             resolution = self._check_resolution(name, file, beam)
-            return _Input(band, files, readers, noise, beam, *resolution)
+            return OpenedMap(band, files, readers, noise, beam, *resolution)
 
-    def _open_map(self, name: str, is_read_whole: bool = False) -> _Input:
+    def _open_map(self, name: str, is_read_whole: bool = False) -> OpenedMap:
         settings, (nside, common) = self.dataset.maps[name], self.resolutions.main
         with concerning(f"dataset.maps.{name}"):
             factor = settings.factor if isinstance(settings.factor, float) else 1.0
@@ -285,7 +219,7 @@ class Files:
             blur = math.hypot(
                 blur, math.sqrt(3) * sphere.PIXEL_FWHM * sphere.pixel_arcmin(file.nside)
             )
-        return _Input(
+        return OpenedMap(
             MapInfo(file.unit, settings.factor is not None, blur),
             files,
             {plane: each.read for plane, each in files.items()},
@@ -295,25 +229,33 @@ class Files:
             common,
         )
 
-    def _open(self, key: str, is_read_whole: bool = False) -> _Input:
+    def _open(self, key: str, is_read_whole: bool = False) -> OpenedMap:
         section, _, name = key.partition(".")
         return (self._open_band if section == "bands" else self._open_map)(name, is_read_whole)
 
-    def _judge(self, key: str, opened: _Input) -> list[str]:
+    def _is_judged(self, band: Band) -> bool:
+        """Return whether a band's values have to look like the sky's."""
+        if isinstance(self.dataset, OtherMaps):
+            return self.dataset.have_sky and not self.dataset.other_maps[band.name].trust_unit
+        return not self.dataset.bands[band.name].map.trust_unit
+
+    def _judge(self, key: str, opened: OpenedMap) -> list[str]:
         """Refuse implausible values in a sample of pixels, and return notes on doubtful ones."""
         name = key.partition(".")[2]
         about = opened.about
         nside = opened.file.nside
         if isinstance(about, Band):
-            source: MapFile | None = self.dataset.bands[name].map
-            if isinstance(self.dataset, OtherMaps):
-                source = self.dataset.other_maps[name] if self.dataset.have_sky else None
-            if source is None or source.trust_unit:
+            if not self._is_judged(about):
                 return []
-            plane = opened.stokes[0]  # the others share its unit
-            return plausibility.judge_band(
-                about, opened.readers[plane], opened.variance(plane), nside, plane
-            )
+            plane = opened.stokes[0]  # the others share its unit, but not its noise
+            read, variance = opened.readers[plane], opened.variance(plane)
+            notes = plausibility.judge_band(about, read, variance, nside, plane)
+            if opened.stokes == "IQU":
+                values = plausibility.sampled(opened.readers["Q"], nside)
+                variances = plausibility.sampled(opened.variance("Q"), nside)
+                with concerning("in Q"):
+                    plausibility.judge_noise(values, variances, nside)
+            return notes
         if self.dataset.maps[name].trust_unit or name not in (CMB_MAP, "hi"):
             return []
         values = plausibility.sampled(opened.readers[opened.stokes[0]], nside)
@@ -341,7 +283,7 @@ class Files:
             self._judge(key, opened)
         return opened.about
 
-    def _steps(self, key: str, opened: _Input) -> Resampling:
+    def _steps(self, key: str, opened: OpenedMap) -> Resampling:
         section, _, name = key.partition(".")
         file, beam = opened.file, opened.beam
         # A source is not a few pixels in a coarse template or a low-resolution band.
@@ -361,7 +303,7 @@ class Files:
             threads=self.threads,
         )
 
-    def _zodiacal_light(self, opened: _Input) -> Array | float:
+    def _zodiacal_light(self, opened: OpenedMap) -> Array | float:
         """Return what is to be removed from a band, at the nside and beam that it is brought to."""
         band = opened.about
         if not isinstance(band, Band) or not (
@@ -372,7 +314,7 @@ class Files:
         window = beam.window(zodiacal.LMAX)
         return zodiacal.mission_average(band, survey, window, opened.nside, self.threads)
 
-    def _polarisation_notes(self, key: str, opened: _Input) -> list[str]:
+    def _polarisation_notes(self, key: str, opened: OpenedMap) -> list[str]:
         """Return a note on each thing that was assumed of a map's Q and U."""
         section, _, name = key.partition(".")
         settings, root = getattr(self.dataset, section)[name], self.dataset.root
@@ -393,54 +335,21 @@ class Files:
             )
         return notes
 
-    def _resampled(self, key: str, opened: _Input) -> Layer:
-        stokes, noise = opened.stokes, opened.noise or _no_noise(opened.stokes)
+    def _resampled(self, key: str, opened: OpenedMap) -> Layer:
+        about, own = opened.about, opened.stokes
         with concerning(f"dataset.{key}"):
-            notes = [f"{key}: {note}" for note in self._judge(key, opened) + _missing_notes(opened)]
+            notes = [f"{key}: {note}" for note in self._judge(key, opened) + opened.missing_notes()]
             notes += self._polarisation_notes(key, opened)
-            steps = self._steps(key, opened)
-            resample = steps if stokes == "I" else PolarisedResampling(steps, stokes)
-            read = opened.readers["I"] if stokes == "I" else stacked([*opened.readers.values()])
-            values, covariance = map(np.atleast_2d, resample(read, noise.variance))
-            for plane, row in zip(stokes, values, strict=True):
-                if not np.isfinite(row).any():
-                    raise UserError(
-                        f"{opened.file.path} has no pixel with both a value and a positive, finite "
-                        f"noise{'' if stokes == 'I' else f' in {plane}'}."
-                    )
-        excess = noise.excess(resample, steps, covariance[: len(stokes)])
-        for planes, ratio in {"": excess[0], " in Q and U": excess[-1]}.items():
-            if ratio != 1 and (stokes != "I" if planes else "I" in stokes):
-                notes.append(
-                    f"{key}: its noise{planes} is not white, and has {ratio:.3g} times the variance "
-                    "of white noise here."
-                )
-        if steps.frame != "galactic":
-            notes.append(f"{key} was rotated from {steps.frame} coordinates.")
-        if steps.nside < opened.nside:
-            notes.append(f"{key} was interpolated from nside {steps.nside}.")
-            values = spin.interpolated(values, opened.nside)
-            covariance = np.array([sphere.interpolate(row, opened.nside) for row in covariance])
-        is_correlated = np.nan_to_num(covariance[len(stokes) :]).any()
-        correlation = spin.correlation_of(covariance, stokes) if is_correlated else None
-        variance = covariance[: len(stokes)]
-        variance *= np.array(excess, variance.dtype)[:, None]
-        if "I" in stokes:
-            values[0] -= self._zodiacal_light(opened)
-        layer = Layer(
-            opened.about,
-            values,
-            variance if opened.noise else None,
-            tuple(notes),
-            (opened.nside / steps.nside) ** 2 / steps.noise_share,
-            correlation,
-            steps.window,
-        )
-        if isinstance(opened.about, Band):
-            wanted = self._stokes_of(self.dataset.bands[opened.about.name])
+            layer = resampled(key, opened, self._steps(key, opened))
+            if own != "I" and isinstance(about, Band) and self._is_judged(about):
+                plausibility.judge_planes(layer.values, own)
+        if "I" in own:
+            layer.values[0] -= self._zodiacal_light(opened)
+        if isinstance(about, Band):
+            wanted = self._stokes_of(self.dataset.bands[about.name])
         else:
-            wanted = "I" if stokes == "I" else self.dataset.stokes
-        return layer.intensity if wanted == "I" else _with_planes(layer, stokes, wanted)
+            wanted = "I" if own == "I" else self.dataset.stokes
+        return with_planes(replace(layer, notes=(*notes, *layer.notes)), own, wanted)
 
     def native(self, key: str, finest: int | None, lmax: int) -> tuple[Layer, Array]:
         """Return a band or map at its own beam, and its window for ℓ = 0 to `lmax`.

@@ -161,6 +161,14 @@ def judge_band(
     return notes
 
 
+def judge_planes(values: Array, stokes: str) -> None:
+    """Raise `UserError` if one of a polarised band's planes, over (plane, pixel), is only zeros."""
+    for plane, row in zip(stokes, values, strict=True):
+        if not np.nan_to_num(row).any():
+            remedy = "dataset.stokes=QU" if plane == "I" else "`polarised: false`"
+            raise UserError(f"its {plane} is 0 everywhere, so it was not measured. Set {remedy}.")
+
+
 def judge_term(values: Array, bands: Sequence[Band], responses: Sequence[float]) -> None:
     """Raise `UserError` if a template or a subtracted map is far too bright or faint for the sky.
 

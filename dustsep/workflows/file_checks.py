@@ -228,7 +228,7 @@ class DatasetChecks:
 
         A map's Q and U have keys of their own, as in the prepared dataset.
         """
-        found = {}
+        found: dict[str, Band | MapInfo] = {}
         for key in self.files.keys:
             section, _, name = key.partition(".")
             if about := (self._band if section == "bands" else self._map)(name):

@@ -15,6 +15,7 @@ from dustsep.simulate.settings import Simulation
 from dustsep.simulate.skies import observation_of
 from dustsep.sky.file_settings import resolve_path
 from dustsep.sky.settings import AuxiliaryMap, BandFiles, FactorFromData, FileDataset, MapFile
+from dustsep.sky.stokes import plane_name
 from dustsep.workflows.config import RunConfig
 
 if TYPE_CHECKING:
@@ -95,19 +96,20 @@ def _without_zodiacal_light_twice(
     return result
 
 
-def _calibration_as_read(band: BandFiles, root: str | None) -> dict[str, Any]:
-    """Return a band's monopole and line responses, if its map is converted to MJy/sr when read."""
-    monopole = 0.0 if band.monopole == "fit" else band.monopole
-    if not any(0 < abs(value) < _TINY for value in (monopole, *band.co_response.values())):
+def _calibration_as_read(band: BandFiles, dataset: FileDataset) -> dict[str, Any]:
+    """Return a band's monopoles and line responses, if its map is converted to MJy/sr when read."""
+    keys = (plane_name("monopole", plane) for plane in "IQU")
+    monopoles = {key: value for key in keys if (value := getattr(band, key)) != "fit"}
+    if not any(0 < abs(value) < _TINY for value in (monopoles | band.co_response).values()):
         return {}
-    from dustsep.sky.map_files import open_map  # astropy is slow to import
+    from dustsep.sky.stokes_files import open_planes  # astropy is slow to import
 
     with suppress(UserError):  # the checks of the files report it
-        unit = parse_unit(str(band.map.unit or open_map(band.map, root).unit))
+        files = open_planes(band.map, dataset.root, dataset.stokes, band.polarised)
+        unit = parse_unit(str(next(iter(files.values())).unit))
         scale = unit.scale / unit.workable.scale
-        return {
-            "monopole": monopole * scale or band.monopole,
-            "co_response": {line: value * scale for line, value in band.co_response.items()},
+        return {key: value * scale for key, value in monopoles.items()} | {
+            "co_response": {line: value * scale for line, value in band.co_response.items()}
         }
     return {}
 
@@ -183,7 +185,7 @@ def resolved(config: RunConfig) -> tuple[FileDataset | Simulation, list[str]]:
     for name, band in dataset.bands.items():
         changes: dict[str, Any] = {
             "subtract": tuple(each for each in band.subtract if each in maps),
-            **_calibration_as_read(band, dataset.root),
+            **_calibration_as_read(band, dataset),
         }
         if (
             (bandpass := band.bandpass)

@@ -36,7 +36,9 @@ def with_other_maps(config: RunConfig, maps: Mapping[str, MapFile], have_sky: bo
     else:
         bands = {name: band.model_copy(update=_NOTHING_REMOVED) for name, band in bands.items()}
         changes |= {"maps": {}, "kinematic_quadrupole": False}
-    return OtherMaps(**dict(dataset) | changes | {"bands": bands, "have_sky": have_sky})
+    return OtherMaps.model_validate(
+        dict(dataset) | changes | {"bands": bands, "have_sky": have_sky}
+    )
 
 
 def split_maps(config: RunConfig) -> list[dict[str, MapFile]]:

@@ -198,8 +198,11 @@ def test_columns_are_chosen_by_name(read):
     with pytest.raises(UserError, match="has no column II_COV"):
         read(source={"column": "II_COV"})
     assert read(source={"column": "nhi"})[0] == pytest.approx(CLEAN, rel=1e-6)
+    noise = {"file": "a.fits", "kind": "variance"}
     with pytest.raises(UserError, match="several columns"):
-        read(plain() | {"II_COV": (RMS, None)}, noise={"file": "a.fits", "kind": "variance"})
+        read(plain() | {"SECOND": (RMS, None)}, noise=noise)
+    variance = read(plain() | {"II_COV": (RMS**2, None)}, noise=noise)[1]
+    assert variance == pytest.approx(coarser(RMS**2, 16) / 4, rel=1e-5)
 
 
 def test_a_partial_sky_is_missing_elsewhere(read, tmp_path):

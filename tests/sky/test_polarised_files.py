@@ -231,9 +231,13 @@ def test_what_is_unpolarised_is_removed_from_the_intensity_alone(write, read):
         np.testing.assert_allclose(covariance_of(layer), expected[:, kept, kept], atol=1e-5)
 
 
-def test_a_wrong_unit_is_refused_without_an_intensity(write, read):
+def test_implausible_q_and_u_are_refused(write, read):
     with pytest.raises(UserError, match="Give the right `unit`"):
         read(write("a", planes("QU", unit="mK_CMB")), stokes="QU")
+    with pytest.raises(UserError, match=r"in Q: its noise, 3e\+03, is far above"):
+        read(write("b", planes()), {"rms": 2, "rms_qu": 3000})
+    with pytest.raises(UserError, match="its Q is 0 everywhere"):
+        read(write("c", planes(values=SKY * [[1], [0], [0]])))
 
 
 @pytest.fixture
