@@ -9,15 +9,16 @@ import numpy as np
 from harness import Row, configured
 
 import dustsep
+from dustsep.likelihood.harmonic.blocks import by_blocks
 from dustsep.likelihood.harmonic.equations import Equations
-from dustsep.likelihood.harmonic.preconditioner import by_blocks, whitened
+from dustsep.likelihood.harmonic.fields import scales
 from dustsep.likelihood.harmonic.settings import Native
-from dustsep.likelihood.harmonic.system import System, scales
+from dustsep.likelihood.harmonic.system import System
 from dustsep.sampling.conjugate import conjugate_gradients
 from dustsep.sampling.streams import stream
 from dustsep.simulate.skies import observation_of
 from dustsep.sky import harmonics, sphere
-from dustsep.workflows.components.native_inputs import _bands, native_system
+from dustsep.workflows.components.native_inputs import native_bands, native_system
 from dustsep.workflows.components.setup import set_up
 
 TOLERANCE = 1e-6
@@ -25,32 +26,30 @@ TOLERANCE = 1e-6
 
 def uneven(band, number):
     """An rms that varies tenfold, deepest at two poles, with stripes of the horn's own."""
-    nside = sphere.nside_of(band.data)
-    x, _, z = sphere.directions(nside).T
+    x, _, z = sphere.directions(band.nside).T
     shape = np.sqrt(1 - (0.87 * x + 0.49 * z) ** 2) + 0.07 * np.sin(
         9 * x + 4 * z + stream(0, number).uniform(0, 7)
     )
     rms = sphere.to_ring(0.1 + 0.9 * (shape - shape.min()) / np.ptp(shape))
-    return replace(band, weight=(np.median(band.weight) / rms**2).astype(np.float32))
+    return replace(band, weight=(np.median(band.weight) / rms[None] ** 2).astype(np.float32))
 
 
 def baseline(bands, system):
     """Returns the operator, the preconditioner and the right-hand side."""
     lmax, ell, nside, scale = system.lmax, system.ell, system.groups[0].nside, scales(system.lmax)
-    totals = np.array([band.weight.sum(dtype=float) for band in bands])
-    white = whitened(system.windows, system.response, totals, system.precision)
+    white = system.sensitivities[0].whitened()[0]
     is_free = np.arange(lmax + 1)[:, None] <= system.limits
     both = is_free[:, :, None] & is_free[:, None]
     blocks = (
         np.linalg.inv(np.where(both, np.swapaxes(white, 1, 2) @ white, np.eye(len(system.limits))))
         * both
     )
-    forward, back = ([band.window[ell] * scale**power for band in bands] for power in (-1, 1))
+    forward, back = ([band.window[0, ell] * scale**power for band in bands] for power in (-1, 1))
 
     def transposed(maps):
         alms = np.array(
             [
-                harmonics.from_rings((b.weight * m)[None], lmax)[0] * w
+                harmonics.from_rings(b.weight * m, lmax)[0] * w
                 for b, m, w in zip(bands, maps, back, strict=True)
             ]
         )
@@ -111,17 +110,11 @@ def native_solve():
         problem = set_up(config, context).problem
         usual = native_system(config, Native(), problem, problem.start)
         bands = [
-            uneven(replace(band, window=band.window[: usual.lmax + 1]), number)
-            for number, band in enumerate(
-                _bands(
-                    config,
-                    Native(),
-                    problem,
-                    problem.sky.responses(problem.start[None])[0, len(problem.sky.free) : -1].T,
-                )
-            )
+            uneven(replace(band, window=band.window[:, : usual.lmax + 1]), number)
+            for number, band in enumerate(native_bands(config, Native(), problem, problem.start))
         ]
-        system = System(bands, usual.response, usual.limits, usual.precision)
+        precision = usual.sensitivities[0].precision[0]
+        system = System(bands, usual.response, usual.fields, usual.limits, precision)
         (own, count), (theirs, their_count) = (
             timed(method, bands, system) for method in (ours, baseline)
         )

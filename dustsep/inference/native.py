@@ -174,9 +174,7 @@ class NativeFit:
         equations = Equations(system, best.calibration.gain)
         shifts = best.calibration.shifts(step, system, system.signals(best.coefficients))
         noise = (
-            random.standard_normal(shift.shape)
-            / np.sqrt(np.where(group.weight > 0, group.weight, 1))
-            - shift
+            group.noise.draw(random) - shift
             for group, shift in zip(system.groups, shifts, strict=True)
         )
         right = equations.right_side(noise, np.sqrt(system.prior) * system.white_noise(random))

@@ -1,5 +1,7 @@
 """The harmonic solver against dense algebra, the pixel solver, and the truth."""
 
+import functools
+
 import healpy
 import numpy as np
 import pytest
@@ -17,14 +19,17 @@ from helpers import (
 import dustsep
 from dustsep import Band
 from dustsep.inference.native import NativeFit, State
+from dustsep.likelihood.harmonic.bands import NativeBand
+from dustsep.likelihood.harmonic.fields import fields_of, scales
 from dustsep.likelihood.harmonic.leftovers import Calibration
 from dustsep.likelihood.harmonic.settings import Native
-from dustsep.likelihood.harmonic.system import NativeBand, System, scales
+from dustsep.likelihood.harmonic.system import System
 from dustsep.model.instrument import Instrument
 from dustsep.model.laws import Cmb, Dust
 from dustsep.simulate.observation import Observation
 from dustsep.simulate.skies import observation_of
 from dustsep.sky import harmonics, sphere
+from dustsep.sky.stokes import plane_pairs
 
 LMAX = 12
 ELL, ORDER = healpy.Alm.getlm(LMAX)
@@ -36,10 +41,20 @@ JOB = (
 )
 
 
+@functools.cache
 def harmonic_columns(nside):
-    """Each real coefficient's map, by healpy."""
-    units = np.eye(2 * len(ELL)).view(complex) / np.where(ORDER > 0, np.sqrt(2), 1)
-    return np.transpose([healpy.alm2map(unit, nside, lmax=LMAX) for unit in units])
+    """Each real coefficient's maps by healpy, over (T, E or B; I, Q or U; pixel; coefficient)."""
+    units = np.eye(6 * len(ELL)).view(complex).reshape(3, -1, 3, len(ELL))
+    units = units / np.where(ORDER > 0, np.sqrt(2), 1)
+    maps = [[healpy.alm2map(unit, nside, lmax=LMAX) for unit in own] for own in units]
+    return np.moveaxis(maps, 1, -1)
+
+
+def random_noise(random, planes, count):
+    """Uneven, strongly correlated covariances, and which values are present."""
+    roots = np.eye(planes) + 0.4 * np.tril(random.normal(size=(count, planes, planes)), -1)
+    roots /= np.sqrt(random.uniform(0.1, 10, (count, planes, 1)))
+    return roots, random.random((count, planes)) > 0.1
 
 
 def solved(system, start, **settings):
@@ -50,60 +65,92 @@ def solved(system, start, **settings):
 
 
 class Twin:
-    """Six bands with three beams, two nsides, uneven noise and holes; one fitted gain and monopole."""
+    """Seven bands with three beams, two nsides, uneven noise and holes; a fitted gain and monopole.
 
-    def __init__(self, seed):
+    Bands 2 and 6 have no Q and U, and the last of three components is unpolarised. E and B have
+    different priors, and a window of their own.
+    """
+
+    def __init__(self, seed, stokes="I"):
         random = np.random.default_rng(seed)
-        self.response, limits = random.uniform(0.2, 2, (6, 2)), np.array([LMAX, 8])
-        precision = np.array([np.zeros(LMAX + 1), 0.02 * np.arange(LMAX + 1)])
-        self.kept = (
-            (limits[:, None] >= ELL)[..., None] & np.transpose([ELL >= 0, ORDER > 0])
-        ).ravel()
-        truth, self.bands, self.rows = 5 * random.normal(size=self.kept.sum()), [], []
-        for index, (nside, fwhm) in enumerate([(8, 300)] * 4 + [(8, 600), (4, 900)]):
-            window, count = harmonics.gaussian_beam(fwhm, LMAX), 12 * nside**2
-            columns = harmonic_columns(nside) * np.repeat(window[ELL], 2)
-            self.rows.append(np.kron(self.response[index], columns)[:, self.kept])
-            weight = random.uniform(0.1, 10, count) * (random.random(count) > 0.1)
-            template = random.normal(size=count)
-            data = (1 + 0.1 * (index == 1)) * (self.rows[-1] @ truth + template) + 3 * (index == 4)
-            data += random.normal(size=count) / np.sqrt(weight + (weight == 0))
-            self.bands.append(NativeBand(window, data, weight, template, np.ones(count, bool)))
+        self.stokes, response = stokes, random.uniform(0.2, 2, (7, 3))
+        # The plane and component of each row of the coefficients.
+        unknowns = [("IQU".index(s), c) for s in stokes for c in range(3 if s == "I" else 2)]
+        limits = np.array([[[LMAX, 8, 5], [7, 10], [7, 10]][s][c] for s, c in unknowns])
+        precision = np.outer([0.02 * (c == 1) * 10**s for s, c in unknowns], np.arange(LMAX + 1))
+        precision[:, :2] = 0
+        is_free = [(2 * (s > 0) <= ELL) & (ELL <= n) for (s, _), n in zip(unknowns, limits, strict=True)]
+        self.kept = (np.array(is_free)[..., None] & np.transpose([ELL >= 0, ORDER > 0])).ravel()
         self.prior = np.repeat(precision[:, ELL], 2)[self.kept]
-        self.system = System(self.bands, self.response, limits, precision)
+        truth = random.normal(size=len(self.prior)) / np.sqrt(np.maximum(self.prior, 0.01))
+        bands, self.dense = [], []
+        for index, (nside, fwhm) in enumerate([(8, 300)] * 4 + [(8, 600), (4, 900), (4, 900)]):
+            own = stokes.replace("QU", "") if index in (2, 6) else stokes
+            planes, count = ["IQU".index(s) for s in own], 12 * nside**2
+            windows = np.array([harmonics.gaussian_beam(fwhm * k, LMAX) for k in (1, 1.2, 1.2)])
+            columns = [
+                response[index, c] * harmonic_columns(nside)[s, planes] * np.repeat(windows[s, ELL], 2)
+                for s, c in unknowns
+            ]
+            rows = np.concatenate(columns, axis=-1)[..., self.kept]
+            template = random.normal(size=(len(own), count))
+            monopole = np.outer([s == "I" and index == 4 for s in own], np.ones(count))
+            roots, present = random_noise(random, len(own), count)
+            data = (1 + 0.1 * (index == 1)) * (rows @ truth + template) + 3 * monopole
+            data += np.einsum("pij,pj->ip", roots, random.normal(size=present.shape))
+            covariance, both = roots @ roots.swapaxes(1, 2), present[:, None] & present[..., None]
+            inverse = np.linalg.inv(np.where(both, covariance, np.eye(len(own)))) * both
+            self.dense.append((rows, template, monopole, data, inverse))
+            rms = np.sqrt(np.einsum("pii->ip", covariance))
+            correlation = [covariance[:, i, j] / rms[i] / rms[j] for i, j in plane_pairs(own)]
+            bands.append(
+                NativeBand(
+                    windows[planes],
+                    data * present.T,
+                    present.T / rms**2,
+                    template,
+                    np.ones(count, bool),
+                    own,
+                    np.array(correlation) if correlation else None,
+                )
+            )
+        fields = fields_of(stokes, [True, True, False])
+        self.system = System(bands, response, fields, limits, precision)
+        self.fitted = [4, 7] if "I" in stokes else [7]
         self.start = Calibration(
-            np.append(np.zeros(6), 1.0), np.ones(6), np.array([1]), np.eye(7)[:, [4, 6]]
+            np.append(np.zeros(7), 1.0), np.ones(7), np.array([1]), np.eye(8)[:, self.fitted]
         )
 
     def flat(self, coefficients, theta):
-        return np.append(coefficients.view(float).ravel()[self.kept], theta[[4, 6]])
+        return np.append(coefficients.view(float).ravel()[self.kept], theta[self.fitted])
 
     def newton(self, x):
         """The dense Gauss-Newton step from x, and the normal matrix."""
-        prior = np.append(self.prior, [0, 0])
+        prior = np.append(self.prior, np.zeros(len(self.fitted)))
         matrix, right = np.diag(prior), -prior * x
-        for index, (band, rows) in enumerate(zip(self.bands, self.rows, strict=True)):
-            gain, signal = x[-1] if index == 1 else 1, rows @ x[:-2] + band.template
-            jacobian = np.column_stack(
-                [gain * rows, np.full(len(rows), index == 4), signal * (index == 1)]
-            )
-            matrix += jacobian.T * band.weight @ jacobian
-            right += jacobian.T @ (band.weight * (band.data - gain * signal - x[-2] * (index == 4)))
+        for index, (rows, template, monopole, data, inverse) in enumerate(self.dense):
+            gain, signal = x[-1] if index == 1 else 1, rows @ x[: len(self.prior)] + template
+            calibration = [monopole, signal * (index == 1)][-len(self.fitted) :]
+            jacobian = np.dstack([gain * rows, *calibration])
+            weighted = (inverse @ jacobian.swapaxes(0, 1)).swapaxes(0, 1)
+            matrix += np.tensordot(weighted, jacobian, [(0, 1), (0, 1)])
+            right += np.tensordot(data - gain * signal - x[-2] * monopole, weighted)
         return np.linalg.solve(matrix, right), matrix
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_best_fit_and_gain_error_are_the_dense_ones(seed):
-    twin = Twin(seed)
+@pytest.mark.parametrize(("seed", "stokes"), [(0, "I"), (1, "I"), (2, "QU"), (3, "IQU")])
+def test_the_best_fit_and_gain_error_are_the_dense_ones(seed, stokes):
+    twin = Twin(seed, stokes)
     state = solved(twin.system, twin.start, tolerance=1e-5)[1]
     step, matrix = twin.newton(twin.flat(state.coefficients, state.calibration.theta))
     assert step @ matrix @ step < 0.05
-    assert (state.spread[:, 6] ** 2).sum() == pytest.approx(np.linalg.inv(matrix)[-1, -1], rel=0.02)
+    assert twin.system.mode_count == len(twin.prior)
+    assert (state.spread[:, 7] ** 2).sum() == pytest.approx(np.linalg.inv(matrix)[-1, -1], rel=0.02)
     assert state.calibration.gain[1] == pytest.approx(1.1, abs=0.01)
 
 
 def test_draws_have_the_dense_covariance():
-    twin = Twin(3)
+    twin = Twin(4, "IQU")
     fit, state = solved(twin.system, twin.start)
     best = twin.flat(state.coefficients, state.calibration.theta)
     matrix = twin.newton(best)[1]
@@ -118,6 +165,32 @@ def test_draws_have_the_dense_covariance():
     )
 
 
+def held(bands):
+    return Calibration(np.zeros(bands), np.ones(bands), np.empty(0, int), np.zeros((bands, 0)))
+
+
+@pytest.mark.parametrize(("ellipticity", "most"), [(0, 6), (0.3, 7), (0.7, 12)])
+def test_a_full_sky_of_uneven_polarised_noise_takes_few_iterations(ellipticity, most):
+    """Intensity takes 6 here. Blocks that took the noise as round would take 6, 9 and 15."""
+    random, (x, _, z) = np.random.default_rng(0), sphere.directions(16).T
+    ones, bands = np.ones((2, len(x))), []
+    for fwhm in (600, 450, 300, 200, 150):
+        # The rms varies tenfold, and the noise's ellipse turns over the sky.
+        rms = 0.1 + 0.9 * np.sqrt(1 - (0.87 * x + 0.49 * z) ** 2)
+        angle = 3 * x + 2 * z + random.uniform(0, 1)
+        variance = rms**2 * (1 + ellipticity * np.outer([1, -1], np.cos(angle)))
+        correlation = ellipticity * np.sin(angle) * rms**2 / np.sqrt(variance.prod(axis=0))
+        weight = healpy.reorder(1 / variance, n2r=True)
+        window = np.tile(harmonics.gaussian_beam(fwhm, 32), (2, 1))
+        data = 100 * random.normal(size=ones.shape)
+        correlation = sphere.to_ring(correlation)[None]
+        bands.append(NativeBand(window, data, weight, 0 * ones, ones[0] > 0, "QU", correlation))
+    response = np.array([30, 70, 100, 217, 353.0])[:, None] ** [0, 1.5, -3] / [1, 353**1.5, 30**-3]
+    fields = fields_of("QU", [True] * 3)
+    system = System(bands, response, fields, np.full(6, 32), np.zeros((6, 33)))
+    assert solved(system, held(5))[1].iterations <= most
+
+
 def test_equal_beams_give_the_pixel_solvers_maps():
     bands = [Band(f"b{ghz}", ghz, "uK_RJ", monopole=0.0) for ghz in (100, 217, 353, 857)]
     response = Instrument(bands).mixing_matrix({"cmb": Cmb(), "dust": Dust(T=19.6, beta=1.53)})
@@ -128,17 +201,14 @@ def test_equal_beams_give_the_pixel_solvers_maps():
     maps = dustsep.fit_components(
         data, rms, bands, ["model=single", "model.products.systematics=null"]
     )["maps"]
-    ones = np.ones(768)
+    ones = np.ones((1, 768))
     native = [
-        NativeBand(window, healpy.reorder(d, n2r=True), ones / s**2, 0 * ones, ones > 0)
+        NativeBand(window[None], healpy.reorder(d, n2r=True)[None], ones / s**2, 0 * ones, ones[0] > 0)
         for d, s in zip(data, rms, strict=True)
     ]
-    system = System(native, response, np.full(2, LMAX), np.zeros((2, LMAX + 1)))
-    state = solved(
-        system,
-        Calibration(np.zeros(4), np.ones(4), np.empty(0, int), np.zeros((4, 0))),
-        tolerance=1e-6,
-    )[1]
+    fields = fields_of("I", [True, True])
+    system = System(native, response, fields, np.full(2, LMAX), np.zeros((2, LMAX + 1)))
+    state = solved(system, held(4), tolerance=1e-6)[1]
     for name, row in zip(("cmb", "dust"), state.coefficients / scales(LMAX), strict=True):
         assert nested_map(row, 8, 400) == pytest.approx(maps[name].values, abs=1e-3)
 

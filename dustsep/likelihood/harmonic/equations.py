@@ -4,7 +4,7 @@ The equations are (Sᵀ N⁻¹ S + P) a = Sᵀ N⁻¹ d. Here a holds the coeffi
 every band's map, N is the noise covariance, P is the prior's precision, and d is the data less the
 templates and monopoles.
 
-"Coefficients" are a complex array of shape (component, ℓm). A "vector" is the same numbers viewed
+"Coefficients" are a complex array of shape (row, ℓm). A "vector" is the same numbers viewed
 as a flat real array, which is what conjugate gradients work on.
 """
 
@@ -22,8 +22,8 @@ from dustsep.settings import Array
 class Equations:
     """These are the normal equations of a `System` at one `gain` for each band.
 
-    Maps are passed and returned as one array for each beam group. Each has shape (band, pixel), in
-    RING order and in the bands' own units.
+    Maps are passed and returned as one array for each beam group. Each has shape (plane, band,
+    pixel), in RING order and in the bands' own units.
     """
 
     def __init__(self, system: System, gain: Array) -> None:
@@ -36,7 +36,7 @@ class Equations:
         return Preconditioner(self.system, self.gain)
 
     def unpack(self, vector: Array) -> Array:
-        """Return a flat real vector viewed as complex coefficients of shape (component, ℓm)."""
+        """Return a flat real vector viewed as complex coefficients of shape (row, ℓm)."""
         return vector.view(complex).reshape(self.system.is_free.shape)
 
     def observe(self, coefficients: Array) -> Iterator[Array]:
@@ -47,14 +47,14 @@ class Equations:
         )
 
     def right_side(self, maps: Iterable[Array], prior_pull: Array) -> Array:
-        """Return the vector Sᵀ N⁻¹ maps + prior_pull, with zeros above each component's band limit.
+        """Return the vector Sᵀ N⁻¹ maps + prior_pull, with zeros outside each row's multipoles.
 
         `prior_pull` is the prior's term, and is shaped like the coefficients.
         """
         coefficients = prior_pull.copy()
         for group, values in zip(self.system.groups, maps, strict=True):
             group.add_transpose(
-                group.weight * (self.gain[group.members, None] * values), coefficients
+                group.noise.weigh(self.gain[group.members, None] * values), coefficients
             )
         return (coefficients * self.system.is_free).view(float).ravel()
 
@@ -76,13 +76,13 @@ class Equations:
     def residuals(self, monopole: Array, coefficients: Array) -> list[Array]:
         """Return each beam group's data less its templates, monopoles and components.
 
-        `monopole` starts with one value for each band, in the band's unit. Later entries are
-        ignored.
+        `monopole` starts with the value of each band's intensity, in the band's unit. Later entries
+        are ignored.
         """
         cleaned = (
             group.data
             - self.gain[group.members, None] * group.template
-            - monopole[group.members, None]
+            - monopole[group.members, None] * group.monopole
             for group in self.system.groups
         )
         return self.less_observed(cleaned, coefficients)

@@ -21,7 +21,10 @@ Solver = Callable[[Equations, Array, float], Array]  # of a right side, to a χ�
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """θ holds every band's monopole and then the fitted gains, and moves within `basis`."""
+    """θ holds every band's monopole and then the fitted gains, and moves within `basis`.
+
+    The monopoles are those of the intensity. A band's planes share its gain.
+    """
 
     theta: Array
     held_gain: Array
@@ -56,7 +59,7 @@ class Calibration:
         """What a step in θ adds to each group's maps."""
         monopole, gain = self.split(step)
         return [
-            monopole[group.members, None] + gain[group.members, None] * signal
+            monopole[group.members, None] * group.monopole + gain[group.members, None] * signal
             for group, signal in zip(system.groups, signals, strict=True)
         ]
 
@@ -81,7 +84,7 @@ class Leftovers:
                 )
                 pairs = zip(self.system.groups, left, strict=True)
                 goal = _ABSORBED_TO * sum(
-                    np.vdot(group.weight * each, each) for group, each in pairs
+                    np.vdot(group.noise.weigh(each), each) for group, each in pairs
                 )
                 change = solve(
                     equations, equations.right_side(left, -self.system.prior * absorbed), goal
@@ -98,8 +101,9 @@ class Leftovers:
         system, sums = self.system, np.zeros((2, len(self.equations.gain)))
         inside = [group.region * values for group, values in zip(system.groups, maps, strict=True)]
         for group, signal, values in zip(system.groups, self._signals, inside, strict=True):
-            weighted = group.weight * values
-            sums[:, group.members] = weighted.sum(axis=1), np.einsum("bp,bp->b", weighted, signal)
+            weighted = group.noise.weigh(values)
+            sums[0, group.members] = group.monopole.ravel() @ weighted.sum(axis=-1)
+            sums[1, group.members] = np.einsum("sbp,sbp->b", weighted, signal)
         direct = np.append(sums[0], sums[1, self.calibration.gain_bands]) @ self.calibration.basis
         through = self.equations.right_side(inside, -system.prior * coefficients)
         return direct - self.absorbed.view(float).reshape(len(direct), -1) @ through

@@ -11,6 +11,7 @@ from dustsep.sky import sphere
 
 FAINTEST_BEAM = 0.02  # a component is followed until the bands resolve it this poorly
 _BEAM_AT_LIMIT = 0.005  # a point source rings at about this share of its peak
+PRIOR_KEYS = {"I": "prior", "Q": "prior_e", "U": "prior_b"}
 
 
 class PowerPrior(Settings):
@@ -34,11 +35,20 @@ class Resolution(Settings):
     """These settings give one component's band limit, output beam and prior.
 
     By default `band_limits` chooses `lmax`, `output_fwhm` chooses the beam, and there is no prior.
+    An `lmax` or beam that is given holds for every plane. `prior` is that of the intensity, and
+    `prior_e` and `prior_b` are those of the E and B modes.
     """
 
     lmax: Count | None = None
     fwhm_arcmin: NonNegative | None = None
     prior: PowerPrior | None = None
+    prior_e: PowerPrior | None = None
+    prior_b: PowerPrior | None = None
+
+    def precision(self, plane: str, lmax: int) -> Array:
+        """Return 1 / C_ℓ for ℓ = 0 to `lmax`, of the coefficients in the place of I, Q or U."""
+        prior: PowerPrior | None = getattr(self, PRIOR_KEYS[plane])
+        return prior.precision(lmax) if prior else np.zeros(lmax + 1)
 
     def output_fwhm(self, lmax: int) -> float:
         """Return the FWHM of the Gaussian beam of the component's output map, in arcmin.
@@ -72,7 +82,7 @@ def band_limits(white: Array, asked: list[int | None]) -> Array:
 
     It is the last ℓ before the component's rms noise, with the other components free, has grown to
     1 / FAINTEST_BEAM times that at ℓ = 0. An entry of `asked` that is not None is used as given.
-    `white` is the response in units of the noise, of shape (ℓ, band, component), from `whitened`.
+    `white` is the response in units of the noise, of shape (ℓ, band, component).
     """
     white = white / np.linalg.norm(white[0], axis=0)
     limits = np.array([len(white) - 1 if each is None else each for each in asked])

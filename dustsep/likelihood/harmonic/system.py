@@ -1,110 +1,78 @@
-"""Map the components' harmonic coefficients to every band's pixels, and back.
-
-Coefficients are complex, of shape (component, ℓm) in healpy's order. They are scaled by √2 where m
-> 0, so that their plain dot product is that of the maps. Maps are in RING order unless a docstring
-says otherwise.
-"""
+"""Join the bands and the fields into one linear model, from coefficients to every band's pixels."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from dustsep.likelihood.harmonic.bands import UNSEEN, BeamGroup, NativeBand
+from dustsep.likelihood.harmonic.fields import Field, scales
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
 
-_UNSEEN = 1e-7  # a window is followed down to this
 
+class Sensitivity:
+    """This says how well the bands would see one field if their noise were even across the sky.
 
-@dataclass(frozen=True, eq=False)
-class NativeBand:
-    """This holds one band at its own beam and nside, as RING maps in the band's unit."""
-
-    window: Array  # beam times pixel window, to the highest band limit
-    data: Array  # 0 where the pixel is missing
-    weight: Array  # the inverse variance, and 0 where the pixel is missing
-    template: Array  # the templates' emission, at unit gain
-    region: Array  # true where gains and monopoles are fitted
-
-
-def scales(lmax: int) -> Array:
-    """Return the scale of each coefficient in healpy's order: 1 where m = 0, and √2 where m > 0."""
-    return np.where(np.arange(len(harmonics.multipoles(lmax))) > lmax, math.sqrt(2), 1.0)
-
-
-class BeamGroup:
-    """A beam group holds the bands that share one beam and nside, and so can share transforms.
-
-    It needs one spherical harmonic transform for each band or for each component that its bands
-    see, whichever are fewer. `members` are its bands' indices, and `data`, `weight`, `template` and
-    `region` have shape (member, pixel).
+    `response` is the mixing matrix at unit gain, of shape (band, component), and `precision` is the
+    prior's 1 / C_ℓ, of shape (row, ℓ). `nside` is that of the finest band that has the field.
     """
 
     def __init__(
-        self, bands: Sequence[NativeBand], members: list[int], response: Array, threads: int
+        self, field: Field, bands: Sequence[NativeBand], response: Array, precision: Array
     ) -> None:
-        own = [bands[index] for index in members]
-        window = bands[members[0]].window
-        self.members = members
-        self.threads = threads
-        self.nside = sphere.nside_of(own[0].data)
-        self.data, self.weight, self.template, self.region = (
-            np.array([getattr(band, name) for band in own])
-            for name in ("data", "weight", "template", "region")
-        )
-        ell = harmonics.multipoles(len(window) - 1)
-        self.lmax = int(np.flatnonzero(np.abs(window) > _UNSEEN)[-1])
-        self._modes = (
-            slice(None) if self.lmax == len(window) - 1 else np.flatnonzero(ell <= self.lmax)
-        )
-        self._window, self._scales = window[ell[self._modes]], scales(self.lmax)
-        seen = response[members].any(axis=0)
-        self._spread, self._combine = np.eye(len(members)), response[members]
-        if 0 < seen.sum() < len(members):
-            self._spread = response[members][:, seen]
-            self._combine = np.eye(seen.size)[seen]
+        self.field, self.response = field, response[:, field.components]
+        self.nside = max(band.nside for band in bands if field.stokes in band.stokes)
+        self.precision = field.part_of(precision)
+        self.windows = np.array([band.window_of(field)[: precision.shape[1]] for band in bands])
+        self.total_weights = np.array([band.total_weight(field) for band in bands])
 
-    def observe(self, coefficients: Array) -> Array:
-        """Return the bands' maps of these coefficients at unit gain, of shape (member, pixel)."""
-        alm = (self._combine @ coefficients[:, self._modes].copy().view(float)).view(complex)
-        alm *= self._window / self._scales
-        return self._spread @ harmonics.to_rings(alm, self.lmax, self.nside, self.threads)
+    def whitened(self, gain: Array | float = 1.0) -> Array:
+        """Return each band's response to each component at each ℓ, in units of its mean noise.
 
-    def add_transpose(self, maps: Array, coefficients: Array) -> None:
-        """Apply the transpose of `observe` to `maps`, and add the result to `coefficients`."""
-        alm = harmonics.from_rings(self._spread.T @ maps, self.lmax, self.threads)
-        alm *= self._window * self._scales
-        coefficients[:, self._modes] += (self._combine.T @ alm.view(float)).view(complex)
+        The result has shape (plane, ℓ, row, component). Its rows are the bands, followed by one row
+        for each component's prior.
+        """
+        depths = gain * np.sqrt(self.total_weights / (4 * math.pi))
+        bands = (self.windows.T * depths)[:, :, None] * self.response
+        priors = np.sqrt(self.precision.swapaxes(1, 2))[..., None] * np.eye(bands.shape[-1])
+        return np.concatenate([np.broadcast_to(bands, (len(priors), *bands.shape)), priors], axis=2)
 
 
 class System:
     """A system is the linear model from the components' coefficients to all bands' maps.
 
-    `response` is the mixing matrix at unit gain, of shape (band, component). `limits` holds each
-    component's band limit, and `precision` is its prior's 1 / C_ℓ, of shape (component, ℓ).
+    `response` is the mixing matrix at unit gain, of shape (band, component), which serves every
+    plane. `limits` holds the band limit of each row of the coefficients, and `precision` is its
+    prior's 1 / C_ℓ, of shape (row, ℓ). A band that has no planes is in no beam group.
     """
 
     def __init__(
         self,
         bands: Sequence[NativeBand],
         response: Array,
+        fields: Sequence[Field],
         limits: Array,
         precision: Array,
         threads: int = 1,
     ) -> None:
-        self.response = response
-        self.limits = limits
-        self.precision = precision
-        self.threads = threads
-        self.windows = np.array([band.window for band in bands])
-        self.lmax = self.windows.shape[1] - 1
+        self.response, self.fields, self.limits, self.threads = response, fields, limits, threads
+        self.sensitivities = [Sensitivity(field, bands, response, precision) for field in fields]
+        self.lmax = precision.shape[1] - 1
         self.ell = harmonics.multipoles(self.lmax)
-        self.is_free, self.prior = self.ell <= limits[:, None], precision[:, self.ell]
-        sharing: dict[tuple[int, bytes], list[int]] = {}
+        self._lowest = np.empty_like(limits)
+        for field in fields:
+            self._lowest[field.rows] = field.spin
+        self.is_free = (self._lowest[:, None] <= self.ell) & (self.ell <= limits[:, None])
+        self.prior = precision[:, self.ell]
+        sharing: dict[tuple[int, str, bytes], list[int]] = {}
         for index, band in enumerate(bands):
-            sharing.setdefault((len(band.data), band.window.tobytes()), []).append(index)
-        self.groups = [BeamGroup(bands, members, response, threads) for members in sharing.values()]
+            if band.stokes:
+                key = band.nside, band.stokes, band.window.tobytes()
+                sharing.setdefault(key, []).append(index)
+        self.groups = [
+            BeamGroup(bands, members, response, fields, threads) for members in sharing.values()
+        ]
 
     @property
     def nside(self) -> int:
@@ -113,11 +81,15 @@ class System:
 
     @property
     def mode_count(self) -> int:
-        """Return the number of real unknowns, the sum of (band limit + 1)² over the components."""
-        return int(((self.limits + 1) ** 2).sum())
+        """Return the number of real unknowns, 2ℓ + 1 for each multipole of each row."""
+        return int(((self.limits + 1) ** 2 - self._lowest**2).sum())
+
+    def groups_with(self, field: Field) -> list[BeamGroup]:
+        """Return the beam groups whose bands have a field's planes."""
+        return [group for group in self.groups if field.stokes in group.stokes]
 
     def zeros(self) -> Array:
-        """Return complex coefficients that are all zero, of shape (component, ℓm)."""
+        """Return complex coefficients that are all zero, of shape (row, ℓm)."""
         return np.zeros(self.is_free.shape, complex)
 
     def signals(self, coefficients: Array) -> list[Array]:
@@ -130,35 +102,36 @@ class System:
         noise.imag[:, : self.lmax + 1] = 0
         return noise * self.is_free
 
-    def maps(self, coefficients: Array, fwhm_arcmin: Sequence[float], nside: int) -> Array:
-        """Return the components' NESTED maps, as float32 of shape (component, pixel).
+    def maps(self, coefficients: Array, fwhm_arcmin: Array) -> Array:
+        """Return the components' NESTED maps at `nside`, as float32 of shape (row, pixel).
 
-        Each is smoothed by the pixel window and by its own Gaussian beam from `fwhm_arcmin`.
+        The rows of E and B become Q and U. Each is smoothed by the pixel window and by its own
+        Gaussian beam from `fwhm_arcmin`.
         """
-        beams = np.array([harmonics.gaussian_beam(width, self.lmax) for width in fwhm_arcmin])
-        alm = (
-            coefficients
-            * (beams * harmonics.pixel_window(nside, self.lmax))[:, self.ell]
-            / scales(self.lmax)
-        )
-        return np.array(
-            [harmonics.synthesise(row, self.lmax, nside, self.threads) for row in alm], np.float32
-        )
+        maps = np.empty((len(coefficients), sphere.pixel_count(self.nside)), np.float32)
+        for field in self.fields:
+            for index, width in enumerate(field.part_of(fwhm_arcmin)[0]):
+                window = harmonics.gaussian_beam(width, self.lmax) * harmonics.pixel_window(
+                    self.nside, self.lmax
+                )
+                window = harmonics.polarised_window(window) if field.spin else window
+                alm = field.part_of(coefficients)[:, [index]] * window[self.ell] / scales(self.lmax)
+                rings = field.to_rings(alm, self.lmax, self.nside, self.threads)
+                field.part_of(maps)[:, index] = sphere.to_nested(rings[:, 0])
+        return maps
 
-    def holes(self) -> Array:
-        """Return a NESTED mask that is true where the components cannot be told apart.
+    def holes(self, sensitivity: Sensitivity) -> Array:
+        """Return a NESTED mask at `nside`, true where a field's components cannot be told apart.
 
-        Only the bands at the finest nside count, and in each pixel only those that have data.
+        Only the field's finest bands count, and in each pixel only those that have all its planes.
         """
-        nside = self.nside
-        groups = [group for group in self.groups if group.nside == nside]
-        present = np.vstack([group.weight > 0 for group in groups])
-        rows = np.vstack(
-            [
-                self.response[g.members] * np.sqrt(g.weight.mean(axis=1, keepdims=True))
-                for g in groups
-            ]
+        field = sensitivity.field
+        groups = [group for group in self.groups_with(field) if group.nside == sensitivity.nside]
+        present = np.vstack(
+            [group.noise.is_present[field.planes_in(group.stokes)].all(axis=0) for group in groups]
         )
+        members = [index for group in groups for index in group.members]
+        rows = (sensitivity.response * np.sqrt(sensitivity.total_weights)[:, None])[members]
         frame, values, _ = np.linalg.svd(
             rows / np.maximum(np.linalg.norm(rows, axis=0), 1e-300), full_matrices=False
         )
@@ -169,5 +142,5 @@ class System:
             kept = np.einsum(
                 "bp,bi,bj->pij", present[:, partial[part]], frame, frame, optimize=True
             )
-            holes[partial[part]] = np.linalg.eigvalsh(kept)[:, 0] < _UNSEEN
-        return sphere.to_nested(holes)
+            holes[partial[part]] = np.linalg.eigvalsh(kept)[:, 0] < UNSEEN
+        return np.repeat(sphere.to_nested(holes), (self.nside // sensitivity.nside) ** 2)

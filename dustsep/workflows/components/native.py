@@ -17,8 +17,9 @@ from dustsep.results.store import MAP_CHUNK, Group, Store, Variable, labels, map
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
+from dustsep.sky.stokes import plane_name
 from dustsep.workflows import checkpoints
-from dustsep.workflows.components.native_inputs import native_system
+from dustsep.workflows.components.native_inputs import native_system, unknowns_of
 from dustsep.workflows.components.nodes import band_labels
 from dustsep.workflows.components.posteriors import BestPoint
 from dustsep.workflows.config import RunConfig
@@ -89,27 +90,31 @@ class _NativeRun:
         return state
 
     @cached_property
-    def widths(self) -> list[float]:
-        asked = [self.settings.components.get(name, Resolution()) for name in self.problem.sky.free]
-        return [
-            each.output_fwhm(int(lmax))
-            for each, lmax in zip(asked, self.fit.system.limits, strict=True)
-        ]
+    def owners(self) -> dict[str, str]:
+        """The component of each map, by the maps' names and in their order."""
+        unknowns = unknowns_of(self.fit.system.fields, self.problem.sky.free)
+        return {plane_name(name, plane): name for name, plane in unknowns}
 
     @cached_property
-    def _spoiled(self) -> Array:
-        """The pixels that owe more than 1% to a hole, in the widest of the output beams."""
-        holes = self.fit.system.holes()
-        near = (
-            harmonics.smooth(holes.astype(float), max(self.widths), self.context.team.threads)
-            if holes.any()
-            else 0
-        )
-        return holes | (np.abs(near) > 0.01)
+    def widths(self) -> Array:
+        asked = [self.settings.components.get(name, Resolution()) for name in self.owners.values()]
+        pairs = zip(asked, self.fit.system.limits, strict=True)
+        return np.array([each.output_fwhm(int(lmax)) for each, lmax in pairs], float)
+
+    @cached_property
+    def _spoiled(self) -> list[Array]:
+        """For each field, the pixels that owe more than 1% to a hole, in its widest output beam."""
+        system, spoiled = self.fit.system, []
+        for sensitivity in system.sensitivities:
+            holes, width = system.holes(sensitivity), self.widths[sensitivity.field.rows].max()
+            near = harmonics.smooth(holes.astype(float), width, system.threads) if holes.any() else 0
+            spoiled.append(holes | (np.abs(near) > 0.01))
+        return spoiled
 
     def maps(self, coefficients: Array) -> Array:
-        maps = self.fit.system.maps(coefficients, self.widths, self.fit.system.nside)
-        maps[:, self._spoiled] = np.nan
+        maps = self.fit.system.maps(coefficients, self.widths)
+        for field, spoiled in zip(self.fit.system.fields, self._spoiled, strict=True):
+            maps[field.rows, spoiled] = np.nan
         return maps
 
     def node(self, state: State) -> Group:
@@ -122,19 +127,23 @@ class _NativeRun:
             equations.residuals(state.calibration.theta, state.coefficients),
             strict=True,
         ):
-            weight = group.weight * group.region
-            chi2[group.members] = (weight * residual**2).sum(axis=1)
-            values[group.members] = (weight > 0).sum(axis=1)
-        maps = zip(sky.free, self.maps(state.coefficients), strict=True)
-        node = {name: Variable(("pixel",), each, sky.components[name].unit) for name, each in maps}
-        node |= band_labels(self.problem) | labels("component", sky.free)
+            squares = group.noise.weigh(residual) * residual
+            chi2[group.members] = (squares * group.region).sum(axis=(0, 2))
+            values[group.members] = (group.noise.is_present & group.region).sum(axis=(0, 2))
+        node = {
+            name: Variable(("pixel",), each, sky.components[owner].unit)
+            for (name, owner), each in zip(
+                self.owners.items(), self.maps(state.coefficients), strict=True
+            )
+        }
+        node |= band_labels(self.problem) | labels("component", list(self.owners))
         node |= {
             "lmax": Variable(_BY_COMPONENT, system.limits),
             "fwhm": Variable(_BY_COMPONENT, self.widths, "arcmin", "of each map's Gaussian beam"),
             "gain": Variable(_BY_BAND, state.calibration.gain),
             "monopole": Variable(_BY_BAND, state.calibration.theta[: len(chi2)], BAND_UNIT),
             "chi2": Variable(_BY_BAND, chi2, "1", "on the region"),
-            "band_pixels": Variable(_BY_BAND, values, "1", "in the region"),
+            "band_pixels": Variable(_BY_BAND, values, "1", "in the region, in all planes"),
             "converged": Variable((), state.spread is not None),
             "iterations": Variable((), state.iterations),
             "residual": Variable((), state.error, "1", "the rms error of a mode, in σ"),
@@ -145,11 +154,9 @@ class _NativeRun:
             node["monopole_rms"] = Variable(
                 _BY_BAND, monopole_rms, BAND_UNIT, "at fixed zero levels"
             )
-        return Group(
-            node,
-            map_attributes(self.fit.system.nside)
-            | {"fwhm_by_map": dict(zip(sky.free, self.widths, strict=True))},
-        )
+        widths = dict(zip(self.owners, self.widths.tolist(), strict=True))
+        about = {"fwhm_by_map": widths, "stokes": self.problem.group.stokes}
+        return Group(node, map_attributes(system.nside) | about)
 
     def store_draws(self, store: Store, state: State, folder: Path) -> None:
         """Each is an independent solve, on whichever rank is free."""
@@ -168,8 +175,8 @@ class _NativeRun:
             return
         store.write("native/draws", {}, store.attributes("native"))
         count, arrays = sphere.pixel_count(self.fit.system.nside), []
-        for name in sky.free:
-            like = Variable(("draw", "pixel"), np.float32(0), sky.components[name].unit)
+        for name, owner in self.owners.items():
+            like = Variable(("draw", "pixel"), np.float32(0), sky.components[owner].unit)
             arrays.append(
                 store.create(
                     f"native/draws/{name}", like, (len(jobs), count), (1, min(MAP_CHUNK, count))
