@@ -1,17 +1,19 @@
 """Set each component's band limit, output beam and prior for the solve at native resolution."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
+from dustsep.errors import UserError
 from dustsep.settings import Array, Count, Name, NonNegative, Nside, Positive, Settings
 from dustsep.sky import sphere
 
 FAINTEST_BEAM = 0.02  # a component is followed until the bands resolve it this poorly
 _BEAM_AT_LIMIT = 0.005  # a point source rings at about this share of its peak
-PRIOR_KEYS = {"I": "prior", "Q": "prior_e", "U": "prior_b"}
+_PRIOR_KEYS = {"I": "prior", "Q": "prior_e", "U": "prior_b"}
 
 
 class PowerPrior(Settings):
@@ -47,7 +49,7 @@ class Resolution(Settings):
 
     def precision(self, plane: str, lmax: int) -> Array:
         """Return 1 / C_ℓ for ℓ = 0 to `lmax`, of the coefficients in the place of I, Q or U."""
-        prior: PowerPrior | None = getattr(self, PRIOR_KEYS[plane])
+        prior: PowerPrior | None = getattr(self, _PRIOR_KEYS[plane])
         return prior.precision(lmax) if prior else np.zeros(lmax + 1)
 
     def output_fwhm(self, lmax: int) -> float:
@@ -75,6 +77,18 @@ class Native(Settings):
     calibrate: bool = True
     tolerance: Annotated[float, Field(gt=0, le=0.3)] = 0.02  # the rms error of a mode, in σ
     max_iterations: Count = 1000  # of each solve
+
+    def check_priors(self, stokes: str, is_polarised: Mapping[str, bool]) -> None:
+        """Refuse a prior on a plane that the dataset or its component does not have."""
+        for name, own in self.components.items():
+            planes = stokes if is_polarised[name] else stokes.removesuffix("QU")
+            for plane, key in _PRIOR_KEYS.items():
+                if getattr(own, key) and plane not in planes:
+                    usable = " and ".join(f"`{_PRIOR_KEYS[each]}`" for each in planes)
+                    raise UserError(
+                        f"sampler.components.{name}.{key} has no effect, as {name} has no {plane} "
+                        f"in this fit. It can take {usable or 'no prior'}."
+                    )
 
 
 def band_limits(white: Array, asked: list[int | None]) -> Array:

@@ -171,7 +171,9 @@ def unknowns_of(fields: Sequence[Field], names: Sequence[str]) -> list[tuple[str
 def native_system(config: RunConfig, settings: Native, problem: Problem, vector: Array) -> System:
     """The harmonic system of a dataset's native maps, with the spectra of one vector."""
     sky = problem.sky
-    fields = fields_of(problem.group.stokes, [sky.components[name].polarised for name in sky.free])
+    is_polarised = {name: sky.components[name].polarised for name in sky.free}
+    settings.check_priors(problem.group.stokes, is_polarised)
+    fields = fields_of(problem.group.stokes, list(is_polarised.values()))
     response = sky.responses(vector[None])[0, : len(sky.free)].T
     bands = list(native_bands(config, settings, problem, vector))
     highest = _MODES_PER_NSIDE * max(band.nside for band in bands)
