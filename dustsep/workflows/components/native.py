@@ -67,7 +67,7 @@ class _NativeRun:
         mean, precision = np.zeros((2, len(vector)))
         mean[space.places], precision[space.places] = space.mean, space.precision
         # The steps keep the zero levels of the common resolution.
-        moves = problem.levels.follow(vector + steps, vector) - vector
+        moves = problem.levels.follow(vector + steps, vector) - vector if len(space) else steps
         calibration = Calibration(
             vector[places],
             vector[layout.gain],
