@@ -79,7 +79,9 @@ class Twin:
         limits = np.array([[[LMAX, 8, 5], [7, 10], [7, 10]][s][c] for s, c in unknowns])
         precision = np.outer([0.02 * (c == 1) * 10**s for s, c in unknowns], np.arange(LMAX + 1))
         precision[:, :2] = 0
-        is_free = [(2 * (s > 0) <= ELL) & (ELL <= n) for (s, _), n in zip(unknowns, limits, strict=True)]
+        is_free = [
+            (2 * (s > 0) <= ELL) & (n >= ELL) for (s, _), n in zip(unknowns, limits, strict=True)
+        ]
         self.kept = (np.array(is_free)[..., None] & np.transpose([ELL >= 0, ORDER > 0])).ravel()
         self.prior = np.repeat(precision[:, ELL], 2)[self.kept]
         truth = random.normal(size=len(self.prior)) / np.sqrt(np.maximum(self.prior, 0.01))
@@ -89,7 +91,9 @@ class Twin:
             planes, count = ["IQU".index(s) for s in own], 12 * nside**2
             windows = np.array([harmonics.gaussian_beam(fwhm * k, LMAX) for k in (1, 1.2, 1.2)])
             columns = [
-                response[index, c] * harmonic_columns(nside)[s, planes] * np.repeat(windows[s, ELL], 2)
+                response[index, c]
+                * harmonic_columns(nside)[s, planes]
+                * np.repeat(windows[s, ELL], 2)
                 for s, c in unknowns
             ]
             rows = np.concatenate(columns, axis=-1)[..., self.kept]
@@ -203,7 +207,9 @@ def test_equal_beams_give_the_pixel_solvers_maps():
     )["maps"]
     ones = np.ones((1, 768))
     native = [
-        NativeBand(window[None], healpy.reorder(d, n2r=True)[None], ones / s**2, 0 * ones, ones[0] > 0)
+        NativeBand(
+            window[None], healpy.reorder(d, n2r=True)[None], ones / s**2, 0 * ones, ones[0] > 0
+        )
         for d, s in zip(data, rms, strict=True)
     ]
     fields = fields_of("I", [True, True])

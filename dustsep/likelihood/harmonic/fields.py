@@ -55,7 +55,9 @@ class Field:
         """Synthesise RING maps of shape (plane, map, pixel) from a_ℓm of shape (plane, map, ℓm)."""
         if not self.spin:
             return harmonics.to_rings(alms[0], lmax, nside, threads)[None]
-        return harmonics.to_polarised_rings(alms.swapaxes(0, 1), lmax, nside, threads).swapaxes(0, 1)
+        return harmonics.to_polarised_rings(alms.swapaxes(0, 1), lmax, nside, threads).swapaxes(
+            0, 1
+        )
 
     def from_rings(self, maps: Array, lmax: int, threads: int) -> Array:
         """Apply the adjoint of `to_rings`, which is a plain sum over the pixels."""

@@ -107,7 +107,9 @@ class _NativeRun:
         system, spoiled = self.fit.system, []
         for sensitivity in system.sensitivities:
             holes, width = system.holes(sensitivity), self.widths[sensitivity.field.rows].max()
-            near = harmonics.smooth(holes.astype(float), width, system.threads) if holes.any() else 0
+            near = (
+                harmonics.smooth(holes.astype(float), width, system.threads) if holes.any() else 0
+            )
             spoiled.append(holes | (np.abs(near) > 0.01))
         return spoiled
 

@@ -112,7 +112,9 @@ def native_bands(
     dataset = resolved(config)[0]
     source = source_of(dataset, threads)
     responses = dict(zip(sky.order, sky.responses(vector[None])[0], strict=False))
-    sources = {n: str(sky.components[n].template) for n in sky.templated if n not in PLANE_MONOPOLES}
+    sources = {
+        n: str(sky.components[n].template) for n in sky.templated if n not in PLANE_MONOPOLES
+    }
     subtracted = {
         band.name: getattr(dataset.bands[band.name], "subtract", ()) for band in sky.bands
     }
@@ -126,7 +128,10 @@ def native_bands(
     region = problem.pixels.flags[: group.pixel_count] & REGION > 0
     for index, band in enumerate(sky.bands):
         layer, window = source.native(f"bands.{band.name}", settings.nside, _LMAX)
-        stokes, nside = "I" if layer.values.ndim == 1 else group.stokes, sphere.nside_of(layer.values)
+        stokes, nside = (
+            "I" if layer.values.ndim == 1 else group.stokes,
+            sphere.nside_of(layer.values),
+        )
         template = np.zeros((len(stokes), sphere.pixel_count(nside)))
         for name, source_name in sources.items():
             seen = np.atleast_2d(maps[source_name].seen(window, nside))
@@ -139,7 +144,9 @@ def native_bands(
         if stokes != "I":
             # A monopole that is fitted keeps its value from the common resolution.
             monopoles = [
-                responses[name][index] * vector[sky.parameters.gain][index] if held is None else held
+                responses[name][index] * vector[sky.parameters.gain][index]
+                if held is None
+                else held
                 for name, held in zip(PLANE_MONOPOLES, band.polarised_monopoles, strict=True)
             ]
             layer = replace(layer, values=layer.values - np.c_[[0, *monopoles][-len(stokes) :]])
@@ -165,7 +172,9 @@ def _limits(sensitivity: Sensitivity, asked: Sequence[Resolution], names: Sequen
 
 def unknowns_of(fields: Sequence[Field], names: Sequence[str]) -> list[tuple[str, str]]:
     """Return the component and plane of each row of the coefficients, and so of each map."""
-    return [(names[i], plane) for field in fields for plane in field.stokes for i in field.components]
+    return [
+        (names[i], plane) for field in fields for plane in field.stokes for i in field.components
+    ]
 
 
 def native_system(config: RunConfig, settings: Native, problem: Problem, vector: Array) -> System:
