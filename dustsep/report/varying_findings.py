@@ -14,7 +14,11 @@ def _override(pairs: list[list[str]]) -> str:
 
 
 def _two_dusts(tree: DataTree, best: Dataset) -> str:
-    names, reduced = " and ".join(best["dust_map"].values), float(best["chi2"] / best["dof"])
+    laws = tree.attrs["config"]["model"]["components"]
+    names = " and ".join(
+        n for n, law in laws.items() if law["sed"] == "mbb" and not law["template"]
+    )
+    reduced = float(best["chi2"] / best["dof"])
     compared = (
         f"reduced χ² = {float(best['one_dust_reduced_chi2']):.4g}, against {reduced:.4g} for two"
     )
