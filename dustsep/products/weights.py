@@ -41,7 +41,7 @@ def _by_pixel(blocks: Array, part: slice) -> Array:
 def _inverse_noise(group: ResolutionGroup, part: slice) -> Array:
     """Return N⁻¹ over (pixel, band, plane, plane). It is 0 in the row of a missing value."""
     roots = np.sqrt(_by_pixel(np.moveaxis(group.planes[:, :, :, 1], 0, 2), part).astype(float))
-    unit = np.eye(len(group.stokes))
+    unit: Array = np.eye(len(group.stokes))
     if group.correlations.size:
         unit = np.tile(unit, (*roots.shape[:2], 1, 1))
         first, second = np.transpose(plane_pairs(group.stokes))

@@ -66,7 +66,8 @@ def _figure(title: str, node: Dataset, theory: dict[str, Array]) -> Figure:
             _draw_auto(axes, ell, *band_powers(node, mode))
         else:
             axes.axhline(0, color="0.8", lw=0.8)
-            axes.errorbar(ell, *band_powers(node, mode), fmt="o", ms=3, color=COLOURS[1])
+            power, error = band_powers(node, mode)
+            axes.errorbar(ell, power, error, fmt="o", ms=3, color=COLOURS[1])
             axes.yaxis.set_major_formatter(lambda value, _: plain_numbers(round(value, 12)))
         multipole_axis(axes, ell)
         if index % columns == 0:

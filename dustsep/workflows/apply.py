@@ -94,7 +94,7 @@ def apply(fit: StoredFit, config: RunConfig, settings: Application, context: Con
             columns = {plane: maps[each] for plane, each in planes.items()}
             with own.replacing(paths[label, name]) as draft:
                 write_stokes(draft, columns, weights.free[name].unit, cards)
-        holes[label] = np.count_nonzero(solved & np.isnan(maps[weights.names[0]]))
+        holes[label] = int(np.sum(solved & np.isnan(maps[weights.names[0]])))
         advance(1)
 
     with context.progress("Applying the weights", len(sets)) as advance:

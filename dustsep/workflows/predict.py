@@ -13,6 +13,7 @@ from dustsep.model.laws import Law
 from dustsep.physics.bands import Band
 from dustsep.physics.units import parse_unit
 from dustsep.results.earlier_files import is_predicted_map
+from dustsep.results.map_headers import Cards
 from dustsep.results.ownership import OwnFiles
 from dustsep.settings import Array, Name, Positive, Settings
 from dustsep.sky.file_settings import BandpassFile
@@ -90,7 +91,8 @@ def predict(folder: Path, settings: Prediction) -> list[Path]:
     own.check(dict.fromkeys(bands, is_predicted_map))
     subject = "The sum of COMPNAME" if settings.components else "Dust alone"
     for path, band in bands.items():
-        cards = fit.cards | {
+        cards: Cards = {
+            **fit.cards,
             "FREQ": (band.frequency_ghz, "[GHz]"),
             "COMPNAME": (",".join(laws), ""),
             "COMMENT": (f"{subject}, at the best point of a dustsep fit.", ""),
