@@ -314,32 +314,27 @@ class Files:
         window = beam.window(zodiacal.LMAX)
         return zodiacal.mission_average(band, survey, window, opened.nside, self.threads)
 
-    def _polarisation_notes(self, key: str, opened: OpenedMap) -> list[str]:
-        """Return a note on each thing that was assumed of a map's Q and U."""
+    def _shared_noise_notes(self, key: str, opened: OpenedMap) -> list[str]:
+        """Return a note if Q and U have an `rms` or `depth` that may be meant for the intensity."""
         section, _, name = key.partition(".")
-        settings, root = getattr(self.dataset, section)[name], self.dataset.root
-        source, noise, notes = getattr(settings, "map", settings), settings.noise, []
-        if "Q" not in opened.stokes:
+        settings = getattr(self.dataset, section)[name]
+        source, noise = getattr(settings, "map", settings), settings.noise
+        if "Q" not in opened.stokes or not noise or not (noise.rms or noise.depth):
             return []
-        if convention_of(source, root) is None:
-            notes.append(
-                "A file with no POLCCONV is taken to follow HEALPix's convention (COSMO). "
-                "If it follows the IAU's, give `convention: IAU`."
-            )
-        is_shared = noise and (noise.rms or noise.depth) and not (noise.rms_qu or noise.depth_qu)
-        if is_shared and not noise.scale_qu and "I" in map_columns(source, root, True):
-            given = "depth" if noise.depth else "rms"
-            notes.append(
-                f"{key}: its noise's `{given}` is taken for Q and U as it is. If it is the "
-                f"intensity's, give `{given}_qu` too, which is usually √2 times as large."
-            )
-        return notes
+        is_stated = noise.rms_qu or noise.depth_qu or noise.scale_qu
+        if is_stated or "I" not in map_columns(source, self.dataset.root, True):
+            return []
+        given = "depth" if noise.depth else "rms"
+        return [
+            f"{key}: its noise's `{given}` is taken for Q and U as it is. If it is the "
+            f"intensity's, give `{given}_qu` too, which is usually √2 times as large."
+        ]
 
     def _resampled(self, key: str, opened: OpenedMap) -> Layer:
         about, own = opened.about, opened.stokes
         with concerning(f"dataset.{key}"):
             notes = [f"{key}: {note}" for note in self._judge(key, opened) + opened.missing_notes()]
-            notes += self._polarisation_notes(key, opened)
+            notes += self._shared_noise_notes(key, opened)
             layer = resampled(key, opened, self._steps(key, opened))
             if own != "I" and isinstance(about, Band) and self._is_judged(about):
                 plausibility.judge_planes(layer.values, own)

@@ -14,7 +14,7 @@ from dustsep.simulate.observation import Observation
 from dustsep.simulate.settings import Simulation
 from dustsep.simulate.skies import observation_of
 from dustsep.sky.file_settings import resolve_path
-from dustsep.sky.settings import AuxiliaryMap, BandFiles, FactorFromData, FileDataset, MapFile
+from dustsep.sky.settings import AuxiliaryMap, BandFiles, FactorFromData, FileDataset
 from dustsep.sky.stokes import plane_name
 from dustsep.workflows.config import RunConfig
 
@@ -114,58 +114,6 @@ def _calibration_as_read(band: BandFiles, dataset: FileDataset) -> dict[str, Any
     return {}
 
 
-def _has_polarisation(source: MapFile, polarised: bool | None, root: str | None) -> bool | None:
-    """Return whether a map has Q and U, or None if its file cannot say."""
-    from dustsep.sky.stokes_files import map_columns  # astropy is slow to import
-
-    with suppress(UserError):  # the checks of the files report it
-        return "Q" in map_columns(source, root, polarised)
-    return None
-
-
-def _for_polarisation(dataset: FileDataset, notes: list[str]) -> FileDataset:
-    """Return the dataset with its bands that lack Q and U marked, or left out if it has no I."""
-    bands, maps, root = dict(dataset.bands), dict(dataset.maps), dataset.root
-    for name, entry in maps.items():
-        if isinstance(entry.factor, FactorFromData):  # the regression is on an intensity
-            maps[name] = entry.model_copy(update={"polarised": False})
-    lacking = [
-        name
-        for name, band in bands.items()
-        if not band.nside and _has_polarisation(band.map, band.polarised, root) is False
-    ]
-    if len(lacking) == sum(not band.nside for band in bands.values()):
-        raise UserError(
-            f"dataset.stokes is {dataset.stokes}, but no full-resolution band has Q and U. If their "
-            "columns have unusual names, give each map's `column_q` and `column_u`."
-        )
-    if dataset.stokes == "IQU":
-        notes += [f"Without Q and U, and so fitted in I alone: {', '.join(lacking)}."] * bool(
-            lacking
-        )
-        return dataset.model_copy(update={"maps": maps})
-    notes += [f"Left out, as they have no Q and U: {', '.join(lacking)}."] * bool(lacking)
-    unused = [
-        name
-        for name, entry in maps.items()
-        if (name in dataset.subtracted or isinstance(entry.factor, FactorFromData))
-        and _has_polarisation(entry, entry.polarised, root) is False
-    ]
-    notes += [f"Left out, as they bear only on the intensity: {', '.join(unused)}."] * bool(unused)
-    bands = {
-        name: band.model_copy(
-            update={
-                "subtract": tuple(each for each in band.subtract if each not in unused),
-                "zodiacal_light": None,
-            }
-        )
-        for name, band in bands.items()
-        if name not in lacking
-    }
-    maps = {name: entry for name, entry in maps.items() if name not in unused}
-    return dataset.model_copy(update={"bands": bands, "maps": maps})
-
-
 def resolved(config: RunConfig) -> tuple[FileDataset | Simulation, list[str]]:
     """The dataset with its substitutes, without its missing optional files; and notes that say so."""
     dataset = config.dataset
@@ -198,9 +146,9 @@ def resolved(config: RunConfig) -> tuple[FileDataset | Simulation, list[str]]:
             changes["bandpass"] = None
         bands[name] = band.model_copy(update=changes)
     if dataset.stokes != "I":
-        dataset = _for_polarisation(
-            dataset.model_copy(update={"bands": bands, "maps": maps}), notes
-        )
+        from dustsep.workflows.polarised_inputs import for_polarisation  # astropy is slow to import
+
+        dataset = for_polarisation(dataset.model_copy(update={"bands": bands, "maps": maps}), notes)
         bands, maps = dataset.bands, dataset.maps
     bands = _without_zodiacal_light_twice(bands, notes)
     sources = [

@@ -4,7 +4,7 @@ import healpy
 import numpy as np
 import pytest
 from astropy.io import fits
-from helpers import write_table
+from helpers import configured, write_table
 
 from dustsep.errors import UserError
 from dustsep.physics.emission import solar_dipole
@@ -12,6 +12,7 @@ from dustsep.sky import sphere
 from dustsep.sky.loading import Files
 from dustsep.sky.masks import cut_pixels
 from dustsep.sky.settings import Cut, FileDataset
+from dustsep.workflows.inputs import resolved
 
 COUNT = 12 * 8**2
 RANDOM = np.random.default_rng(0)
@@ -71,7 +72,7 @@ def test_wmap_is_read_as_healpy_reads_it(data, prepared, band, stokes):
     dataset = prepared({"nside": 32, "stokes": stokes, "bands": {"a": entry}})
     values = [dataset.main.band_map(0, plane=plane)[0] for plane in range(len(stokes))]
     assert np.array_equal(values, healpy.read_map(path, None, nest=True)[-len(stokes) :])
-    assert ["POLCCONV" in note or "`rms_qu`" in note for note in dataset.notes] == [True, True]
+    assert ["`rms_qu`" in note for note in dataset.notes] == [True]
 
 
 @pytest.mark.parametrize(
@@ -257,7 +258,7 @@ def mixed(write):
     }
 
 
-def test_bands_without_q_and_u(mixed, prepared):
+def test_bands_without_q_and_u(mixed, prepared, tmp_path):
     alone, both, polarised = (prepared(mixed | {"stokes": each}) for each in ("I", "IQU", "QU"))
     assert np.array_equal(both.main.planes[0], alone.main.planes[0])
     assert np.array_equal(both.low.planes, alone.low.planes)
@@ -267,6 +268,9 @@ def test_bands_without_q_and_u(mixed, prepared):
     assert np.array_equal(polarised.main.planes[:, :, 0], both.main.planes[1:, :, 0])
     assert list(polarised.main.map_info) == ["cmb_q", "cmb_u", "hi"]
     assert polarised.main.map("cmb_u") == pytest.approx(SKY[2])
+    notes = " ".join(resolved(configured("dataset=mine", config_dirs=[tmp_path / "conf"])[0])[1])
+    for text in ("only in I: low.", "no Q and U: plain, told.", "no POLCCONV: whole, maps.cmb."):
+        assert text in notes
     del mixed["bands"]["whole"]
     with pytest.raises(UserError, match="no full-resolution band has Q and U"):
         prepared(mixed | {"stokes": "QU"})
@@ -290,3 +294,34 @@ def test_a_brightness_mask_goes_by_polarised_intensity(write, prepared):
     )
     assert kept[np.abs(z) > 0.5].all()
     assert not kept[np.abs(z) < 0.3].any()
+
+
+def test_a_masked_source_spreads_nowhere_and_the_native_map_is_not_smoothed(write, tmp_path):
+    bright, kept = SKY.copy(), np.ones(COUNT, np.uint8)
+    bright[1:, 100], kept[100] = 500, 0
+    band = {"frequency_ghz": 100, "noise": {"rms": 2}, "fwhm_arcmin": 60, "apodise_arcmin": 600}
+    bands = {
+        name: band | {"map": write(name, planes(values=values))}
+        for name, values in (("a", SKY), ("b", bright))
+    }
+    dataset = {"nside": 4, "stokes": "QU", "fwhm_arcmin": 900, "bands": bands}
+    masks = [write("mask", {"T": (kept, None)})]
+    files = Files(FileDataset(root=str(tmp_path), source_masks=masks, **dataset))
+    assert files.layer("bands.a", None).values == pytest.approx(files.layer("bands.b", None).values)
+    native, _ = files.native("bands.b", None, 16)
+    assert native.values == pytest.approx(np.where(kept, SKY[1:], np.nan), nan_ok=True)
+    assert native.noise_window is None
+
+
+def test_noise_that_is_not_white_in_q_and_u_alone(write, tmp_path):
+    random = np.random.default_rng(1)
+    noises = random.normal(size=(4, 3, COUNT))
+    # In each four pixels the noise is then one value, but for the turning of the axes.
+    noises[:, 1:] = np.repeat(noises[:, 1:, ::4], 4, axis=2)
+    files = [write(f"n{n}", planes(values=each)) for n, each in enumerate(noises)]
+    noise = {"kind": "ensemble", "files": files, "find_missing": False}
+    bands = {"a": {"frequency_ghz": 100, "map": write("a", planes()), "noise": noise}}
+    dataset = FileDataset(root=str(tmp_path), nside=4, stokes="IQU", bands=bands)
+    layer = Files(dataset).layer("bands.a", None)
+    assert layer.variance.mean(axis=1) == pytest.approx([0.25, 1, 1], rel=0.15)
+    assert sum("in Q and U is not white" in note for note in layer.notes) == 1

@@ -215,7 +215,7 @@ def test_the_presets_in_q_and_u(cli, serve, tmp_path, cache):
         group = prepare(*configured(cache, *preset)).main
         assert ([band.name for band in group.bands], group.fwhm_arcmin) == (bands, 33)
         data, variance = np.swapaxes([group.band_map(6, plane=plane) for plane in (0, 1)], 0, 1)
-        assert np.nanmedian((data - dust) ** 2 / variance) < 3  # less the smoothing of the dust
+        assert np.nanmedian((data - dust) ** 2 / variance) < 3
     assert not list((tmp_path / "files").glob("*_545_*"))
     assert np.nanstd(group.map("cmb_u")) == pytest.approx(1e-6, rel=0.2)
     output = cli(*preset, "task=check")[1]
