@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -16,12 +16,15 @@ from dustsep.populations.cleaning.gains import settled_gains
 from dustsep.populations.cleaning.priors import assumed_gain
 from dustsep.populations.cleaning.sample import SkySample
 from dustsep.populations.cleaning.templates import TemplateCleaner
+from dustsep.populations.points import Points
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
 from dustsep.sky.layers import MapInfo
 from dustsep.sky.prepared import CMB_MAP, ResolutionGroup
+from dustsep.sky.stokes import plane_name
 
 _LOWEST_DUST_GHZ, _REFERENCE_GHZ = 90, 857
+_LOWEST_POLARISED_DUST_GHZ = 135  # synchrotron is the more polarised of the two
 _PASSED_FROM, _STOPPED_TO = 33, 8  # the multipoles of the mixture paper's Eq. 9
 
 # Takes the factor of each band in a sum, and gives that sum's dust and its variance.
@@ -63,11 +66,17 @@ def frequency_names(bands: Sequence[Band]) -> list[str]:
     return [f"ghz{ghz}" for ghz in sorted({round(band.frequency_ghz) for band in bands})]
 
 
-def dust_frequencies(bands: Sequence[Band]) -> dict[str, int]:
+def dust_frequencies(bands: Sequence[Band], *, polarised: bool = False) -> dict[str, int]:
     """The frequencies at which dust is the main foreground, by name."""
-    return {
-        name: ghz for name in frequency_names(bands) if (ghz := int(name[3:])) >= _LOWEST_DUST_GHZ
-    }
+    lowest = _LOWEST_POLARISED_DUST_GHZ if polarised else _LOWEST_DUST_GHZ
+    return {name: ghz for name in frequency_names(bands) if (ghz := int(name[3:])) >= lowest}
+
+
+def intensity_maps(maps: Mapping[str, MapInfo]) -> dict[str, MapInfo]:
+    """Return the maps that are not the Q or the U of another."""
+    planes = ([plane_name(name[:-2], plane) for plane in "QU"] for name in maps)
+    polarised = {name for both in planes if all(map(maps.__contains__, both)) for name in both}
+    return {name: info for name, info in maps.items() if name not in polarised}
 
 
 def usual_reference(ghz: Mapping[str, float]) -> str:
@@ -125,6 +134,7 @@ class Axes:
         self, group: ResolutionGroup, clean: Cleaner, filtered_on: Array | None = None
     ) -> None:
         self.group, self.clean, self.filtered_on = group, clean, filtered_on
+        self.bands, self._kept = group.bands, cache(self.__getitem__)
         # Each band's relative rms. Any other cleaner has fitted the gains.
         self.gain_rms = (
             clean.gain_rms if isinstance(clean, TemplateCleaner) else np.zeros(len(group.bands))
@@ -148,6 +158,25 @@ class Axes:
             return 0.0, 0.0
         factors = np.array([self.factors(name) for name in names])
         return self.group.map_variances.get(CMB_MAP, 0.0), factors @ self.clean.cmb_responses
+
+    def unit(self, name: str) -> str:
+        """Return the unit of an axis."""
+        return self._kept(name).unit
+
+    def points(self, names: Sequence[str], pair: tuple[int, int] | None, region: Array) -> Points:
+        """Return the region's pixels in these axes, of which the first is the reference."""
+        axes = [self._kept(name) for name in names]
+        shared_variance, shared_response = self.shared_noise(names)
+        return Points.of_axes(
+            np.where(region, [axis.values for axis in axes], np.nan),
+            np.array([axis.variance for axis in axes]),
+            pair,
+            is_map=True,
+            weight=1 / self.group.sky_oversampling,
+            gain_rms=tuple(axis.gain_rms for axis in axes),
+            shared_variance=shared_variance,
+            shared_response=shared_response,
+        )
 
     def __getitem__(self, name: str) -> Axis:
         if (factors := self.factors(name)).any():

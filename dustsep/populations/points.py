@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,9 +40,21 @@ def robust_line(
     return float(slope), float(level), scatter
 
 
+class Across(NamedTuple):
+    """The parts of Q and U that lie across each point's direction of polarisation."""
+
+    values: Array  # (axis beside the reference, point)
+    noise: Array  # likewise, as a variance
+    true_variance: Array  # of the reference's true part, whose mean is 0
+
+
 @dataclass(frozen=True, eq=False)
 class Points:
-    """The first axis is the reference, whose brightness the other axes follow."""
+    """The first axis is the reference, whose brightness the other axes follow.
+
+    Polarised points have `across`, and their values lie along each point's direction. Their first
+    axis then holds the mean and the variance of the reference's true value, and not what was seen.
+    """
 
     values: Array  # (axis, point), NaN where missing
     variance: Array  # likewise, with the shared noise in it
@@ -53,6 +65,8 @@ class Points:
     gain_rms: tuple[float, ...] = ()  # the relative error of each axis's calibration
     shared_variance: Array | float = 0.0  # of a map that was subtracted from every axis
     shared_response: Array | float = 0.0  # how much of that map each axis lost
+    noise_slope: Array | float = 0.0  # of each other axis's noise against the reference's
+    across: Across | None = None
 
     @classmethod
     def of_arrays(cls, x: Any, y: Any, sigma_x: Any, sigma_y: Any) -> "Points":
@@ -107,7 +121,15 @@ class Points:
     @cached_property
     def brightness(self) -> tuple[Array, Array]:
         """The mean and the variance of the reference's true value at each point."""
+        if self.across:
+            return self.values[0], self.variance[0]
         return true_brightness(self.values[0], self.variance[0])
+
+    def within(self, region: Array) -> "Points":
+        """Return the same points on a whole map, given that they came from its `region`."""
+        used = region.copy()
+        used[region] = self.used
+        return replace(self, used=used)
 
     def thinned(self, count: int) -> "Points":
         """Return at most `count` of the points."""
@@ -119,4 +141,5 @@ class Points:
             used=np.ones(len(chosen), bool),
             is_map=False,
             shared_variance=np.broadcast_to(self.shared_variance, len(self))[chosen],
+            across=self.across and Across(*(each[..., chosen] for each in self.across)),
         )

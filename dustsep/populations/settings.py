@@ -12,6 +12,10 @@ Populations = Annotated[int, Field(ge=1, le=5)]
 Scatter = Literal["constant", "proportional", "none"]
 Likelihood = Literal["conditional", "paper"]
 
+_PAPER_PAIRS = [
+    (f"ghz{x}", f"ghz{y}") for x, y in ((857, 545), (857, 353), (857, 217), (545, 353), (545, 217))
+]
+
 
 class Priors(Settings):
     """The paper's priors. Offsets are in y's unit, and the variance's limit in var x + var y."""
@@ -36,8 +40,9 @@ class Priors(Settings):
 
 
 class Lines(Settings):
-    """One model of the points. The defaults of `scatter` and `fraction_trend` follow the likelihood."""
+    """One model of the points. Some defaults follow `likelihood` and `stokes`."""
 
+    stokes: Literal["I", "QU"] = "I"
     populations: Populations = 2
     likelihood: Likelihood = "conditional"
     scatter: Scatter = "proportional"
@@ -50,9 +55,21 @@ class Lines(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _defaults_of_the_likelihood(cls, values: Any) -> Any:
+    def _with_defaults(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
+        values = {
+            key: value for key, value in values.items() if (key, value) != ("offset", None)
+        }
+        if values.get("stokes") == "IQU":  # as a dataset has it
+            values["stokes"] = "I"
+        if values.get("stokes") == "QU":
+            can_couple = values.get("populations") != 1 and not (
+                values.get("outliers") or values.get("fraction_trend")
+            )
+            values = {"offset": False} | values
+            if "spatial" in cls.model_fields:
+                values = {"spatial": can_couple} | values
         if values.get("likelihood") == "paper":
             return {"scatter": "constant", "fraction_trend": False} | values
         return {"fraction_trend": False} | values if values.get("spatial") else values
@@ -69,6 +86,22 @@ class Lines(Settings):
             )
         return self
 
+    @model_validator(mode="after")
+    def _suits_polarisation(self) -> Self:
+        if self.is_polarised and self.likelihood == "paper":
+            raise ValueError("likelihood=paper is for intensity. Leave it out with stokes=QU")
+        if self.is_polarised and self.offset:
+            raise ValueError(
+                "lines in Q and U pass through zero, so set offset=false. A band's known offsets "
+                "are its `monopole_q` and `monopole_u`"
+            )
+        return self
+
+    @property
+    def is_polarised(self) -> bool:
+        """Whether the points are Q and U."""
+        return self.stokes == "QU"
+
     @property
     def has_trend(self) -> bool:
         """Whether the fractions follow x."""
@@ -81,7 +114,7 @@ class Lines(Settings):
         is_mixed = self.populations > 1 and self.fit_fractions
         departures = {
             "noscatter" if self.scatter == "none" else self.scatter: self.scatter != usual.scatter,
-            "nooffset": not self.offset,
+            "nooffset": not (self.offset or self.is_polarised),
             "equal": self.populations > 1 and not self.fit_fractions,
             "outliers": self.outliers,
             "trend" if self.has_trend else "notrend": is_mixed
@@ -126,12 +159,10 @@ class Spectra(SpectrumRanges):
     min_significance: Positive = 3.0
 
 
-class SkyMixture(Lines):
-    """What a mixture on the sky has, be it of pairs or of all bands."""
+class SpatialLines(Lines):
+    """A model whose neighbouring labels may be coupled, as they are by default in Q and U."""
 
-    fit_rival: bool = True
     spatial: bool = False
-    smoothing_arcmin: Positive = 60.0
 
     @model_validator(mode="after")
     def _suits_the_spatial_prior(self) -> Self:
@@ -147,6 +178,13 @@ class SkyMixture(Lines):
         return self.with_populations(self.populations)
 
 
+class SkyMixture(SpatialLines):
+    """What a mixture on the sky has, be it of pairs or of all bands."""
+
+    fit_rival: bool = True
+    smoothing_arcmin: Positive = 60.0
+
+
 class Multiband(SkyMixture):
     """The analysis of all bands at once."""
 
@@ -159,14 +197,33 @@ class Multiband(SkyMixture):
 class Mixture(SkyMixture):
     """The analysis of pairs of maps."""
 
-    pairs: Annotated[tuple[tuple[Name, Name], ...], Field(min_length=1)]
+    pairs: tuple[tuple[Name, Name], ...]  # in Q and U, none leaves the choice to the bands
     compare: tuple[Variation, ...] = ()
     use_reference: bool = True
     high_pass: Cut | None = None  # the pixels on which Eq. 9's filter is applied
     spectra: Spectra | None = Spectra()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _usual_pairs(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("pairs", ()) is None:
+            return values | {"pairs": () if values.get("stokes") == "QU" else _PAPER_PAIRS}
+        return values
+
+    @model_validator(mode="after")
+    def _needs_no_intensity(self) -> Self:
+        if self.is_polarised and self.high_pass:
+            raise ValueError("`high_pass` filters intensity alone. Leave it out with stokes=QU")
+        if self.is_polarised and self.spectra and self.spectra.pair:
+            raise ValueError("pairs in Q and U give no spectra. For T and β, use model=multiband")
+        if self.is_polarised and any(each.offset for each in self.compare):
+            raise ValueError("lines in Q and U pass through zero, so `compare` takes no offset")
+        return self
+
     @model_validator(mode="after")
     def _sound_pairs(self) -> Self:
+        if not (self.pairs or self.is_polarised):
+            raise ValueError("`pairs` needs at least one pair")
         if len(set(self.pairs)) < len(self.pairs) or any(x == y for x, y in self.pairs):
             raise ValueError("each of `pairs` needs two different maps, and may be listed once")
         if self.spectra and self.spectra.pair and self.spectra.pair not in self.pairs:

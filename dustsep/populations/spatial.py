@@ -14,6 +14,7 @@ from dustsep.populations.fit import MixtureFit, diagnose_draws, with_gain_errors
 from dustsep.populations.posterior import Posterior
 from dustsep.sampling.hmc import Hmc, Walker
 from dustsep.sampling.maxima import climb
+from dustsep.sampling.nested import Dynesty
 from dustsep.settings import Array
 from dustsep.sky import sphere
 
@@ -141,9 +142,10 @@ class SpatialChain:
 
 
 def with_spatial_prior(
-    fit: MixtureFit, posterior: Posterior, settings: Hmc, random: np.random.Generator
+    fit: MixtureFit, posterior: Posterior, sampler: Hmc | Dynesty, random: np.random.Generator
 ) -> MixtureFit:
     """The draws and probabilities under the Potts prior. The evidence and maxima stay as they were."""
+    settings = sampler if isinstance(sampler, Hmc) else Hmc()
     around = sphere.neighbour_places(posterior.points.used)
     chains = [
         SpatialChain(posterior, around, fit.shape.centre, each)

@@ -11,6 +11,7 @@ import numpy as np
 from dustsep.populations.blackbody import Blackbody
 from dustsep.populations.conditional.posterior import ConditionalPosterior
 from dustsep.populations.fit import MixtureJob, Streams
+from dustsep.populations.polarised.null import is_mimicked
 from dustsep.populations.rival import OneLine, patchy_directions, rival_gain
 from dustsep.populations.valleys import LEAST_SHARE, false_alarm
 from dustsep.sampling.evidence import Evidence
@@ -117,7 +118,8 @@ class _Candidate:
 
     def doubt(self) -> str | None:
         """Why these lines would be no populations of dust, however well they fit."""
-        if self.posterior.values(self.best.position)["fraction"].min() < LEAST_SHARE:
+        points, fractions = self.posterior.points, self.posterior.values(self.best.position)["fraction"]
+        if fractions.min() < LEAST_SHARE:
             return (
                 f"one holds under {LEAST_SHARE:.0%} of the pixels, as outliers or one object would"
             )
@@ -126,6 +128,10 @@ class _Candidate:
         for gap in (first - second for first, second in combinations(slopes.swapaxes(0, 1), 2)):
             if (np.abs(gap.mean(axis=0)) < _SLOPE_SIGMAS * gap.std(axis=0)).all():
                 return "two of them have the same slope, and differ only in scatter or offset"
+        if points.across and is_mimicked(
+            points, self.posterior.band_slopes(self.best.position), fractions
+        ):
+            return "the polarisation's angle differs between the bands by enough to mimic them"
         if self.false_alarm > FALSE_ALARM:
             return "the residuals have no clear valley between them"
         return None

@@ -18,7 +18,7 @@ def pairs_in(tree: DataTree) -> dict[str, DataTree]:
     """The quoted model's node for each pair, in the order of the config."""
     nodes = _finished(tree, "mixture")
     names = ["_x_".join(pair) for pair in tree.attrs["config"]["model"].get("pairs", ())]
-    return {name: nodes[name] for name in names if name in nodes}
+    return {name: nodes[name] for name in names or nodes if name in nodes}
 
 
 def models_of(tree: DataTree, pair: str) -> dict[str, DataTree]:

@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     columns: Array  # the places in a whole row that have a coordinate
     ends: int  # the covariances that are fitted: none, one for all pixels, or faint and bright
     roots: Array  # (faint, bright and typical; band; band)
-    rough_slope: Array
+    rough_slope: Array  # less `Frame.noise_slope`: what the reference's error is multiplied by
     least_noise: Array  # the covariance of a line with no scatter
     prior: Array  # (mean and width, coordinate)
     levels: Array  # (brightness level and its count of points, level)

@@ -39,11 +39,11 @@ def _scatter_by_brightness(x: Array, residuals: Array) -> tuple[Array, Array]:
     return np.array([np.median(x[members]) for members in bins]), variances
 
 
-def _fit_growth(x: Array, residuals: Array, floors: Array) -> tuple[float, Array]:
+def _fit_growth(x: Array, residuals: Array, floors: Array, pivots: Array) -> tuple[float, Array]:
     """Fit variance = a + b (x - pivot)², and return the pivot and (band, a and b)."""
     centres, variances = _scatter_by_brightness(x, residuals)
     fits = []
-    for pivot in x.min() + _PIVOTS:
+    for pivot in pivots:
         columns, terms, misfit = np.column_stack([centres**0, (centres - pivot) ** 2]), [], 0.0
         for row, floor in zip(variances, floors, strict=True):
             relative = (columns / np.maximum(row, floor)[:, None])[np.isfinite(row)]
@@ -67,6 +67,7 @@ class Frame:
     origin: Array
     unit: Array
     rough_slope: Array
+    noise_slope: Array  # of each band's noise against the reference's
     shared_response: Array
     least_x_variance: float
     least_noise: Array  # (band, band)
@@ -96,7 +97,9 @@ class Frame:
             return slope, level, y - level[:, None] - np.outer(slope, x)
 
         residuals = lines(np.broadcast_to(np.sqrt(floors)[:, None], y.shape))[2]
-        pivot, terms = _fit_growth(x[chosen], residuals[:, chosen], floors)
+        # Polarisation has a true zero, at which the dust's scatter vanishes.
+        pivots = np.zeros(1) if points.across else x[chosen].min() + _PIVOTS
+        pivot, terms = _fit_growth(x[chosen], residuals[:, chosen], floors, pivots)
         lever = (x - pivot) ** 2
         rms = np.sqrt(terms[:, :1] + terms[:, 1:] * lever)
         slope, origin, residuals = lines(rms)
@@ -123,6 +126,7 @@ class Frame:
             origin=np.append(centre * offset, origin),
             unit=np.append(width, unit),
             rough_slope=slope / unit,
+            noise_slope=points.noise_slope * width / unit,
             shared_response=response,
             least_x_variance=least_x / width**2,
             least_noise=np.diag(least) + shared.min() * np.outer(response, response),

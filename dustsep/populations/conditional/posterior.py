@@ -78,7 +78,7 @@ class ConditionalPosterior(Posterior):
             self.columns,
             ("none", "constant", "proportional").index(model.scatter),
             frame.roots,
-            frame.rough_slope,
+            frame.rough_slope - frame.noise_slope,
             frame.least_noise,
             prior,
             _levels(frame),
@@ -199,11 +199,16 @@ class ConditionalPosterior(Posterior):
         noise = frame.noise[:, part].T[..., None] * np.eye(self.bands)
         return np.asarray(faint + np.tensordot(features, [growth, along, shared], 1) + noise)
 
+    def band_slopes(self, positions: Array) -> Array:
+        """Return each band's slope against the reference, over (..., line, band)."""
+        frame, own = self.frame, self.tables(positions)[..., :-1, self.bands : 2 * self.bands]
+        return np.asarray((frame.rough_slope + own) * frame.unit[1:] / frame.unit[0])
+
     def values(self, positions: Array) -> dict[str, Array]:
         """The variance is the scatter's mean over the points, and grows as (x - pivot)²."""
         frame, model, tables = self.frame, self.model, self.tables(positions)
         rows, unit = tables[..., :-1, :], frame.unit[1:]
-        slope = (frame.rough_slope + rows[..., self.bands : 2 * self.bands]) * unit / frame.unit[0]
+        slope = self.band_slopes(positions)
         offset = frame.origin[1:] + unit * rows[..., : self.bands] - slope * frame.origin[0]
         faint, growth, along = self._matrices(rows) * np.outer(unit, unit)
         scatter = faint + frame.growth.mean() * growth - frame.least_x_variance * along

@@ -1,14 +1,17 @@
 """`model=mixture` and `model=multiband`: searches, chains and fits shared among the ranks."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from dustsep.cluster.scheduler import share_out
 from dustsep.cluster.team import SERIAL, Team
+from dustsep.errors import UserError
 from dustsep.physics.bands import Band
 from dustsep.populations.axes import Axes, check_cmb, template_cleaner
 from dustsep.populations.fit import MixtureJob
+from dustsep.populations.polarised.axes import PolarisedAxes
 from dustsep.populations.settings import Mixture, SkyMixture
 from dustsep.results.store import Group, Store
 from dustsep.sampling.hmc import Chain, Hmc
@@ -28,6 +31,8 @@ from dustsep.workflows.run_store import run_store
 Job = TypeVar("Job", bound=tuple[object, ...])
 Result = TypeVar("Result")
 
+_INTENSITY_ALONE = "The mixture is fitted to the intensity. For Q and U, set model.stokes=QU."
+
 
 class Fit(NamedTuple):
     """One model of one mixture."""
@@ -43,27 +48,41 @@ def filter_mask(model: SkyMixture, group: ResolutionGroup, context: Context) -> 
     return context.world.from_root(lambda: cut_pixels(cut, group, context.team.threads))
 
 
+def check_mixture(config: RunConfig, bands: Sequence[Band], maps: Mapping[str, MapInfo]) -> None:
+    """Refuse a mixture that does not suit the dataset."""
+    model, stokes = config.model, config.dataset.stokes
+    assert isinstance(model, MixtureModel | MultibandModel)
+    if model.stokes not in stokes:
+        raise UserError(
+            f"model.stokes is {model.stokes}, but dataset.stokes is {stokes}. Set "
+            f"model.stokes={stokes}, or dataset.stokes={model.stokes}."
+        )
+    targets_of(model, bands, maps)
+    if model.subtract_cmb and not model.is_polarised:
+        check_cmb(maps)
+
+
 def set_up_mixtures(
     config: RunConfig, context: Context
 ) -> tuple[PreparedDataset, SkyMixtures, list[str]]:
     """Prepare the dataset and check the mixtures' maps. The list has notes on how they were cleaned."""
     model, world = config.model, context.world
     assert isinstance(model, MixtureModel | MultibandModel)
-
-    def check_bands_and_maps(bands: Sequence[Band], maps: Mapping[str, MapInfo]) -> None:
-        targets_of(model, bands, maps)
-        if model.subtract_cmb:
-            check_cmb(maps)
-
-    world.from_root(lambda: preview(config, check_bands_and_maps))
+    world.from_root(lambda: preview(config, partial(check_mixture, config)))
     dataset = prepare(config, context)
     group = dataset.main
     region = world.from_root(lambda: build_masks(config.mask, group, context.team.threads).region)
-    cleaner = template_cleaner(group, subtract_cmb=model.subtract_cmb)
-    axes = Axes(group, cleaner, filter_mask(model, group, context))
+    axes: Axes | PolarisedAxes
+    if model.is_polarised:
+        axes = PolarisedAxes(group, region, subtract_cmb=model.subtract_cmb)
+        notes = axes.notes
+    else:
+        cleaner = template_cleaner(group, subtract_cmb=model.subtract_cmb)
+        axes = Axes(group, cleaner, filter_mask(model, group, context))
+        notes = cleaner.notes + [_INTENSITY_ALONE] * (group.stokes != "I")
     sky = SkyMixtures(axes, region, model, config.mixture_sampler, config.seed, context.team)
     world.from_root(sky.check_points)
-    return dataset, sky, cleaner.notes
+    return dataset, sky, notes
 
 
 def fit_mixtures(sky: SkyMixtures, store: Store, folder: Path | None, context: Context) -> None:
@@ -118,7 +137,8 @@ def fit_mixtures(sky: SkyMixtures, store: Store, folder: Path | None, context: C
 def describe_mixtures(sky: SkyMixtures) -> str:
     """Say what will be fitted."""
     titles = "; ".join(target.title for target in sky.targets.values())
-    return f"Mixtures of up to {sky.model.populations} populations: {titles}"
+    where = " in Q and U" * sky.model.is_polarised
+    return f"Mixtures of up to {sky.model.populations} populations{where}: {titles}"
 
 
 def mixture(config: RunConfig, context: Context) -> Path:

@@ -8,6 +8,7 @@ import numpy as np
 from dustsep.populations import membership
 from dustsep.populations.fit import RIVAL_LOG_MASS, MixtureFit
 from dustsep.populations.points import Points
+from dustsep.populations.polarised.null import across_chi2
 from dustsep.populations.settings import Lines
 from dustsep.populations.verdict import Verdict
 from dustsep.results.store import Group, Variable, labels
@@ -108,6 +109,14 @@ def fit_group(
         **_convergence(fit),
         **_membership(fit, points, model.populations),
     }
+    if (coupling := fit.draws.get("coupling")) is not None:
+        node["coupling"] = Variable((), coupling.mean(), "1", "of neighbouring labels")
+        node["coupling_rms"] = Variable((), coupling.std())
+    if points.across:
+        chi2, about = across_chi2(points), "a point, across its polarisation; 1 for noise alone"
+        node["across_chi2"] = (
+            Variable(("band",), chi2, "1", about) if bands else Variable((), chi2.max(), "1", about)
+        )
     if fit.slope_range is not None:
         node["flat_excess"] = Variable(
             (), fit.flat_excess, "1", "ln L above that with a flat line, if any"
@@ -119,6 +128,7 @@ def fit_group(
     draws = _parameters(fit.draws, ("chain", "draw"), units)
     attributes = {
         "label": model.label,
+        "stokes": "QU" if points.across else "I",
         "likelihood": model.likelihood,
         "scatter": model.scatter,
         "fitted": fit.fitted,

@@ -14,6 +14,7 @@ from dustsep.populations.axes import Axes
 from dustsep.populations.blackbody import Blackbody
 from dustsep.populations.fit import MixtureFit
 from dustsep.populations.points import Points
+from dustsep.populations.polarised.axes import PolarisedAxes
 from dustsep.populations.settings import Mixture, Multiband, SkyMixture
 from dustsep.populations.spatial import with_spatial_prior
 from dustsep.results.store import Group, Variable, labels, map_attributes
@@ -36,7 +37,7 @@ class SkyMixtures:
 
     def __init__(
         self,
-        axes: Axes,
+        axes: Axes | PolarisedAxes,
         region: Array,
         model: SkyMixture,
         sampler: Hmc | Dynesty,
@@ -46,23 +47,12 @@ class SkyMixtures:
     ) -> None:
         self.axes, self.region, self.model, self.sampler = axes, region, model, sampler
         self.seed, self.team, self.extra_maps = seed, team, dict(extra_maps or {})
-        self.targets = targets_of(model, axes.group.bands, axes.group.map_info)
-        self.axis, self.analysis = cache(axes.__getitem__), cache(self._analysis)
+        self.targets = targets_of(model, axes.bands, axes.group.map_info)
+        self.analysis = cache(self._analysis)
 
     def _points(self, target: Target) -> Points:
-        axes, group = [self.axis(name) for name in target.axes], self.axes.group
         x, y = map(target.axes.index, target.pair or target.axes[:2])
-        shared_variance, shared_response = self.axes.shared_noise(target.axes)
-        return Points.of_axes(
-            np.where(self.region, [axis.values for axis in axes], np.nan),
-            np.array([axis.variance for axis in axes]),
-            target.pair and (x, y),
-            is_map=True,
-            weight=1 / group.sky_oversampling,
-            gain_rms=tuple(axis.gain_rms for axis in axes),
-            shared_variance=shared_variance,
-            shared_response=shared_response,
-        )
+        return self.axes.points(target.axes, target.pair and (x, y), self.region)
 
     def _analysis(self, name: str) -> MixtureAnalysis:
         target, model, blackbody = self.targets[name], self.model, None
@@ -99,7 +89,7 @@ class SkyMixtures:
     def _described(self, name: str, label: str, fit: MixtureFit) -> Group:
         target, analysis = self.targets[name], self.analysis(name)
         x, y = target.pair or target.axes[:2]
-        units = parameter_units(self.axis(x).unit, self.axis(y).unit, analysis.model)
+        units = parameter_units(self.axes.unit(x), self.axes.unit(y), analysis.model)
         missing = int(self.region.sum()) - len(analysis.points)
         bands = [] if target.pair else target.axes[1:]
         group = fit_group(fit, analysis.models[label], analysis.points, units, missing, bands)
@@ -112,7 +102,7 @@ class SkyMixtures:
         """The maps that were fitted."""
         target, points = self.targets[name], self.analysis(name).points
         if not (points.pair and target.pair):
-            unit = self.axis(target.axes[0]).unit
+            unit = self.axes.unit(target.axes[0])
             return labels("band", target.axes[1:]) | {
                 "x": sky_variable(
                     points.brightness[0], points, unit, "the reference's true value, as expected"
@@ -120,9 +110,9 @@ class SkyMixtures:
                 "y": sky_variable(points.values[1:], points, unit)._replace(dims=("band", "pixel")),
             }
         node = {}
-        for key, axis, own in zip("xy", points.pair, map(self.axis, target.pair), strict=True):
-            node[key] = sky_variable(points.values[axis], points, own.unit)
-            node[f"sigma_{key}"] = sky_variable(np.sqrt(points.variance[axis]), points, own.unit)
+        for key, axis, unit in zip("xy", points.pair, map(self.axes.unit, target.pair), strict=True):
+            node[key] = sky_variable(points.values[axis], points, unit)
+            node[f"sigma_{key}"] = sky_variable(np.sqrt(points.variance[axis]), points, unit)
         return node
 
     def groups(self, name: str, label: str, decision: Decision, fit: MixtureFit) -> list[Group]:
@@ -142,12 +132,9 @@ class SkyMixtures:
                 analysis.streams("coherence"),
             )
         if count > 1 and model.spatial:
-            settings = self.sampler if isinstance(self.sampler, Hmc) else Hmc()
             posterior = analysis.posterior(analysis.models[label])
-            fit = with_spatial_prior(fit, posterior, settings, analysis.streams("spatial"))
-            group, coupling = self._described(name, label, fit), fit.draws["coupling"]
-            node["coupling"] = Variable((), coupling.mean(), "1", "of neighbouring labels")
-            node["coupling_rms"] = Variable((), coupling.std())
+            fit = with_spatial_prior(fit, posterior, self.sampler, analysis.streams("spatial"))
+            group = self._described(name, label, fit)
         if count > 1:
             node |= correlation_variables(
                 fit.probability[:count], points, self.axes.group, self.extra_maps
@@ -156,9 +143,13 @@ class SkyMixtures:
         # Lines that are no claim have no spectra, except in the paper's own analysis.
         if analysis.blackbody and (verdict.is_claim or count == 1):
             group = with_blackbodies(group, fit, analysis.blackbody, analysis.streams)
-        is_featured = isinstance(model, Mixture) and self.targets[name].pair == model.featured_pair
-        if is_featured and (verdict.is_claim or model.likelihood == "paper"):
-            assert isinstance(model, Mixture)
+        # Ratios of noisy Q and U have no mean, so only intensity has a pair's spectra.
+        if (
+            isinstance(model, Mixture)
+            and isinstance(self.axes, Axes)
+            and self.targets[name].pair == model.featured_pair
+            and (verdict.is_claim or model.likelihood == "paper")
+        ):
             spectra = pair_spectra(self.axes, model, fit, points, analysis.streams("spectra"))
             group = replace(group, children={**group.children, **spectra})
         return [plain, group][-len(self.paths(name, label, decision)) :]

@@ -6,6 +6,7 @@ import numpy as np
 
 from dustsep.model.laws import QUADRUPOLE
 from dustsep.populations import membership
+from dustsep.populations.axes import intensity_maps
 from dustsep.populations.points import Points
 from dustsep.results.store import Variable, labels
 from dustsep.settings import Array
@@ -34,7 +35,7 @@ def correlation_variables(
     probability: Array, points: Points, group: ResolutionGroup, extra_maps: Mapping[str, Array]
 ) -> dict[str, Variable]:
     """Compare with each map at its own resolution, and with turned copies of it, as in §5.1."""
-    names = [name for name in group.map_info if name not in (CMB_MAP, QUADRUPOLE)]
+    names = [name for name in intensity_maps(group.map_info) if name not in (CMB_MAP, QUADRUPOLE)]
     maps = {name: group.map(name) for name in names} | dict(extra_maps)
     observed, turned_rms, p_value = np.full((3, len(maps), len(probability)), np.nan)
     for index, (name, values) in enumerate(maps.items()):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from dustsep.errors import UserError, concerning
 from dustsep.physics.bands import Band
-from dustsep.populations.axes import dust_frequencies, members_of, usual_reference
+from dustsep.populations.axes import dust_frequencies, frequency_names, intensity_maps, members_of, usual_reference
 from dustsep.populations.conditional.likelihood import MAX_BANDS
 from dustsep.populations.settings import Mixture, Multiband, SkyMixture
 from dustsep.results.store import pair_name
@@ -33,10 +33,34 @@ class Target(NamedTuple):
         return " × ".join(self.pair) + f" given {self.axes[0]}" * (self.axes[0] != self.pair[0])
 
 
+def _members(
+    model: SkyMixture, name: str, bands: Sequence[Band], maps: Mapping[str, MapInfo]
+) -> list[int]:
+    if not model.is_polarised:
+        return members_of(name, bands, intensity_maps(maps))
+    try:
+        return members_of(name, bands, {})
+    except UserError:
+        raise UserError(
+            f"{name} is no band or frequency with Q and U, and a mixture in Q and U takes no other "
+            f"map. Choose from {', '.join(frequency_names(bands))}."
+        ) from None
+
+
+def _usual_polarised_pairs(bands: Sequence[Band]) -> list[tuple[str, str]]:
+    """Pair the reference with the two frequencies below it."""
+    ghz = dust_frequencies(bands, polarised=True)
+    if len(ghz) < 2:
+        raise UserError("fewer than two frequencies have mostly dust in Q and U. Give model.pairs.")
+    reference = usual_reference(ghz)
+    return [(reference, name) for name in reversed(ghz) if name != reference][:2]
+
+
 def _all_bands(model: Multiband, bands: Sequence[Band]) -> Target:
-    names = [*(model.bands or dust_frequencies(bands)), *filter(None, [model.reference])]
+    usual = dust_frequencies(bands, polarised=model.is_polarised)
+    names = [*(model.bands or usual), *filter(None, [model.reference])]
     with concerning("model.bands"):
-        members = {name: members_of(name, bands, {}) for name in names}
+        members = {name: _members(model, name, bands, {}) for name in names}
         used = [band for each in members.values() for band in each]
         if len(set(used)) < len(used) or not 3 <= len(members) <= MAX_BANDS + 1:
             raise UserError(f"name 3 to {MAX_BANDS + 1} bands or frequencies, which share no band.")
@@ -50,7 +74,7 @@ def _pair(
 ) -> Target:
     """Two bands are fitted given the reference band, as x's own scatter would bias their slope."""
     with concerning("model.pairs"):
-        members = [set(members_of(name, bands, maps)) for name in pair]
+        members = [set(_members(model, name, bands, maps)) for name in pair]
         if members[0] & members[1]:
             raise UserError(
                 f"{' and '.join(pair)} share a band, so their noise is not independent."
@@ -73,4 +97,5 @@ def targets_of(
     if isinstance(model, Multiband):
         return {MULTIBAND: _all_bands(model, bands)}
     assert isinstance(model, Mixture)
-    return {pair_name(*pair): _pair(model, pair, bands, maps) for pair in model.pairs}
+    pairs = model.pairs or _usual_polarised_pairs(bands)
+    return {pair_name(*pair): _pair(model, pair, bands, maps) for pair in pairs}
