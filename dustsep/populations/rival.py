@@ -9,6 +9,7 @@ the rival is a density in the same data as the mixtures.
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +50,15 @@ class OneLine:
         # A missing value is drawn from its vast variance, so that its whitened value is normal too.
         is_missing = self.frame.noise.T == MISSING
         self.residuals[is_missing] = random.normal(0, math.sqrt(MISSING), is_missing.sum())
+
+    @cached_property
+    def is_bright(self) -> Array:
+        """The half of the points in which the reference stands highest above all the noise."""
+        points, slopes = self.posterior.points, self.posterior.band_slopes(self.position)[0]
+        noise = points.variance[1:] + np.outer(slopes**2, points.variance[0])
+        is_seen = np.isfinite(points.values[1:])
+        ratio = points.values[0] ** 2 * (slopes**2 @ np.where(is_seen, 1 / noise, 0))
+        return np.asarray(ratio >= np.median(ratio))
 
     def _whitened(self, directions: Array) -> Iterator[tuple[slice, Array, Array]]:
         """For each piece of the points: their whitened residuals, and some whitened columns."""

@@ -105,6 +105,8 @@ class _Candidate:
                 np.isin(labels, pair),
                 points.used.copy(),
             )
+            if points.across:  # the lines meet at zero, where faint pixels would fill any valley
+                members &= self.line.is_bright
             used[points.used], patchy = members, patchy_directions(scores)
             trials = int(np.clip(patchy * (patchy + 1) // 2, 1, _MAX_TRIALS))
             level, random = (

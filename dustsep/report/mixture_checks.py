@@ -4,6 +4,7 @@ import numpy as np
 from xarray import Dataset, DataTree
 
 _OUTLIER_VARIANCE, _OUTLIER_FRACTION = 25.0, 0.1
+_ACROSS_EXCESS = 0.1
 
 
 def _finished(tree: DataTree, path: str) -> dict[str, DataTree]:
@@ -27,6 +28,11 @@ def models_of(tree: DataTree, pair: str) -> dict[str, DataTree]:
     return {name: nodes[name] for name in sorted(nodes, key=lambda name: name.partition("_")[::-1])}
 
 
+def is_polarised(node: DataTree | Dataset) -> bool:
+    """Whether a mixture was fitted to Q and U."""
+    return bool(node.attrs.get("stokes") == "QU")
+
+
 def is_paper_fit(node: DataTree) -> bool:
     """Whether a pair's node has the paper's likelihood, which was the only one before 0.4.0."""
     return bool(node.attrs.get("likelihood", "paper") == "paper")
@@ -37,6 +43,19 @@ def _outlier_like(own: Dataset) -> np.ndarray:
     variance, fraction = own["ml_variance"].values, own["ml_fraction"].values
     is_broad = variance > _OUTLIER_VARIANCE * abs(variance[fraction.argmax()])
     return np.flatnonzero(is_broad & (fraction < _OUTLIER_FRACTION) & ~own["empty"].values)
+
+
+def _across_faults(own: Dataset) -> list[str]:
+    if "across_chi2" not in own:
+        return []
+    worst = float(own["across_chi2"].max())
+    if worst - 1 < max(_ACROSS_EXCESS, 5 * np.sqrt(2 / float(own["independent_points"]))):
+        return []
+    return [
+        f"across the polarisation, χ² is {worst:.2f} a pixel, where noise gives 1. Either the noise "
+        "is too low, or the angle differs between bands, as synchrotron, several clouds or a wrong "
+        "convention make it, and then the slopes are not those of one dust"
+    ]
 
 
 def faults_of(node: DataTree) -> list[str]:
@@ -50,6 +69,7 @@ def faults_of(node: DataTree) -> list[str]:
             f"effective draws, {int(own['divergences'])} divergences); raise the sampler's draws"
         )
     faults += [f"population {index} is empty" for index in np.flatnonzero(own.get("empty", []))]
+    faults += _across_faults(own)
     if "band" in own.dims:
         return faults + ["another maximum lies within 10 of the best in ln Z"] * bool(
             own["rival_maxima"]

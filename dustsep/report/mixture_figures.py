@@ -9,7 +9,7 @@ from xarray import Dataset, DataTree
 
 from dustsep.report.chain_figures import corner_figure, trace_figure
 from dustsep.report.drawing import COLOURS, Picture, log_axis, picture
-from dustsep.report.mixture_checks import is_paper_fit, models_of, pairs_in
+from dustsep.report.mixture_checks import is_paper_fit, is_polarised, models_of, pairs_in
 from dustsep.report.mixture_findings import HOT_SHARE_CAUTION
 from dustsep.report.sky_figures import displayed, map_figure
 from dustsep.report.text import pair_label, with_unit
@@ -18,6 +18,11 @@ from dustsep.settings import Array
 _POINTS_SHOWN = 12_000
 _SIGMA_LIMIT = 3.0
 _TWO = LinearSegmentedColormap.from_list("two", [COLOURS[0], "white", COLOURS[1]])
+
+
+def axis_name(data: Dataset, key: str) -> str:
+    """Name the map that the attribute `key` gives, and say if it is the polarisation."""
+    return f"{data.attrs[key]}{', polarised' * is_polarised(data)}"
 
 
 def _scatter(title: str, data: Dataset, node: DataTree) -> Figure:
@@ -51,8 +56,8 @@ def _scatter(title: str, data: Dataset, node: DataTree) -> Figure:
     place = (ends[1] - 0.06 * np.ptp(ends), np.dot(bottom.get_ylim(), [0.87, 0.13]))
     bottom.errorbar(*place, np.median(sigma_y), np.median(sigma_x), color="0.3", linewidth=1)
     top.legend(loc="upper left", fontsize=8, frameon=False)
-    top.set(title=title, ylabel=with_unit(data.attrs["y"], data["y"].units), xticklabels=[])
-    bottom.set(xlabel=with_unit(data.attrs["x"], data["x"].units), ylabel="less the main line")
+    top.set(title=title, ylabel=with_unit(axis_name(data, "y"), data["y"].units), xticklabels=[])
+    bottom.set(xlabel=with_unit(axis_name(data, "x"), data["x"].units), ylabel="less the main line")
     return figure
 
 
@@ -226,7 +231,7 @@ def mixture_sections(tree: DataTree) -> dict[str, list[Picture]]:
         picture(
             "brightness",
             "The map on the x axis.",
-            map_figure(own.attrs["x"], brightness, own["x"].units),
+            map_figure(axis_name(own, "x"), brightness, own["x"].units),
         )
     )
     details = {f"More of {pair_label(featured)}": _featured(tree, featured, pairs[featured])}

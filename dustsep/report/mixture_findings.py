@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 from xarray import Dataset, DataTree
 
-from dustsep.report.mixture_checks import faults_of, is_paper_fit, models_of, pairs_in
+from dustsep.report.mixture_checks import faults_of, is_paper_fit, is_polarised, models_of, pairs_in
 from dustsep.report.text import Findings, TextTable, pair_label, with_error
 
 _COHERENT_COUPLING = 0.05
@@ -42,7 +42,7 @@ def _parameter_rows(name: str, node: DataTree) -> list[list[str]]:
                 str(population),
                 summary(slope),
                 f"{min(ends):.4g} to {max(ends):.4g}" if is_wide else "",
-                summary(one["offset"].values),
+                "" if is_polarised(node) else summary(one["offset"].values),
                 summary(np.sqrt(one["variance"].values.clip(min=0))),
                 summary(one["fraction"].values),
             ]
@@ -89,7 +89,8 @@ def _evidence_tables(tree: DataTree, pairs: list[str]) -> tuple[TextTable, TextT
     )
 
 
-def _add_sky_tests(name: str, own: Dataset, findings: Findings, rows: list[list[str]]) -> None:
+def add_label_and_angle_tests(title: str, own: Dataset, findings: Findings) -> None:
+    """Say what the spatial prior found, and what is left across the polarisation."""
     if "coupling" in own:
         coupling, rms = float(own["coupling"]), float(own["coupling_rms"])
         finding = (
@@ -98,9 +99,18 @@ def _add_sky_tests(name: str, own: Dataset, findings: Findings, rows: list[list[
             else "the labels show no coherence"
         )
         findings.statements.append(
-            f"{pair_label(name)}: the spatial prior's coupling is {with_error(coupling, rms)}, "
+            f"{title}: the spatial prior's coupling is {with_error(coupling, rms)}, "
             f"so {finding}."
         )
+    if "across_chi2" in own:
+        findings.statements.append(
+            f"{title}: Q and U are fitted along each pixel's polarisation. Across it, χ² is at most "
+            f"{float(own['across_chi2'].max()):.2f} a pixel in any band."
+        )
+
+
+def _add_sky_tests(name: str, own: Dataset, findings: Findings, rows: list[list[str]]) -> None:
+    add_label_and_angle_tests(pair_label(name), own, findings)
     if missing := int(own["missing_points"]):
         findings.statements.append(
             f"{pair_label(name)}: {missing:,} pixels of the region are missing, and left out."

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from xarray import Dataset, DataTree
 
 from dustsep.report.drawing import COLOURS, Picture, picture
-from dustsep.report.mixture_figures import label_caption, population_map
+from dustsep.report.mixture_figures import axis_name, label_caption, population_map
 
 _POINTS, _COLUMNS = 4000, 3
 
@@ -40,7 +40,7 @@ def _lines(own: Dataset, draws: Dataset) -> Figure:
                 offsets[line] - offsets[main] + (slopes[line] - slopes[main]) * ends,
                 color=colour,
             )
-        axes.set(xlabel=f"{own.attrs['reference']} (MJy/sr)", ylabel="less the main line (MJy/sr)")
+        axes.set(xlabel=f"{axis_name(own, 'reference')} (MJy/sr)", ylabel="less the main line (MJy/sr)")
     return figure
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from xarray import Dataset, DataTree
 
 from dustsep.report.mixture_checks import faults_of
-from dustsep.report.mixture_findings import summary
+from dustsep.report.mixture_findings import add_label_and_angle_tests, summary
 from dustsep.report.text import Findings, TextTable
 from dustsep.sampling.diagnostics import EMPTY_POINTS
 
@@ -51,4 +51,5 @@ def add_multiband_findings(tree: DataTree, findings: Findings) -> None:
     findings.tables.append(
         TextTable(title, ["", *(f"population {i}" for i in range(len(each)))], rows)
     )
+    add_label_and_angle_tests("All bands", own, findings)
     findings.cautions += [f"All bands: {fault}." for fault in faults_of(tree.children["multiband"])]

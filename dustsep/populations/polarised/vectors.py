@@ -19,9 +19,7 @@ from dustsep.sky import sphere
 _RING_RATIO, _BLUR, _ANGLES = 1.3, 0.25, 16
 _FINEST, _RANGE = 0.3, 1e5  # the smallest ring: in the noise's rms, and at most below the largest
 _SAMPLE, _PIECE, _STEPS = 50_000, 1024, 150
-_RESAMPLINGS, _RESAMPLED_STEPS = 24, 40
-_LEAST_SCALE, _MOST_SCALE_RMS = 0.7, 0.2
-_USUAL_SCATTER = 0.1  # of a slope, which limits the weight of bright points
+_LEAST_SIGMAS = 6.0  # by which the reference's signal must stand out
 
 
 class TrueVectors(NamedTuple):
@@ -87,35 +85,19 @@ def _ring_terms(length: Array, noise: Array, radii: Array) -> tuple[Array, Array
     return logs, pull, second + pull[:, None] * pull - weight
 
 
-def _ring_weights(densities: Array, counts: Array, start: Array, steps: int) -> Array:
-    """Fit the rings' weights by expectation and maximisation, with each point counted so often."""
-    weights = start
-    for _ in range(steps):
-        weights = weights * (densities @ (counts / (weights @ densities))) / counts.sum() + 1e-12
-    return weights
-
-
 def _densities(logs: Array) -> Array:
     return np.asarray(np.exp(logs - logs.max(axis=0)))
 
 
-def _fit_rings(length: Array, noise: Array, radii: Array) -> tuple[Array, float]:
-    """Return the rings' weights, and by a bootstrap the error that they leave in a slope."""
-    count = len(length)
-    densities, means = np.empty((2, len(radii), count))
-    for part in sphere.chunks(count, _PIECE):
-        logs, pull, _ = _ring_terms(length[part], noise[..., part], radii)
-        densities[:, part] = _densities(logs)
-        means[:, part] = length[part] - (noise[0, :, None, part] * pull).sum(axis=0)
-    means *= densities
-    weights = _ring_weights(densities, np.ones(count), np.ones(len(radii)), _STEPS)
-    mean = weights @ means / (weights @ densities)
-    lever = mean / (noise[0, 0] + (_USUAL_SCATTER * mean) ** 2)
-    random, scales = np.random.default_rng(0), []
-    for _ in range(_RESAMPLINGS):
-        other = _ring_weights(densities, random.exponential(size=count), weights, _RESAMPLED_STEPS)
-        scales.append(lever @ (other @ means / (other @ densities)) / (lever @ mean))
-    return weights, float(np.std(np.log(scales)))
+def _ring_weights(length: Array, noise: Array, radii: Array) -> Array:
+    """Fit the rings' weights, by expectation and maximisation."""
+    parts, weights = sphere.chunks(len(length), _PIECE), np.ones(len(radii))
+    densities = np.hstack(
+        [_densities(_ring_terms(length[part], noise[..., part], radii)[0]) for part in parts]
+    )
+    for _ in range(_STEPS):
+        weights = weights * (densities @ (1 / (weights @ densities))) / len(length) + 1e-12
+    return weights
 
 
 def true_vectors(seen: Array, noise: Array) -> TrueVectors:
@@ -125,7 +107,7 @@ def true_vectors(seen: Array, noise: Array) -> TrueVectors:
     floor = 1e-14 * np.median(length[length > 0]) ** 2  # for a reference with no noise
     noise = turned_covariance(noise, direction) + floor * np.eye(2)[..., None]
     radii, chosen = _radii(length, noise), spread_sample(len(length), _SAMPLE)
-    weights, scale_rms = _fit_rings(length[chosen], noise[..., chosen], radii)
+    weights = _ring_weights(length[chosen], noise[..., chosen], radii)
     pull, second = np.empty_like(seen), np.empty_like(noise)
     for part in sphere.chunks(len(length), _PIECE):
         logs, pulls, seconds = _ring_terms(length[part], noise[..., part], radii)
@@ -138,9 +120,11 @@ def true_vectors(seen: Array, noise: Array) -> TrueVectors:
     curvature = second - pull[:, None] * pull
     covariance = noise + np.einsum("ijp,jkp,klp->ilp", noise, curvature, noise)
     # Stein's identity gives Σ true · mean whatever the true lengths, even if no rings are so narrow.
-    depth = 1 / np.trace(noise)
-    scale = depth @ (length * mean[0] - np.trace(covariance)) / (depth @ (mean**2).sum(axis=0))
-    if not (scale > _LEAST_SCALE and scale_rms < _MOST_SCALE_RMS):
+    products = (length * mean[0] - np.trace(covariance)) / np.trace(noise)
+    squares = (mean**2).sum(axis=0) / np.trace(noise)
+    scale = products.sum() / squares.sum()
+    error = float(np.linalg.norm(products - scale * squares) / squares.sum())
+    if not scale > _LEAST_SIGMAS * error:
         raise UserError(
             "the reference's Q and U are hardly above their noise, so there is no slope to fit. "
             "Check its noise, or use larger pixels."
@@ -148,5 +132,5 @@ def true_vectors(seen: Array, noise: Array) -> TrueVectors:
     mean, back = scale * mean, direction * [[1], [-1]]
     pull = np.einsum("ijp,jp->ip", inverse(noise), own - mean)
     return TrueVectors(
-        turned(mean, back), turned_covariance(covariance, back), turned(pull, back), scale_rms
+        turned(mean, back), turned_covariance(covariance, back), turned(pull, back), error / scale
     )
