@@ -9,7 +9,6 @@ the rival is a density in the same data as the mixtures.
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +26,7 @@ _PIECE = 1 << 15
 _STEP_WIDTHS = np.array([0.25, 0.4])  # of a pixel's ln T and β, where its bands cannot fix them
 _NEWTON_STEPS, _DIFFERENCE, _LEAST_JACOBIAN = 3, 0.02, 0.3
 _COHERENT = 0.15  # a direction in which neighbours correlate by more has patches of its own
+_LEAST_BRIGHT = 250
 _HUMPS = 3  # the directions that may be other than Gaussian
 
 
@@ -51,14 +51,14 @@ class OneLine:
         is_missing = self.frame.noise.T == MISSING
         self.residuals[is_missing] = random.normal(0, math.sqrt(MISSING), is_missing.sum())
 
-    @cached_property
-    def is_bright(self) -> Array:
-        """The half of the points in which the reference stands highest above all the noise."""
+    def brightest(self, members: Array) -> Array:
+        """Return the quarter of some points in which the line stands highest above the noise."""
         points, slopes = self.posterior.points, self.posterior.band_slopes(self.position)[0]
         noise = points.variance[1:] + np.outer(slopes**2, points.variance[0])
         is_seen = np.isfinite(points.values[1:])
         ratio = points.values[0] ** 2 * (slopes**2 @ np.where(is_seen, 1 / noise, 0))
-        return np.asarray(ratio >= np.median(ratio))
+        count = max(members.sum() // 4, _LEAST_BRIGHT)
+        return np.asarray(members & (ratio >= np.sort(ratio[members])[-count:].min(initial=np.inf)))
 
     def _whitened(self, directions: Array) -> Iterator[tuple[slice, Array, Array]]:
         """For each piece of the points: their whitened residuals, and some whitened columns."""

@@ -58,9 +58,7 @@ class Lines(Settings):
     def _with_defaults(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        values = {
-            key: value for key, value in values.items() if (key, value) != ("offset", None)
-        }
+        values = {key: value for key, value in values.items() if (key, value) != ("offset", None)}
         if values.get("stokes") == "IQU":  # as a dataset has it
             values["stokes"] = "I"
         if values.get("stokes") == "QU":

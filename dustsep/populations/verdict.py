@@ -106,7 +106,7 @@ class _Candidate:
                 points.used.copy(),
             )
             if points.across:  # the lines meet at zero, where faint pixels would fill any valley
-                members &= self.line.is_bright
+                members = self.line.brightest(members)
             used[points.used], patchy = members, patchy_directions(scores)
             trials = int(np.clip(patchy * (patchy + 1) // 2, 1, _MAX_TRIALS))
             level, random = (
@@ -120,7 +120,10 @@ class _Candidate:
 
     def doubt(self) -> str | None:
         """Why these lines would be no populations of dust, however well they fit."""
-        points, fractions = self.posterior.points, self.posterior.values(self.best.position)["fraction"]
+        points, fractions = (
+            self.posterior.points,
+            self.posterior.values(self.best.position)["fraction"],
+        )
         if fractions.min() < LEAST_SHARE:
             return (
                 f"one holds under {LEAST_SHARE:.0%} of the pixels, as outliers or one object would"

@@ -99,8 +99,7 @@ def add_label_and_angle_tests(title: str, own: Dataset, findings: Findings) -> N
             else "the labels show no coherence"
         )
         findings.statements.append(
-            f"{title}: the spatial prior's coupling is {with_error(coupling, rms)}, "
-            f"so {finding}."
+            f"{title}: the spatial prior's coupling is {with_error(coupling, rms)}, so {finding}."
         )
     if "across_chi2" in own:
         findings.statements.append(

@@ -40,7 +40,9 @@ def _lines(own: Dataset, draws: Dataset) -> Figure:
                 offsets[line] - offsets[main] + (slopes[line] - slopes[main]) * ends,
                 color=colour,
             )
-        axes.set(xlabel=f"{axis_name(own, 'reference')} (MJy/sr)", ylabel="less the main line (MJy/sr)")
+        axes.set(
+            xlabel=f"{axis_name(own, 'reference')} (MJy/sr)", ylabel="less the main line (MJy/sr)"
+        )
     return figure
 
 

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
+import yaml
 from astropy import constants, units
-from helpers import nested_map, random_alm
+from helpers import nested_map, random_alm, write_table
 
 NSIDE, T_DUST, BETAS = 16, 19.6, (1.8, 1.3)
 
@@ -42,7 +43,10 @@ def cmb_of(ghz):
 
 def noise_of(rms, count, random):
     """Uneven and correlated noise: a draw, the rms of Q and U, and their coefficient."""
-    sigma, correlation = rms * random.uniform(0.7, 1.3, (2, count)), random.uniform(-0.5, 0.5, count)
+    sigma, correlation = (
+        rms * random.uniform(0.7, 1.3, (2, count)),
+        random.uniform(-0.5, 0.5, count),
+    )
     first, second = random.normal(size=(2, count))
     draw = sigma * [first, correlation * first + np.sqrt(1 - correlation**2) * second]
     return draw, sigma, correlation
@@ -76,3 +80,45 @@ def in_another_frame(arguments, angle):
         turned[axis] = turn(arguments[axis], angle)
         turned |= {f"sigma_{axis}": sigma, f"correlation_{axis}": matrix[0, 1] / sigma.prod(axis=0)}
     return turned
+
+
+def write_dataset(folder, sky, rms, *, cmb_rms=0.0, cmb_map=None, seed=0, ghz=(143, 217, 353)):
+    """Write `dataset=mine` with I, Q and U, and return the keywords that `dustsep.run` needs.
+
+    Each band's noise is `rms` times its dust, and `cmb_rms` is relative to the dust at 217 GHz.
+    `cmb_map` multiplies the CMB's own map. The intensity has one β, and a band at 857 GHz.
+    """
+    random, count = np.random.default_rng([seed, 2]), len(sky.beta)
+    cmb = cmb_rms * slope_of(217, BETAS[0]) / cmb_of(217) * random.normal(size=(3, count))
+    intensity, bands = 20 * random.lognormal(0, 0.5, count), {}
+    for own in (*ghz, 857):
+        usual = slope_of(own, BETAS[0])
+        draw, sigma, correlation = noise_of(rms * usual, count, random)
+        polarised = slope_of(own, sky.beta) * sky.dust + cmb_of(own) * cmb[1:] + draw
+        maps = {
+            "I_STOKES": usual * (intensity + random.normal(0, 0.1, count)) + cmb_of(own) * cmb[0]
+        }
+        noise = {"II_COV": np.full(count, (0.1 * usual) ** 2)}
+        if own in ghz:
+            maps |= {"Q_STOKES": polarised[0], "U_STOKES": polarised[1]}
+            noise |= {"QQ_COV": sigma[0] ** 2, "UU_COV": sigma[1] ** 2}
+            noise |= {"QU_COV": correlation * sigma.prod(axis=0)}
+        columns = {key: (values, "MJy/sr") for key, values in maps.items()}
+        columns |= {key: (values, "(MJy/sr)^2") for key, values in noise.items()}
+        file = write_table(folder / f"{own}.fits", columns, POLCCONV="COSMO")
+        bands[f"band{own}"] = {
+            "frequency_ghz": own,
+            "map": {"file": file, "column": "I_STOKES"},
+            "noise": {"file": file, "column": "II_COV", "kind": "variance"},
+        }
+    dataset = {"root": str(folder), "nside": int(np.sqrt(count / 12)), "stokes": "IQU"}
+    dataset |= {"kinematic_quadrupole": False, "bands": bands}
+    if cmb_map is not None:
+        columns = {
+            f"{key}_STOKES": (cmb_map * row, "K_CMB") for key, row in zip("IQU", cmb, strict=True)
+        }
+        file = write_table(folder / "cmb.fits", columns, POLCCONV="COSMO")
+        dataset["maps"] = {"cmb": {"file": file, "column": "I_STOKES"}}
+    (folder / "conf/dataset").mkdir(parents=True, exist_ok=True)
+    (folder / "conf/dataset/mine.yaml").write_text(yaml.safe_dump(dataset))
+    return {"config_dir": folder / "conf"}

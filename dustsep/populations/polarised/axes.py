@@ -39,7 +39,9 @@ class PolarisedAxes:
         sample = [self._band(index, pixels) for index in range(len(group.bands))]
         values = np.stack([own for own, _ in sample], axis=1)
         noise = np.array([np.trace(own) / 2 for _, own in sample])
-        self._depths = np.array([np.median(1 / row[row > 0]) if any(row > 0) else 0 for row in noise])
+        self._depths = np.array(
+            [np.median(1 / row[row > 0]) if any(row > 0) else 0 for row in noise]
+        )
         self.bands = [band for band, own in zip(group.bands, self._depths, strict=True) if own]
         if len(self.bands) < 2:
             raise UserError("fewer than two bands have Q and U inside the mask.")
@@ -87,7 +89,9 @@ class PolarisedAxes:
                     "mask, or give `has_cmb: false` to bands that are free of the CMB."
                 )
             own = np.ix_(wide, whole)
-            return cmb_variance(maps[:, *own], noise[own], self._cmb_responses[wide], highest)
+            return cmb_variance(
+                maps[:, wide][..., whole], noise[own], self._cmb_responses[wide], highest
+            )
 
         factor, left, reason = 0.0, variance_in(values), "model.subtract_cmb is false"
         if subtract and _CMB_MAPS[0] not in self.group.map_info:

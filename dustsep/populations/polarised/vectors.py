@@ -71,7 +71,9 @@ def _ring_terms(length: Array, noise: Array, radii: Array) -> tuple[Array, Array
     blur = np.where(radius > 0, _BLUR * radius, radii[1]) ** 2
     weight = inverse(noise[:, :, None] + np.eye(2)[..., None, None] * blur)
     (a, b), (_, c) = weight
-    terms = radius * np.array([a * length, b * length, -a * radius / 2, -b * radius, -c * radius / 2])
+    terms = radius * np.array(
+        [a * length, b * length, -a * radius / 2, -b * radius, -c * radius / 2]
+    )
     powers = np.tensordot(shapes.T, terms, 1)
     highest = powers.max(axis=0)
     shares = np.exp(powers - highest)

@@ -71,6 +71,7 @@ def set_up_mixtures(
     world.from_root(lambda: preview(config, partial(check_mixture, config)))
     dataset = prepare(config, context)
     group = dataset.main
+    check_mixture(config, group.bands, group.map_info)  # a map may have turned out to lack I
     region = world.from_root(lambda: build_masks(config.mask, group, context.team.threads).region)
     axes: Axes | PolarisedAxes
     if model.is_polarised:

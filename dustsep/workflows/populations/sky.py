@@ -110,7 +110,9 @@ class SkyMixtures:
                 "y": sky_variable(points.values[1:], points, unit)._replace(dims=("band", "pixel")),
             }
         node = {}
-        for key, axis, unit in zip("xy", points.pair, map(self.axes.unit, target.pair), strict=True):
+        for key, axis, unit in zip(
+            "xy", points.pair, map(self.axes.unit, target.pair), strict=True
+        ):
             node[key] = sky_variable(points.values[axis], points, unit)
             node[f"sigma_{key}"] = sky_variable(np.sqrt(points.variance[axis]), points, unit)
         return node

@@ -5,7 +5,13 @@ from typing import NamedTuple
 
 from dustsep.errors import UserError, concerning
 from dustsep.physics.bands import Band
-from dustsep.populations.axes import dust_frequencies, frequency_names, intensity_maps, members_of, usual_reference
+from dustsep.populations.axes import (
+    dust_frequencies,
+    frequency_names,
+    intensity_maps,
+    members_of,
+    usual_reference,
+)
 from dustsep.populations.conditional.likelihood import MAX_BANDS
 from dustsep.populations.settings import Mixture, Multiband, SkyMixture
 from dustsep.results.store import pair_name
