@@ -17,7 +17,6 @@ from dustsep.report.text import unit_label
 from dustsep.results.layout import stokes_of
 from dustsep.settings import Array
 from dustsep.sky import sphere
-from dustsep.sky.stokes import plane_name
 
 _WIDTH = 480
 _MAX_NSIDE = 128
@@ -249,7 +248,5 @@ def native_pictures(tree: DataTree) -> list[Picture]:
             f"{name}, with a {fwhm:.4g}′ beam.",
             map_figure(name, displayed(own[name]), own[name].units),
         )
-        for component, fwhm in zip(own["component"].values, own["fwhm"].values, strict=True)
-        for plane in "IQU"
-        if (name := plane_name(component, plane)) in own
+        for name, fwhm in zip(own["component"].values, own["fwhm"].values, strict=True)
     ]

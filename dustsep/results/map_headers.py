@@ -73,8 +73,7 @@ def _law_cards(node: "DataTree", name: str, place: Mapping[Any, int]) -> Cards:
 
 def map_cards(node: "DataTree", name: str = "") -> Cards:
     """Return the cards for the beam of a node's map, and for the convention of any Q and U."""
-    widths = node.attrs.get("fwhm_by_map", {})
-    arcmin = widths.get(name, widths.get(_component(node, name), node.attrs.get("fwhm_arcmin")))
+    arcmin = node.attrs.get("fwhm_by_map", {}).get(name, node.attrs.get("fwhm_arcmin"))
     beam: Cards = {"FWHM": (arcmin / 60, "[deg] FWHM of the Gaussian beam")} if arcmin else {}
     return beam | ({"POLCCONV": ("COSMO", "")} if "Q" in stokes_of(node.root) else {})
 

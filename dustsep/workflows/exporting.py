@@ -8,7 +8,7 @@ from xarray import DataTree
 
 from dustsep.results.export import ExportedFile, export, origin_cards
 from dustsep.results.layout import EXPORT, stokes_of
-from dustsep.results.map_headers import cards_of
+from dustsep.results.map_headers import cards_of, map_cards
 from dustsep.results.store import read_result
 from dustsep.sky.map_writing import write_maps, write_stokes
 from dustsep.sky.stokes import plane_name
@@ -29,11 +29,14 @@ def _stokes_files(tree: DataTree) -> Iterator[ExportedFile]:
     stokes, components = stokes_of(tree), tree.attrs["config"]["model"].get("components", ())
     for node in (tree.children[name] for name in ("maps", "native") if name in tree.children):
         for component in components if "Q" in stokes else ():
+            # A header has one beam, and at native resolution that of I may not be that of Q and U.
+            shares_beam = map_cards(node, component) == map_cards(node, plane_name(component, "Q"))
+            planes = stokes if shares_beam else "QU"
             for suffix in ("", "_rms"):
-                names = {plane: plane_name(component, plane) + suffix for plane in stokes}
+                names = {plane: plane_name(component, plane) + suffix for plane in planes}
                 if all(name in node.data_vars for name in names.values()):
                     yield ExportedFile(
-                        f"{node.name}/{component}_{stokes.lower()}{suffix}.fits",
+                        f"{node.name}/{component}_{planes.lower()}{suffix}.fits",
                         partial(_write_together, node, names),
                     )
 
