@@ -7,6 +7,7 @@ share of the component's variance on the mask.
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -73,14 +74,44 @@ def _averaged_power(window: Array, native: int, nside: int, lmax: int) -> Array:
     return (shares * power).sum(axis=(1, 2, 3)) / shares.sum(axis=(1, 2, 3))
 
 
+@lru_cache(maxsize=256)
+def _variance_share(window: bytes, native: int, nside: int) -> float:
+    factors = np.frombuffer(window)
+    return harmonics.noise_share(factors, factors[-1], native, (native // nside) ** 2)
+
+
+def _native_nsides(group: ResolutionGroup, windows: dict[str, Array]) -> dict[str, int]:
+    """Return the nside at which each band was smoothed.
+
+    A window that is long enough shows it. Other bands are taken to share the nside of the most
+    smoothed one, which its oversampling shows; if they do not, their power errs by 4% at most.
+    """
+    shortest = min(map(len, windows.values()))
+    narrowest = min(windows.values(), key=lambda window: window[shortest - 1]).tobytes()
+    common = min(
+        (group.nside << step for step in range(4)),
+        key=lambda n: abs(
+            group.noise_oversampling * _variance_share(narrowest, n, group.nside) - 1
+        ),
+    )
+    return {
+        name: 1
+        << math.ceil(
+            math.log2(
+                max(len(window) / 3, group.nside if window[-1] > harmonics.NEGLIGIBLE else common)
+            )
+        )
+        for name, window in windows.items()
+    }
+
+
 def band_colours(group: ResolutionGroup, nside: int, lmax: int) -> Array:
     """Return each band's noise power over (band, ℓ), over that of white noise of its variance."""
-    colours = np.ones((len(group.bands), lmax + 1))
-    for colour, band in zip(colours, group.bands, strict=True):
-        if (window := group.noise_windows.get(band.name)) is not None:
-            native = max(group.nside, 1 << math.ceil(math.log2(len(window) / 3)))
-            share = harmonics.noise_share(window, window[-1], native, (native // group.nside) ** 2)
-            colour[:] = _averaged_power(window, native, nside, lmax) / share
+    colours, names = np.ones((len(group.bands), lmax + 1)), [band.name for band in group.bands]
+    windows = {name: window.astype(float) for name, window in group.noise_windows.items()}
+    for name, native in _native_nsides(group, windows).items() if windows else ():
+        share = _variance_share(windows[name].tobytes(), native, group.nside)
+        colours[names.index(name)] = _averaged_power(windows[name], native, nside, lmax) / share
     return colours
 
 

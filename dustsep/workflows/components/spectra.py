@@ -123,6 +123,11 @@ def _write(
             "A band was rotated or interpolated, so the spectra's noise bias is too low. "
             "Lower dataset.nside, or give data splits and use cross_cl."
         )
+    if group.stokes != "I" and group.fwhm_arcmin and is_aliased(group):
+        context.say(
+            "The beam lets through scales finer than the pixels, whose E modes add to the BB "
+            "spectrum. Raise dataset.nside or dataset.fwhm_arcmin."
+        )
     needs_budget = group.noise_windows or gatherer.splits
     budget = noise_budget(group, solver, first.weights) if needs_budget else None
     attributes = {
