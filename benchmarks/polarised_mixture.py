@@ -15,8 +15,8 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 sys.path.append(str(Path(__file__).parents[1] / "tests/populations"))
 from polarised_skies import BETAS, pair_of, sky_of, slope_of
 
-NSIDE, SEEDS = 32, 10
-SKIES = [("one", 0.05), ("one", 0.3), ("one", 1.0), ("smooth", 0.02), ("smooth", 0.1)]
+NSIDE, SEEDS = 16, 10
+SKIES = [("one", 0.05), ("one", 1.0), ("smooth", 0.02), ("smooth", 0.1)]
 SKIES += [("two", 0.05), ("two", 0.1), ("two", 0.2)]
 
 
