@@ -185,7 +185,7 @@ def test_a_dataset_with_both_fits_the_one_that_is_chosen(run, two_in_maps):
     [(None, "has no `cmb`"), (1, "was taken off"), (-1, "would raise its rms")],
 )
 def test_the_cmb_biases_no_slope(run, tmp_path, cmb_map, note):
-    """Taken for dust, this CMB would steepen the line by 5%, which is over 5σ."""
+    """Taken for dust, this CMB would steepen the line by 4σ or more."""
     dataset = write_dataset(tmp_path, sky_of("one"), 0.1, cmb_rms=0.6, cmb_map=cmb_map)
     tree = run(*ONE_LINE, **dataset)
     node = tree["mixture/ghz353_x_ghz217"]

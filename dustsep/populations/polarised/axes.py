@@ -108,7 +108,7 @@ class PolarisedAxes:
             )
         done = "was taken off Q and U" if factor else f"was left in Q and U, as {reason}"
         self.notes.append(
-            f"The CMB {done}. What the bands still show of it, {math.sqrt(left):.2g} µK rms, is "
+            f"The CMB {done}. The bands show up to {math.sqrt(left):.2g} µK rms of it, which is "
             "counted as noise that they share."
         )
         return factor, left
