@@ -88,9 +88,8 @@ class PolarisedAxes:
                     "the bands share too few pixels to measure the CMB in their Q and U. Widen the "
                     "mask, or give `has_cmb: false` to bands that are free of the CMB."
                 )
-            own = np.ix_(wide, whole)
             return cmb_variance(
-                maps[:, wide][..., whole], noise[own], self._cmb_responses[wide], highest
+                maps[:, wide][..., whole], noise[wide][:, whole], self._cmb_responses[wide], highest
             )
 
         factor, left, reason = 0.0, variance_in(values), "model.subtract_cmb is false"
