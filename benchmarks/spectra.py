@@ -32,7 +32,7 @@ np.save(sys.argv[2], np.vstack([nmt.compute_full_master(field, field, bins), *fo
 
 def gal060(nside: int) -> np.ndarray:
     path = Path(os.environ["DUSTSEP_TEST_DATA"], "observed/GAL_PlanckMasks_64.fits")
-    return healpy.read_map(path, "GAL060", nest=True).reshape(12 * nside**2, -1).all(axis=1)
+    return healpy.read_map(path, ["GAL060"], nest=True).reshape(12 * nside**2, -1).all(axis=1)
 
 
 def against_namaster():

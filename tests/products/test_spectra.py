@@ -11,9 +11,12 @@ from spectra_skies import Sky, gaussian_sky, two_caps
 from dustsep.errors import UserError
 from dustsep.physics.cmb_spectra import cmb_spectra
 from dustsep.products.spectra import gathering, planning
+from dustsep.products.spectra.components import component_spectra
 from dustsep.products.spectra.estimator import SpectrumEstimator, UnresolvedBins
 from dustsep.products.spectra.noise import band_colours, has_unknown_colour
 from dustsep.products.spectra.transforms import from_real
+from dustsep.workflows.components import grid_search
+from dustsep.workflows.components.spectra import store_spectra
 
 KEY = "model.products.spectra"
 
@@ -197,3 +200,16 @@ def test_runs_without_spectra(tmp_path):
     assert "spectra" not in sky.run(tmp_path / "none", 0, f"{KEY}=null").children
     beyond = sky.run(tmp_path / "beyond", 0, f"{KEY}.bins=[100,200]")
     assert ("spectra" in beyond.children, beyond.status) == (False, "complete")
+
+
+def test_one_component_needs_no_store(tmp_path, monkeypatch):
+    sky, found = Sky("QU", 16, 32, beams=(300, 200, 100, 100, 100)), []
+
+    def also_directly(store, analysis, problem, solver, *rest):
+        found.append(component_spectra(sky.estimator(), problem.group, solver, "cmb"))
+        store_spectra(store, analysis, problem, solver, *rest)
+
+    monkeypatch.setattr(grid_search, "store_spectra", also_directly)
+    stored = sky.run(tmp_path, 0)["spectra/cmb"]
+    assert found[0].cl == pytest.approx(stored.cl.values, rel=1e-6)
+    assert found[0].parameter_draws.shape == (64, *stored.cl.shape)

@@ -85,7 +85,7 @@ def _add_terms(
 def coupling(weighting: Weighting, modes: tuple[str, ...], rows: Array) -> Array:
     """Return the weighted map's binned spectra for unit power, over (mode, bin, true mode, ℓ).
 
-    `rows` is each bin's weight over ℓ.
+    `rows` has the bins' weights over (mode, bin, ℓ).
     """
     lmax, terms = 2 * weighting.lmax, weighting.terms(weighting.fields[-1])
     alm = [_weight_harmonics(term, lmax, weighting.threads) for term in terms]
@@ -95,10 +95,10 @@ def coupling(weighting: Weighting, modes: tuple[str, ...], rows: Array) -> Array
         for i, j in product(range(len(terms)), repeat=2)
     }
     theta, areas = ducc0.misc.GL_thetas(lmax + 1), ducc0.misc.GL_weights(lmax + 1, 1)
-    result = np.zeros((len(modes), len(rows), len(modes), rows.shape[1]))
+    result = np.zeros((*rows.shape[:2], len(modes), rows.shape[2]))
     for part in sphere.chunks(len(theta), _VALUES_AT_ONCE // lmax):
         d = cache(partial(wigner_d, theta[part], lmax))
-        for own, mode in zip(result, modes, strict=True):
+        for own, mode, bins in zip(result, modes, rows, strict=True):
             for (i, one), (j, other) in product(*(enumerate(weighting.terms(f)) for f in mode)):
-                _add_terms(own, modes, mode, (one, other), powers[i, j], rows, d, areas[part])
-    return result * (2 * np.arange(rows.shape[1]) + 1) / (32 * math.pi**2)
+                _add_terms(own, modes, mode, (one, other), powers[i, j], bins, d, areas[part])
+    return result * (2 * np.arange(rows.shape[2]) + 1) / (32 * math.pi**2)

@@ -49,7 +49,7 @@ class SpectrumEstimator:
     `edges[i]` ≤ ℓ < `edges[i + 1]`. By default the bins are as narrow at low ℓ as the mask allows,
     and end at `lmax`, or 2 nside.
 
-    With `purify`, B holds nothing that could be E (Smith 2006), and the bins that end by
+    With `purify`, B holds nothing that could be E (Smith 2006), and the multipoles up to
     `filtered_lmax` use the far more precise filter of `large_scales`.
 
     Spectra are C_ℓ in the square of the maps' unit, over (`modes`, bin).
@@ -89,9 +89,10 @@ class SpectrumEstimator:
         below = bins.growing_edges(2, self.edges[0], narrowest)[:-1]
         above = bins.growing_edges(self.edges[-1], limit + 1, narrowest)[1:]
         every = np.array([*below, *self.edges, *above])
-        last = int(every[every <= max(2, filtered_lmax + 1)][-1]) - 1
         weighting = Weighting(self.weights, stokes, limit, self.is_pure, threads)
-        self._harmonics = PseudoHarmonics(weighting, self.modes, last * (self.is_pure and last > 1))
+        self._harmonics = PseudoHarmonics(
+            weighting, self.modes, min(filtered_lmax, limit) * self.is_pure
+        )
 
         members = bins.membership(every, limit)
         self._rows = members / members.sum(axis=1, keepdims=True)
@@ -118,6 +119,12 @@ class SpectrumEstimator:
     def ell(self) -> Array:
         """The mean multipole of each bin."""
         return (self.edges[:-1] + self.edges[1:] - 1) / 2
+
+    @property
+    def window_shares(self) -> Array:
+        """The share of each bandpower window's size that lies in its own bin, over (mode, bin)."""
+        own = np.abs(np.einsum("mbml->mbl", self.bandpower_windows))
+        return (own * bins.membership(self.edges, self.band_limit)).sum(axis=2) / own.sum(axis=2)
 
     def transform(self, maps: Array) -> Array:
         """Return the weighted harmonics of NESTED maps (..., plane, pixel), as (..., field, ℓm).

@@ -75,11 +75,12 @@ class PseudoHarmonics:
     def coupling(self, rows: Array) -> Array:
         """Return the binned spectra for unit power, over (mode, bin, true mode, ℓ).
 
-        `rows` is each bin's weight over ℓ. No bin may hold both filtered and pure multipoles.
+        `rows` is each bin's weight over ℓ.
         """
-        result, fields = coupling(self.weighting, self.modes, rows), self.weighting.fields
+        by_mode, fields = np.array([rows] * len(self.modes)), self.weighting.fields
         with_b = [index for index, mode in enumerate(self.modes) if "B" in mode]
-        result[np.ix_(with_b, rows[:, : self.filtered_lmax + 1].any(axis=1))] = 0
+        by_mode[with_b, :, : self.filtered_lmax + 1] = 0
+        result = coupling(self.weighting, self.modes, by_mode)
         for ell in range(2, self.filtered_lmax + 1):
             unit = from_real(np.eye((ell + 1) ** 2)[ell**2 :], self.weighting.lmax)
             responses = {field: self._response(field, unit, is_filtered=True) for field in fields}

@@ -1,6 +1,6 @@
 """The angular spectra of every free component, in `/spectra`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import numpy as np
@@ -27,13 +27,14 @@ from dustsep.products.spectra.planning import estimator_for, is_aliased, resolut
 from dustsep.results.store import Store, Variable, labels
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
-from dustsep.sky.prepared import PreparedDataset
+from dustsep.sky.prepared import PreparedDataset, ResolutionGroup
 from dustsep.workflows.config import Analysis, RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.preparation import split_datasets
 
 _KEY = "model.products.spectra"
 _LEAST_NSIDE = 4
+_LEAST_WINDOW_SHARE = 0.25
 _MOST_SPLIT_NSIDE = 512  # each split takes the time and the disk of a whole dataset
 _PARTS_IN_A_JOB = 32
 _DRAWS, _POLARISED_DRAWS = 24, 64
@@ -74,6 +75,9 @@ def _node(
         "cl_rms": power(np.sqrt(variance + added), counted),
         "noise_cl": power(spectra.noise_cl, "the noise bias"),
         "parameter_cl": power(spectra.parameter_cl, "from the fitted parameters' errors"),
+        "window_share": Variable(
+            ("mode", "ell"), estimator.window_shares, "1", "of the window, inside its bin"
+        ),
         "bandpower_window": Variable(
             ("mode", "ell", "true_mode", "true_ell"),
             windows.astype(np.float32),
@@ -90,6 +94,32 @@ def _node(
             "split_noise_cl": power(spectra.splits.noise_cl, "the noise bias that the splits show"),
         }
     return node
+
+
+def _cautions(
+    settings: AngularSpectra, group: ResolutionGroup, estimators: list[SpectrumEstimator]
+) -> Iterator[str]:
+    """Yield what a user must know before quoting these spectra."""
+    if (asked := settings.asked_lmax or 0) >= (end := estimators[0].edges[-1]):
+        yield (
+            f"The spectra end at ℓ = {end - 1}, not at the {asked} of {_KEY}, as the pixels and "
+            "the beam leave no further bin."
+        )
+    if any(each.window_shares.min() < _LEAST_WINDOW_SHARE for each in estimators):
+        yield (
+            "On this mask, some bins of the spectra mostly measure other multipoles. See their "
+            f"window_share, and compare through bandpower_window, or widen {_KEY}.bins."
+        )
+    if has_unknown_colour(group):
+        yield (
+            "A band was rotated or interpolated, so the spectra's noise bias is too low. "
+            "Lower dataset.nside, or give data splits and use cross_cl."
+        )
+    if group.stokes != "I" and group.fwhm_arcmin and is_aliased(group):
+        yield (
+            "The beam lets through scales finer than the pixels, whose E modes add to the BB "
+            "spectrum. Raise dataset.nside or dataset.fwhm_arcmin."
+        )
 
 
 def _write(
@@ -113,21 +143,9 @@ def _write(
         context.say(f"No angular spectra. {error} Use a larger mask, or wider {_KEY}.bins.")
         return
     first = next(iter(estimators.values()))
-    if (asked := settings.asked_lmax or 0) >= first.edges[-1]:
-        context.say(
-            f"The spectra end at ℓ = {first.edges[-1] - 1}, not at the {asked} of {_KEY}, "
-            "as the pixels and the beam leave nothing beyond."
-        )
-    if has_unknown_colour(group):
-        context.say(
-            "A band was rotated or interpolated, so the spectra's noise bias is too low. "
-            "Lower dataset.nside, or give data splits and use cross_cl."
-        )
-    if group.stokes != "I" and group.fwhm_arcmin and is_aliased(group):
-        context.say(
-            "The beam lets through scales finer than the pixels, whose E modes add to the BB "
-            "spectrum. Raise dataset.nside or dataset.fwhm_arcmin."
-        )
+    cautions = list(_cautions(settings, group, list(estimators.values())))
+    for caution in cautions:
+        context.say(caution)
     needs_budget = group.noise_windows or gatherer.splits
     budget = noise_budget(group, solver, first.weights) if needs_budget else None
     attributes = {
@@ -138,6 +156,7 @@ def _write(
         "draws": draws,
         "splits": len(gatherer.splits),
         "aliased": is_aliased(group),
+        "cautions": cautions,
     }
     store.write("spectra", {}, attributes)
     for name, estimator in estimators.items():
