@@ -75,7 +75,8 @@ def test_q_and_u_alone(cli, varying, tmp_path):
 
 def test_intensity_too_with_constant_spectra(cli, tmp_path):
     job = (*SKY, *CONSTANT, "dataset.stokes=IQU", "model.components.freefree={sed:freefree}")
-    status, said, errors = cli(*job, "output=run")
+    quick = "model.products={single_dust:[],varying_rivals:false,spectra:null}"
+    status, said, errors = cli(*job, quick, "output=run")
     assert (status, errors) == (0, "")
     assert "Taken to have no Q or U: freefree" in said
     figures = {path.stem for path in tmp_path.glob("run/figures/*")}

@@ -21,11 +21,17 @@ CONSTANT = (
     "model.components.dust.fit={beta:false,T:false}",
     "model.components.sync.fit.beta=false",
 )
+BARE_FIT = (
+    "grid=single",
+    "grid.polish=false",
+    "model.products={single_dust:[],varying_rivals:false,spectra:null}",
+)
 RUNS = {
     "varying": ("dataset.stokes=QU", "dataset.instrument=so_sat", *PATCHES),
     "constant": (
         "dataset.stokes=IQU",
         *CONSTANT,
+        "model.products={single_dust:[],varying_rivals:false}",
         "model.components.sync.curvature=-0.05",
         "model.components.ame={sed:spinning_dust}",
     ),
@@ -150,7 +156,7 @@ def test_the_choice_of_components(exported, cli):
 
 
 def test_what_pysm_has_no_class_for_is_named(cli):
-    assert cli("dataset.nside=8", "grid=single", "report=false", "output=run")[0] == 0
+    assert cli("dataset.nside=8", *BARE_FIT, "report=false", "output=run")[0] == 0
     said = cli("task=export", "output=run")[1]
     assert "leaves out co10, co21, co32" in said
     assert "no Q or U" in said

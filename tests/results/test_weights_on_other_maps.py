@@ -68,6 +68,7 @@ def fitted(tmp_path_factory, run):
         "model.components.dust.fit={beta:{nside:1},T:false}",
         "model.components.sync.fit.beta=false",
         "model.components.freefree={sed:freefree}",
+        "model.products={single_dust:[],spectra:null}",
     )
     tree = run("dataset=mine", "mask=full", *model, config_dir=folder / "conf")
     return folder, tree, tree.attrs["config"]["output"]
@@ -166,6 +167,10 @@ def test_mistakes_are_named(cli, fitted, overrides, naming):
 
 def test_intensity_with_templates_lines_gains_and_shifts(run, cli, cache, tmp_path):
     job = ("dataset.nside=8", "grid=single", "dataset.bands.hfi217_1.shift=0.003")
+    job += (
+        "grid.polish=false",
+        "model.products={single_dust:[],varying_rivals:false,spectra:null}",
+    )
     tree = run(*job)
     output, group = tree.attrs["config"]["output"], prepare(*configured(cache, *job)).main
     data = np.array([group.band_map(index)[0] for index in range(len(group.bands))])
