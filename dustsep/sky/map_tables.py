@@ -59,7 +59,9 @@ def _value_column(
     if wanted is None:
         if len(others) == 1 or (not is_noise and others[0].upper() in _INTENSITY_COLUMNS):
             return names.index(others[0])
-        raise UserError(f"has several columns. Give `column`: {', '.join(names)}.")
+        lacks_intensity = not is_noise and [name[0].upper() for name in others[:2]] == ["Q", "U"]
+        hint = " To read Q and U, set dataset.stokes=QU." * lacks_intensity
+        raise UserError(f"has several columns. Give `column`: {', '.join(names)}.{hint}")
     if (index := choose_column(names, wanted)) != listing:
         return index
     if wanted == 0 and len(others) == 1:  # healpy counts its fields from after the pixel numbers

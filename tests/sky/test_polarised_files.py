@@ -92,6 +92,11 @@ def test_columns_are_found_by_name_in_any_order(write, read, names):
     assert read(file).values == pytest.approx(expected, nan_ok=True)
 
 
+def test_an_intensity_run_on_q_and_u_names_the_remedy(write, read):
+    with pytest.raises(UserError, match=r"set dataset\.stokes=QU"):
+        read(write("a", planes("QU")), stokes="I")
+
+
 def test_columns_that_are_named_or_related_win(write, read):
     others = planes([f"{name}_INP" for name in STOKES], 2 * SKY) | planes("ABC", 3 * SKY)
     file = write("a", planes() | others)
