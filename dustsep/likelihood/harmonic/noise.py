@@ -56,7 +56,7 @@ class PixelNoise:
 
     def draw(self, random: np.random.Generator) -> Array:
         """Return maps of this noise, with arbitrary values in the missing pixels."""
-        noise: Array = random.standard_normal(size=self._weight.shape)
+        noise = random.standard_normal(self._weight.size).reshape(self._weight.shape)
         noise /= np.sqrt(np.where(self.is_present, self._weight, 1))
         for (first, second), lower in reversed(self._lower.items()):
             noise[second] += lower * noise[first]
