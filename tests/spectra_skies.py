@@ -114,7 +114,14 @@ class Sky:
         for group, values in (("dataset", self.write(folder, seed)), ("model", model)):
             (folder / group).mkdir()
             (folder / group / "mine.yaml").write_text(yaml.safe_dump(values, sort_keys=False))
-        usual = "dataset=mine model=mine grid=single mask=file report=false threads=1".split()
+        usual = [
+            "dataset=mine",
+            "model=mine",
+            "grid=single",
+            "mask=file",
+            "report=false",
+            "threads=1",
+        ]
         places = [f"mask.file={folder}/mask.fits", f"output={folder}/run", f"cache_dir={folder}"]
         overrides = [*usual, *places, f"seed={seed}", "sampler.draws=20", *overrides]
         return dustsep.run(overrides, config_dir=folder, quiet=True)

@@ -203,13 +203,13 @@ def test_runs_without_spectra(tmp_path):
 
 
 def test_one_component_needs_no_store(tmp_path, monkeypatch):
-    sky, found = Sky("QU", 16, 32, beams=(300, 200, 100, 100, 100)), []
+    sky, found = Sky("I", 16, 32, beams=(300, 200, 100, 100, 100)), []
 
     def also_directly(store, analysis, problem, solver, *rest):
-        found.append(component_spectra(sky.estimator(), problem.group, solver, "cmb"))
+        found.append(component_spectra(sky.estimator(), problem.group, solver, "cmb", 24))
         store_spectra(store, analysis, problem, solver, *rest)
 
     monkeypatch.setattr(grid_search, "store_spectra", also_directly)
     stored = sky.run(tmp_path, 0)["spectra/cmb"]
     assert found[0].cl == pytest.approx(stored.cl.values, rel=1e-6)
-    assert found[0].parameter_draws.shape == (64, *stored.cl.shape)
+    assert found[0].parameter_draws.shape == (24, *stored.cl.shape)

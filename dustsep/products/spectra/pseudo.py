@@ -54,7 +54,7 @@ class PseudoHarmonics:
         weighting = self.weighting
         spin, true = (0, "T") if field == "T" else (2, "EB")
         both = alm[:, None] * np.array([[each == field] for each in true])
-        maps = 0.0
+        maps: Array | float = 0.0
         if field == "B" and weighting.derivatives and not is_filtered:
             maps = weighting.purity_adjoint(alm * self._is_pure)
         if field == "B" and self._filter is not None:
