@@ -12,6 +12,7 @@ from dustsep.inference.varying.fit import FieldFit
 from dustsep.inference.varying.fitter import FieldFitter
 from dustsep.inference.varying.posterior import FieldPosterior
 from dustsep.inference.varying.problem import FieldProblem
+from dustsep.inference.varying.smoothness import Smoothness
 from dustsep.likelihood.design import REGION, SOLVABLE, read_only
 from dustsep.model.laws import Dust, Law
 from dustsep.model.sky_model import SkyModel
@@ -92,7 +93,7 @@ def fit_single_dust(
     fitter = FieldFitter(replace(problem, pixels=pixels), [], fits_monopoles=False)
     objective = fitter.objective(fields, vector)
     point = objective.evaluate(fitter.start(objective, vector).position)
-    posterior = FieldPosterior(FieldFit(objective, point, np.zeros(0), True), 1.0)
+    posterior = FieldPosterior(FieldFit(objective, point, Smoothness.first(0), True), 1.0)
 
     def piece(part: slice) -> Array:
         maps = posterior(part).maps

@@ -6,6 +6,7 @@ import numpy as np
 
 from dustsep.errors import UserError
 from dustsep.inference.varying.objective import FieldObjective, Point
+from dustsep.inference.varying.smoothness import Smoothness
 from dustsep.likelihood.varying.likelihood import Position
 from dustsep.sampling.sparse_gaussian import SparseGaussian
 from dustsep.settings import Array
@@ -14,15 +15,13 @@ _MAX_STEPS, _MAX_SOLVES = 60, 5
 _HELD = 1e10  # times an unknown's own stiffness
 _STRIDES = (1.0, 0.3, 0.08, 0.02)
 _ENOUGH_A_CELL, _ENOUGH_OF_A_MISFIT = 2e-5, 1e-4  # of χ² left to gain
-_STRENGTHS = (0.1, 1e8)
-_SETTLED = 0.2  # in σ of the log of a strength
 
 
 class Reached(NamedTuple):
     """Where a descent ended."""
 
     position: Position
-    strengths: Array
+    smoothness: Smoothness
     converged: bool
 
 
@@ -35,12 +34,12 @@ class Step(NamedTuple):
     trust: Array
 
 
-def newton_step(objective: FieldObjective, point: Point, strengths: Array) -> Step:
+def newton_step(objective: FieldObjective, point: Point, smoothness: Smoothness) -> Step:
     """Solve for the step. What would pass a bound or its reach is held there, and the rest solved again."""
     trust = np.where(objective.has_prior, point.trust, 1.0)
     gradient, stiffness = (
-        objective.gradient(point, strengths, trust),
-        objective.stiffness(point, strengths, trust),
+        objective.gradient(point, smoothness, trust),
+        objective.stiffness(point, smoothness, trust),
     )
     least = np.maximum(objective.low - point.unknowns, -objective.reach)
     most = np.minimum(objective.high - point.unknowns, objective.reach)
@@ -48,7 +47,7 @@ def newton_step(objective: FieldObjective, point: Point, strengths: Array) -> St
     change = np.zeros(len(gradient))
     for _ in range(_MAX_SOLVES):
         springs = _HELD * stiffness * is_held
-        gaussian = objective.gaussian(point, strengths, trust, springs)
+        gaussian = objective.gaussian(point, smoothness, trust, springs)
         wanted = np.where(is_held, change, gaussian.solve(springs * change - gradient))
         change = np.clip(wanted, least, most)
         is_held |= change != wanted
@@ -59,55 +58,46 @@ def newton_step(objective: FieldObjective, point: Point, strengths: Array) -> St
 
 
 def _rise(
-    objective: FieldObjective, start: Point, end: Point, strengths: Array, trust: Array
+    objective: FieldObjective, start: Point, end: Point, smoothness: Smoothness, trust: Array
 ) -> float:
     """The change of -2 ln(posterior), less the part of the data's pull that is not trusted."""
     cells = slice(objective.cells)
     distrusted = ((1 - trust) * (start.gradient + end.gradient)[cells]) @ (
         end.unknowns - start.unknowns
     )[cells]
-    return float(objective.total(end, strengths) - objective.total(start, strengths) - distrusted)
+    return float(objective.total(end, smoothness) - objective.total(start, smoothness) - distrusted)
 
 
 def _advance(
-    objective: FieldObjective, point: Point, step: Step, strengths: Array, slack: float
+    objective: FieldObjective, point: Point, step: Step, smoothness: Smoothness, slack: float
 ) -> Point | None:
     for stride in _STRIDES:
         trial = objective.moved(point, stride * step.change)
-        if _rise(objective, point, trial, strengths, step.trust) < slack:
+        if _rise(objective, point, trial, smoothness, step.trust) < slack:
             return trial
         if np.isfinite(trial.value):
             # A step along a curved valley climbs its side, and the next may bring it down again.
-            trial = objective.moved(trial, newton_step(objective, trial, strengths).change)
-            if _rise(objective, point, trial, strengths, step.trust) < slack:
+            trial = objective.moved(trial, newton_step(objective, trial, smoothness).change)
+            if _rise(objective, point, trial, smoothness, step.trust) < slack:
                 return trial
     return None
 
 
-def _learned(objective: FieldObjective, point: Point, step: Step, strengths: Array) -> Array:
-    """Move each strength towards the evidence's maximum, by MacKay's rule, unless it is there."""
+def _learned(
+    objective: FieldObjective, point: Point, step: Step, smoothness: Smoothness
+) -> Smoothness:
     if not objective.links.size:
-        return strengths
+        return smoothness
     scatter = objective.expected_roughness(step.gaussian.covariances())
-    determined = strengths * (objective.prior_roughness(point, strengths) - scatter)
-    roughness = objective.roughness(
-        np.clip(point.unknowns + step.change, objective.low, objective.high)
-    )
-    wanted = np.maximum(determined, 1e-9) / (roughness + 1e-300)
-    wanted = np.clip(np.clip(wanted, strengths / 100, strengths * 100), *_STRENGTHS)
-    is_off = np.abs(determined - strengths * roughness) > _SETTLED * np.sqrt(
-        2 * np.maximum(determined, 1)
-    )
-    is_off &= (np.abs(np.log(wanted / strengths)) > 0.02) & [
-        each.is_smooth for each in objective.fields
-    ]
-    return np.where(is_off, wanted, strengths)
+    determined = smoothness.precisions * (objective.prior_roughness(point, smoothness) - scatter)
+    reached = np.clip(point.unknowns + step.change, objective.low, objective.high)
+    return smoothness.learned(determined, objective.roughness(reached), objective.sharing)
 
 
 def descend(
-    objective: FieldObjective, point: Point, strengths: Array, tolerance: float
-) -> tuple[Point, Array, bool]:
-    """Return the minimum, its strengths, and whether it was reached."""
+    objective: FieldObjective, point: Point, smoothness: Smoothness, tolerance: float
+) -> tuple[Point, Smoothness, bool]:
+    """Return the minimum, its smoothness, and whether it was reached."""
     if not np.isfinite(point.value):
         raise UserError("at the model's own values, two components have the same spectrum.")
     problem, local = objective.problem, point.position.local
@@ -119,13 +109,13 @@ def descend(
             * max(0, point.sums.chi2 - 1.1 * problem.pixel_dof)
             * bool(objective.links.size)
         )
-        step = newton_step(objective, point, strengths)
-        learned = _learned(objective, point, step, strengths)
+        step = newton_step(objective, point, smoothness)
+        learned = _learned(objective, point, step, smoothness)
         slack = 1e-10 * point.value + 1e-6 * len(local) * problem.region_pixels
         moved = (
-            _advance(objective, point, step, strengths, slack) if step.promise > enough else None
+            _advance(objective, point, step, smoothness, slack) if step.promise > enough else None
         )
-        if moved is None and (learned == strengths).all():
+        if moved is None and learned is smoothness:
             break
-        point, strengths = moved or point, learned
-    return point, strengths, step.promise < 100 * enough
+        point, smoothness = moved or point, learned
+    return point, smoothness, step.promise < 100 * enough

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from dustsep.inference.varying.objective import FieldObjective, Point
+from dustsep.inference.varying.smoothness import Smoothness
 from dustsep.likelihood.varying.likelihood import Position
 from dustsep.sampling.sparse_gaussian import SparseGaussian
 from dustsep.settings import Array
@@ -19,13 +20,13 @@ class FieldFit:
 
     objective: FieldObjective
     point: Point
-    strengths: Array
+    smoothness: Smoothness
     converged: bool
 
     @cached_property
     def gaussian(self) -> SparseGaussian:
         """Of the cells' coordinates and the global parameters, with the local fields integrated out."""
-        return self.objective.gaussian(self.point, self.strengths, self.point.trust)
+        return self.objective.gaussian(self.point, self.smoothness, self.point.trust)
 
     @cached_property
     def covariances(self) -> Array:
@@ -40,7 +41,7 @@ class FieldFit:
     @cached_property
     def used_dof(self) -> Array:
         """For each field in cells, how many values the data determine."""
-        return self.objective.used_dof(self.point, self.strengths, self.covariances)
+        return self.objective.used_dof(self.point, self.smoothness, self.covariances)
 
     @property
     def dof(self) -> float:
@@ -68,10 +69,11 @@ class FieldFit:
         """By Laplace's approximation in the fields, at the best amplitudes and global parameters."""
         objective, point = self.objective, self.point
         volume = (
-            self.gaussian.log_determinant - objective.prior(point, self.strengths).log_determinant
+            self.gaussian.log_determinant - objective.prior(point, self.smoothness).log_determinant
         )
         volume += point.sums.log_determinant / objective.problem.oversampling
-        return float(-(objective.total(point, self.strengths) + volume) / 2)
+        volume += self.smoothness.penalty(objective.sharing)
+        return float(-(objective.total(point, self.smoothness) + volume) / 2)
 
     @property
     def vector(self) -> Array:

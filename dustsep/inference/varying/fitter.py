@@ -8,12 +8,11 @@ from dustsep.inference.varying.descent import Reached, descend
 from dustsep.inference.varying.fit import FieldFit, mean_vector
 from dustsep.inference.varying.objective import FieldObjective, Point
 from dustsep.inference.varying.problem import FieldProblem
+from dustsep.inference.varying.smoothness import Smoothness
 from dustsep.likelihood.varying.likelihood import Position
 from dustsep.model.parameters import Space
 from dustsep.model.variation import SkyField
 from dustsep.settings import Array
-
-FIRST_STRENGTH = 1e3
 
 _LEVEL_ROUNDS = 5
 
@@ -69,7 +68,7 @@ class FieldFitter:
         )
         return Reached(
             Position(vector, cells[objective.owners], everywhere),
-            np.full(len(cells), FIRST_STRENGTH),
+            Smoothness.first(len(cells)),
             False,
         )
 
@@ -82,17 +81,17 @@ class FieldFitter:
         return vectors[int(np.argmin(np.nan_to_num(values, nan=np.inf)))]
 
     def _descend(
-        self, objective: FieldObjective, point: Point, strengths: Array
-    ) -> tuple[Point, Array, bool]:
+        self, objective: FieldObjective, point: Point, smoothness: Smoothness
+    ) -> tuple[Point, Smoothness, bool]:
         """If the fit is poor, local fields start again, as the first misfit may have led them astray."""
-        point, strengths, converged = descend(objective, point, strengths, self.tolerance)
+        point, smoothness, converged = descend(objective, point, smoothness, self.tolerance)
         local = point.position.local
         if len(local) and point.sums.chi2 > self.problem.pixel_dof:
             middle = np.median(local[:, self.problem.region], axis=1, keepdims=True)
             again = objective.evaluate(point.position._replace(local=middle + 0 * local))
             if again.value < 0.99 * point.value:
-                return descend(objective, again, strengths, self.tolerance)
-        return point, strengths, converged
+                return descend(objective, again, smoothness, self.tolerance)
+        return point, smoothness, converged
 
     def _levelled(self, objective: FieldObjective, point: Point) -> Point:
         matrix = self.problem.sky.matrix(mean_vector(objective, point.position))
@@ -104,16 +103,16 @@ class FieldFitter:
         """Descend, and apply the zero levels, until those no longer move the fit."""
 
         def stage() -> Reached:
-            point, strengths = objective.evaluate(start.position), start.strengths
+            point, smoothness = objective.evaluate(start.position), start.smoothness
             for rounds_left in reversed(range(_LEVEL_ROUNDS)):
-                point, strengths, converged = self._descend(objective, point, strengths)
+                point, smoothness, converged = self._descend(objective, point, smoothness)
                 if not (rounds_left and self.fits_monopoles and objective.levels.has_rule.any()):
                     break
                 before, point = point.value, self._levelled(objective, point)
                 negligible = 100 * self.tolerance * max(1, before / self.problem.pixel_dof)
                 if abs(point.value - before) < negligible:
                     break
-            return Reached(point.position, strengths, converged)
+            return Reached(point.position, smoothness, converged)
 
         reached = self.remember(stage)
         return FieldFit(objective, objective.evaluate(reached.position), *reached[1:])

@@ -13,6 +13,7 @@ from scipy import sparse
 
 from dustsep.inference.objective import with_priors
 from dustsep.inference.varying.problem import FieldProblem
+from dustsep.inference.varying.smoothness import ZONE_NSIDE, ZONES, Smoothness
 from dustsep.inference.zero_levels import ZeroLevels
 from dustsep.likelihood.protocol import Derivatives
 from dustsep.likelihood.varying.likelihood import FieldLikelihood, Position, Sums
@@ -62,7 +63,7 @@ def _own_share(field: SkyField, strength: float, patches: int = _PRIOR_PATCHES) 
 
 
 class FieldObjective:
-    """`strengths`, by field in cells, are the precisions of a difference between neighbours."""
+    """The smoothness is an argument of its methods, as it is learned while the fit goes on."""
 
     def __init__(
         self, problem: FieldProblem, fields: Sequence[SkyField], space: Space, levels: ZeroLevels
@@ -87,6 +88,11 @@ class FieldObjective:
         )
         centres = np.vstack([np.zeros((0, 3)), *(each.centres for each in own.layouts)])
         self.pattern = Pattern(np.array(np.divmod(codes, max(self.cells, 1))), centres, len(space))
+        zones = sphere.grid(ZONE_NSIDE).vec2pix(centres[self.links].sum(axis=0) + 1e-9)
+        self._zones = self.owners[self.links[0]] * ZONES + zones
+        components = np.array([each.parameter.owner for each in self.fields], str)
+        is_smooth = np.array([each.is_smooth for each in self.fields], bool)
+        self.sharing = (components[:, None] == components) & np.outer(is_smooth, is_smooth)
         members = own.atom_cells.ravel()
         self._gather = sparse.csr_array(
             (np.full(len(members), 1 / problem.oversampling), (members, np.arange(len(members)))),
@@ -150,10 +156,12 @@ class FieldObjective:
             Position(self.space.vectors(rest, point.position.vector), cells, point.position.local)
         )
 
-    def _priors(self, cells: Array, strengths: Array, patches: int = _PRIOR_PATCHES) -> Array:
+    def _priors(self, cells: Array, smoothness: Smoothness, patches: int = _PRIOR_PATCHES) -> Array:
         """Each cell's Gaussian prior: its part of the value, its gradient and its precision."""
         terms = np.empty((3, self.cells))
-        for field, part, strength in zip(self.fields, self.parts, strengths, strict=True):
+        for field, part, strength in zip(
+            self.fields, self.parts, smoothness.strengths, strict=True
+        ):
             gap, slope = field.values(cells[part]) - field.mean, field.slopes(cells[part])
             terms[:, part] = field.precision * np.array([gap * gap, gap * slope, slope * slope])
             terms[2, part] += 0 if field.precision else FLAT_PRECISION
@@ -162,40 +170,46 @@ class FieldObjective:
             )
         return terms
 
-    def total(self, point: Point, strengths: Array) -> float:
+    def total(self, point: Point, smoothness: Smoothness) -> float:
         """A point's value with every prior."""
-        own = self._priors(point.position.cells, strengths)[0].sum()
-        return float(point.value + own + strengths @ self.roughness(point.unknowns))
+        own = self._priors(point.position.cells, smoothness)[0].sum()
+        return float(
+            point.value + own + (smoothness.precisions * self.roughness(point.unknowns)).sum()
+        )
+
+    def _springs(self, smoothness: Smoothness) -> Array:
+        return smoothness.precisions.ravel()[self._zones]
+
+    def _by_zone(self, by_link: Array | None) -> Array:
+        return np.bincount(self._zones, by_link, len(self.fields) * ZONES).reshape(-1, ZONES)
 
     def roughness(self, unknowns: Array) -> Array:
-        """For each field, the sum of the squared differences between neighbours."""
+        """For each field and zone, the sum of the squared differences between neighbours."""
         gaps = unknowns[self.links[0]] - unknowns[self.links[1]]
-        return np.bincount(self.owners[self.links[0]], gaps**2, len(self.fields))
+        return self._by_zone(gaps**2)
 
     def expected_roughness(self, covariances: Array) -> Array:
         """What a posterior's scatter adds to that."""
         gaps = covariances[self.diagonal][self.links].sum(axis=0) - 2 * covariances[self._linked]
-        return np.bincount(self.owners[self.links[0]], gaps, len(self.fields))
+        return self._by_zone(gaps)
 
-    def gradient(self, point: Point, strengths: Array, trust: Array) -> Array:
+    def gradient(self, point: Point, smoothness: Smoothness, trust: Array) -> Array:
         """The whole gradient, with the data's part in each cell multiplied by its `trust`."""
         cells, gradient = point.position.cells, point.gradient.copy()
-        pulls = (cells[self.links[0]] - cells[self.links[1]]) * strengths[
-            self.owners[self.links[0]]
-        ]
-        own = trust * gradient[: self.cells] + self._priors(cells, strengths)[1]
+        pulls = (cells[self.links[0]] - cells[self.links[1]]) * self._springs(smoothness)
+        own = trust * gradient[: self.cells] + self._priors(cells, smoothness)[1]
         own += np.bincount(self.links[0], pulls, self.cells) - np.bincount(
             self.links[1], pulls, self.cells
         )
         gradient[: self.cells] = own
         return gradient
 
-    def stiffness(self, point: Point, strengths: Array, trust: Array) -> Array:
+    def stiffness(self, point: Point, smoothness: Smoothness, trust: Array) -> Array:
         """The diagonal of the posterior's precision."""
-        springs = np.tile(strengths[self.owners[self.links[0]]], 2)
+        springs = np.tile(self._springs(smoothness), 2)
         cells = (
             point.curvature[self.diagonal] * trust**2
-            + self._priors(point.position.cells, strengths)[2]
+            + self._priors(point.position.cells, smoothness)[2]
         )
         flat = FLAT_PRECISION / (self.space.high - self.space.low) ** 2 + 1e-100
         return np.append(
@@ -204,12 +218,12 @@ class FieldObjective:
         )
 
     def gaussian(
-        self, point: Point, strengths: Array, trust: Array, springs: Array | float = 0.0
+        self, point: Point, smoothness: Smoothness, trust: Array, springs: Array | float = 0.0
     ) -> SparseGaussian:
         """The posterior's Gaussian about a point, with any `springs` added to its precision's diagonal."""
         values = point.curvature * trust[self.pattern.entries].prod(axis=0)
-        values[self._linked] -= strengths[self.owners[self.links[0]]]
-        diagonal = self.stiffness(point, strengths, trust) + springs
+        values[self._linked] -= self._springs(smoothness)
+        diagonal = self.stiffness(point, smoothness, trust) + springs
         # Rounding can leave a direction that the data do not constrain a little below zero.
         for widening in 1 + np.geomspace(1e-13, 10, 8):
             corner = point.corner.copy()
@@ -221,32 +235,37 @@ class FieldObjective:
                 failure = error
         raise failure
 
-    def for_errors(self, point: Point, strengths: Array) -> SparseGaussian:
+    def for_errors(self, point: Point, smoothness: Smoothness) -> SparseGaussian:
         """The posterior's Gaussian, in which a prior knows a smooth field's mean no better than `sigma`."""
         loose, held = (
-            self._priors(point.position.cells, strengths, count)[2] for count in (1, _PRIOR_PATCHES)
+            self._priors(point.position.cells, smoothness, count)[2]
+            for count in (1, _PRIOR_PATCHES)
         )
         return self.gaussian(
-            point, strengths, point.trust, np.pad(loose - held, (0, len(self.space)))
+            point, smoothness, point.trust, np.pad(loose - held, (0, len(self.space)))
         )
 
-    def prior(self, point: Point, strengths: Array) -> SparseGaussian:
+    def prior(self, point: Point, smoothness: Smoothness) -> SparseGaussian:
         """The cells' prior, which is their posterior if the data are not trusted at all."""
-        return self.gaussian(point, strengths, np.zeros(self.cells))
+        return self.gaussian(point, smoothness, np.zeros(self.cells))
 
-    def prior_roughness(self, point: Point, strengths: Array) -> Array:
-        """For each field, the roughness that its prior expects."""
+    def prior_roughness(self, point: Point, smoothness: Smoothness) -> Array:
+        """For each field and zone, the roughness that its prior expects."""
         counts = np.bincount(self.owners)
         shares = [
             _own_share(field, strength)
-            for field, strength in zip(self.fields, strengths, strict=True)
+            for field, strength in zip(self.fields, smoothness.strengths, strict=True)
         ]
         if (counts * shares <= 1).all():
-            return np.asarray((counts - 1) / strengths)
-        return self.expected_roughness(self.prior(point, strengths).covariances())
+            links = self._by_zone(None)
+            each = (counts - 1) / np.maximum(links.sum(axis=1), 1)
+            return np.asarray(each[:, None] * links / smoothness.precisions)
+        return self.expected_roughness(self.prior(point, smoothness).covariances())
 
-    def used_dof(self, point: Point, strengths: Array, covariances: Array) -> Array:
+    def used_dof(self, point: Point, smoothness: Smoothness, covariances: Array) -> Array:
         """For each field in cells, how many of its values the data determine."""
-        by_prior = covariances[self.diagonal] * self._priors(point.position.cells, strengths)[2]
+        by_prior = covariances[self.diagonal] * self._priors(point.position.cells, smoothness)[2]
         own = np.bincount(self.owners, 1 - by_prior, len(self.fields))
-        return np.asarray(own - strengths * self.expected_roughness(covariances))
+        return np.asarray(
+            own - (smoothness.precisions * self.expected_roughness(covariances)).sum(axis=1)
+        )

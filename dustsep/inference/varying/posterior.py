@@ -104,7 +104,7 @@ class FieldPosterior:
         objective, self.vector, self.sky = fit.objective, fit.vector, fit.objective.problem.sky
         (sums, slopes), gaussian = (
             _vector_slopes(fit),
-            objective.for_errors(fit.point, fit.strengths),
+            objective.for_errors(fit.point, fit.smoothness),
         )
         # Rows are independent 1σ changes of the vector, in which each field has its mean.
         self.steps = self.scale * covariance_root(sums @ gaussian.solve(sums.T.copy())) @ slopes

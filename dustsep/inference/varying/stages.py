@@ -8,8 +8,9 @@ import numpy as np
 
 from dustsep.inference.varying.descent import Reached, newton_step
 from dustsep.inference.varying.fit import FieldFit
-from dustsep.inference.varying.fitter import FIRST_STRENGTH, FieldFitter
+from dustsep.inference.varying.fitter import FieldFitter
 from dustsep.inference.varying.objective import FieldObjective
+from dustsep.inference.varying.smoothness import Smoothness
 from dustsep.likelihood.varying.likelihood import Position
 from dustsep.model.parameters import Space
 from dustsep.model.variation import FINEST_NSIDE, MAX_CELLS, SkyField
@@ -54,9 +55,7 @@ def _averaged(fit: FieldFit, objective: FieldObjective) -> Reached:
             cells[field.place] = layout.means(local.pop(field.place), region)
     joined = np.concatenate([cells[each.place] for each in objective.fields])
     left = np.array(list(local.values()), np.float32).reshape(-1, len(region))
-    return Reached(
-        Position(position.vector, joined, left), np.full(len(cells), FIRST_STRENGTH), False
-    )
+    return Reached(Position(position.vector, joined, left), Smoothness.first(len(cells)), False)
 
 
 def _smooth_start(
@@ -76,7 +75,7 @@ def _smooth_start(
         if finer is None:
             return objective, start
         point = objective.evaluate(start.position)
-        saving = newton_step(objective, point, start.strengths).promise * problem.oversampling
+        saving = newton_step(objective, point, start.smoothness).promise * problem.oversampling
         if point.sums.chi2 - saving < _TOLERABLE_MISFIT * first.misfit * problem.pixel_dof:
             return objective, start
         fields = finer
@@ -94,7 +93,7 @@ def _refined(fitter: FieldFitter, fit: FieldFit, chosen: Collection[int]) -> Sta
     new = fitter.objective(fields, position.vector)
     repeats = np.diff(new.likelihood.edges) // np.diff(old.likelihood.edges)
     cells = np.repeat(position.cells, repeats[old.owners])
-    return new, Reached(position._replace(cells=cells), fit.strengths, False)
+    return new, Reached(position._replace(cells=cells), fit.smoothness, False)
 
 
 def _freed(fitter: FieldFitter, fit: FieldFit, wider: FieldObjective) -> FieldFit:
@@ -107,9 +106,9 @@ def _freed(fitter: FieldFitter, fit: FieldFit, wider: FieldObjective) -> FieldFi
     if added <= 0:
         return fit
     needed = _DECISIVE + _FOR_EACH * added
-    if newton_step(wider, wider.evaluate(position), fit.strengths).promise < needed * fit.misfit:
+    if newton_step(wider, wider.evaluate(position), fit.smoothness).promise < needed * fit.misfit:
         return fit
-    other = fitter.converge(wider, Reached(position, fit.strengths, False))
+    other = fitter.converge(wider, Reached(position, fit.smoothness, False))
     new = Space(space.parameters, {*space.places} - {*fit.objective.space.places})
     is_better = 2 * (other.ln_evidence - fit.ln_evidence) > needed * other.misfit
     # Shifts far outside their priors have taken up some other fault.

@@ -111,7 +111,8 @@ def _fields_node(
         position.cells[part][objective.region_counts[part] > 0] for part in objective.parts
     ]
     strengths = [np.nan] * len(local) + [
-        s if f.is_smooth else np.nan for f, s in zip(objective.fields, fit.strengths, strict=True)
+        s if f.is_smooth else np.nan
+        for f, s in zip(objective.fields, fit.smoothness.strengths, strict=True)
     ]
     used = [np.nan] * len(local) + fit.used_dof.tolist()
     for field, own, strength, determined in zip(
@@ -141,7 +142,7 @@ def _fields_node(
         "nside": ("1", "of the patches; 0 for clusters and regions"),
         "cells": ("1", "that have pixels in the region"),
         "determined": ("1", "the number of values that the data determine"),
-        "step": (OWN_UNIT, "the learned width of the prior on neighbours' differences"),
+        "step": (OWN_UNIT, "the typical learned width of the prior on neighbours' differences"),
         "at_bounds": ("1", "the share of the cells"),
         "prior_pull": ("1", "of the mean, in the σ of any Gaussian prior"),
         "median_rms": (OWN_UNIT, "on the region"),
