@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dustsep.settings import Count, NonNegative, Nside, Settings
+from dustsep.settings import Count, NonNegative, Nside, Positive, Prior, Settings
 
 
 class Systematics(Settings):
@@ -44,6 +44,22 @@ class AngularSpectra(Settings):
         return self
 
 
+class Cosmology(Settings):
+    """The likelihood of r and the lensing amplitude."""
+
+    lensing: Prior | None = None  # by default 1 ± 0.05, unless the data reject that; {} is flat
+    residual_sigma: Positive = (
+        0.3  # of the log of a factor on the power from the parameters' errors
+    )
+
+    @model_validator(mode="after")
+    def _is_unbounded(self) -> Self:
+        prior = self.lensing or Prior()
+        if prior.bounds or (prior.mean is not None and not prior.sigma):
+            raise ValueError("`lensing` takes a `sigma`, with or without a `mean`, and no `bounds`")
+        return self
+
+
 class Products(Settings):
     """The further products, and their resolution."""
 
@@ -55,3 +71,4 @@ class Products(Settings):
     jackknife: bool = True
     systematics: Systematics | None = Systematics()
     spectra: AngularSpectra | None = AngularSpectra()
+    cosmology: Cosmology | None = Cosmology()  # where the spectra have the B modes of a CMB

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 
 from dustsep.inference.grid import Grid
 from dustsep.inference.settings import Cg, ComponentSampler, GibbsPlain, Joint, Moments, Physicality
-from dustsep.model.laws import QUADRUPOLE, Dust, varying_fits
+from dustsep.model.laws import QUADRUPOLE, Cmb, Dust, varying_fits
 from dustsep.model.registry import Component, UserLaw, with_parent
 from dustsep.populations.settings import Mixture, Multiband
 from dustsep.products.settings import Products
@@ -16,7 +16,7 @@ from dustsep.results.layout import RESERVED_NAMES
 from dustsep.results.run_folder import Recorded
 from dustsep.sampling.hmc import Hmc
 from dustsep.sampling.nested import Dynesty
-from dustsep.settings import Count, Name, Settings
+from dustsep.settings import Count, Name, NonNegative, Positive, Settings
 from dustsep.simulate.polarised_settings import PolarisedSimulation
 from dustsep.simulate.settings import GalaxySimulation, LineSimulation, PopulationSimulation
 from dustsep.sky.file_settings import resolve_path
@@ -59,15 +59,18 @@ def _with_parents(components: Any) -> Any:
     return {name: with_parent(entry, components) for name, entry in components.items()}
 
 
+Laws = Annotated[
+    dict[Name, Component],
+    Field(min_length=1),
+    AfterValidator(_check_names),
+    BeforeValidator(_with_parents),
+]
+
+
 class Components(Settings):
     """The part of a model that describes sky components."""
 
-    components: Annotated[
-        dict[Name, Component],
-        Field(min_length=1),
-        AfterValidator(_check_names),
-        BeforeValidator(_with_parents),
-    ]
+    components: Laws
     physical: Physicality = Physicality()
     products: Products = Products()
 
@@ -221,6 +224,29 @@ class Analysis(Settings):
         return sampler
 
 
+class Realisations(Settings):
+    """How many more skies are fitted, each with a CMB and noise of its own.
+
+    With `highest_ghz` they are also fitted with only the bands up to each of those frequencies: by
+    the run's own model, which is then labelled `own_name`, and by each of the other `models`.
+    """
+
+    count: Annotated[int, Field(ge=2, le=100_000)]
+    r: tuple[NonNegative, ...] = ()  # the true values; by default, the dataset's
+    highest_ghz: tuple[Positive, ...] = ()
+    own_name: Name = "own"
+    models: dict[Name, Laws] = {}
+
+    @model_validator(mode="after")
+    def _can_be_labelled(self) -> Self:
+        if self.models and not self.highest_ghz:
+            raise ValueError("`models` are compared at each of `highest_ghz`, so give at least one")
+        for values in (self.r, self.highest_ghz, (self.own_name, *self.models)):
+            if len(set(values)) < len(values):
+                raise ValueError(f"a value is there twice in {', '.join(map(str, values))}")
+        return self
+
+
 class RunConfig(Analysis):
     """An analysis, with its dataset, its task and its folders."""
 
@@ -232,6 +258,7 @@ class RunConfig(Analysis):
     report: bool
     cache_dir: str | None
     dataset: Dataset
+    realisations: Realisations | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -264,6 +291,30 @@ class RunConfig(Analysis):
             raise ValueError(
                 f"sampler=cg needs each band's `fwhm_arcmin` or `beam`, and {bare[0]} has neither"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _can_measure_r(self) -> Self:
+        if not self.realisations:
+            return self
+        if not isinstance(self.dataset, PolarisedSimulation) or self.dataset.stokes == "I":
+            raise ValueError("realisations need the Q and U of dataset=sim_polarised")
+        model = self.model
+        if not (
+            isinstance(model, ComponentModel)
+            and model.products.spectra
+            and model.products.cosmology
+        ):
+            raise ValueError(
+                "realisations need a model of components, with its spectra and cosmology"
+            )
+        for laws in (model.components, *self.realisations.models.values()):
+            if not any(
+                isinstance(law, Cmb) and law.polarised and not law.template for law in laws.values()
+            ):
+                raise ValueError("realisations need a polarised CMB that is free in each pixel")
+        if self.mask.is_split:
+            raise ValueError("realisations have one mask. Try mask=sky99")
         return self
 
     @model_validator(mode="after")

@@ -42,6 +42,7 @@ class SplitSpectra:
 class ComponentSpectra:
     """Spectra over (mode, bin), from which nothing has been subtracted."""
 
+    harmonics: Array  # the map's `transform`
     raw_cl: Array
     noise_draws: Array  # (draw, mode, bin)
     parameter_draws: Array  # (draw, mode, bin): of the map's change in each draw of the parameters
@@ -134,6 +135,7 @@ def measure(
         by_mode = np.array([[shared[i] * (i == j)] for i, j in estimator.field_pairs])
         splits = _split_spectra(estimator, maps.splits, by_mode * noise.mean(axis=0))
     return ComponentSpectra(
+        alm,
         estimator.spectra(alm),
         noise,
         parameters,

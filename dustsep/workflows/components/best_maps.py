@@ -1,5 +1,6 @@
 """The best point's maps, streamed into `/maps` and `/map_draws`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from dustsep.products.maps import ConstantMaps, Solver, best_maps
 from dustsep.results.store import MAP_CHUNK, Store, Variable, map_attributes
 from dustsep.settings import Array
 from dustsep.sky import sphere
+from dustsep.workflows.components.posteriors import BestPoint
 from dustsep.workflows.config import Analysis
 from dustsep.workflows.context import Context
 
@@ -32,6 +34,17 @@ class MapSummary:
     def bands(self) -> Array:
         """The first of the `planes`, which is the intensity if there is one."""
         return self.planes[0]
+
+
+class Separation(NamedTuple):
+    """A fit whose maps are still to be made."""
+
+    solver: ConstantMaps | FieldPosterior
+    reduced_chi2: float
+    finish: Callable[
+        [MapSummary | None], None
+    ]  # writes the rest, given rank 0's summary of the maps
+    best: BestPoint | None = None  # of constant spectra
 
 
 class _Chunk(NamedTuple):

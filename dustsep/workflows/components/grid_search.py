@@ -3,21 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
-from dustsep.products.maps import ConstantMaps
 from dustsep.results.store import Store
 from dustsep.sky.prepared import PreparedDataset
 from dustsep.workflows.components.best_maps import store_maps
-from dustsep.workflows.components.best_point import store_best_point
-from dustsep.workflows.components.exploring import Explorer
 from dustsep.workflows.components.native import solve_native
-from dustsep.workflows.components.posteriors import BestPoint, sample_best
-from dustsep.workflows.components.scanning import Scanner
+from dustsep.workflows.components.posteriors import BestPoint
+from dustsep.workflows.components.realisations import check_realisations, store_realisations
+from dustsep.workflows.components.separation import separate
 from dustsep.workflows.components.setup import ComponentSetup, set_up
 from dustsep.workflows.components.spectra import splits_for, store_spectra
-from dustsep.workflows.components.varying.fitting import fit_varying
-from dustsep.workflows.components.varying.settings import is_varying
 from dustsep.workflows.config import Analysis, RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.run_store import run_store
@@ -32,42 +26,16 @@ def fit_components(
     splits: Sequence[PreparedDataset] = (),
 ) -> BestPoint | None:
     """Every rank calls this, and gets the best point of constant spectra. Only rank 0's store is written."""
-    if is_varying(analysis):
-        fit_varying(analysis, setup, store, checkpoints, context, splits)
-        return None
-    problem, world, scanned, explored = setup.problem, context.world, None, None
-    scanner = Scanner(analysis, setup, store, context)
-    if world.is_root:
-        explorer = Explorer(analysis, setup, scanner, context)
-        scanned, explored = explorer.explore()
-        world.goes_on(False)
-        if analysis.grid.refine:
-            store.set_attributes(refine_settled=explorer.is_settled)
-    else:
-        scanner.serve()
-    best = sample_best(
-        problem, explored, analysis.component_sampler, analysis.seed, checkpoints, context
-    )
-    chains, draws = best.draws.shape[:2]
-    drawn = np.arange(analysis.component_sampler.map_draws)
-    maps = ConstantMaps(
-        problem,
-        best.fit.vector,
-        best.errors,
-        best.draws[drawn % chains, drawn // chains % draws],
-        analysis.seed,
-    )
-    summary = store_maps(store, analysis, problem, maps, context)
-    store_spectra(store, analysis, problem, maps, context, splits)
-    if scanned and explored and summary:
-        store_best_point(store, analysis, setup, scanned, explored.best, best, summary)
-    if scanner.mixture:
-        scanner.mixture.store_best(store, checkpoints, best.fit)
-    return best
+    found = separate(analysis, setup, store, checkpoints, context)
+    summary = store_maps(store, analysis, setup.problem, found.solver, context)
+    store_spectra(store, analysis, setup.problem, found.solver, context, splits)
+    found.finish(summary)
+    return found.best
 
 
 def grid_search(config: RunConfig, context: Context) -> Path:
     """Fit a component model over its grid, and return the run folder."""
+    context.world.from_root(lambda: check_realisations(config))
     setup = set_up(config, context)
     with run_store(config, setup.dataset, context) as run:
         if not run.is_complete:
@@ -75,4 +43,6 @@ def grid_search(config: RunConfig, context: Context) -> Path:
             best = fit_components(config, setup, run.store, run.checkpoints, context, splits)
             if best and config.component_sampler.native:
                 solve_native(run, config, setup.problem, best, context)
+            if config.realisations:
+                store_realisations(run.store, config, setup, run.checkpoints, context)
     return run.folder

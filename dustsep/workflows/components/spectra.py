@@ -28,6 +28,7 @@ from dustsep.results.store import Store, Variable, labels
 from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 from dustsep.sky.prepared import PreparedDataset, ResolutionGroup
+from dustsep.workflows.components.cosmology import store_cosmology
 from dustsep.workflows.config import Analysis, RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.preparation import split_datasets
@@ -128,10 +129,10 @@ def _write(
     gatherer: Gatherer,
     sky: WholeSky,
     noise_factor: float,
-    seed: int,
+    analysis: Analysis,
     context: Context,
 ) -> None:
-    group, solver, draws = gatherer.group, gatherer.solver, gatherer.draws
+    group, solver, draws, seed = gatherer.group, gatherer.solver, gatherer.draws, analysis.seed
 
     @cache
     def estimator_of(stokes: str) -> SpectrumEstimator:
@@ -166,6 +167,7 @@ def _write(
         errors, cosmic = variances(estimator, spectra, noise_factor), None
         if isinstance(law, Cmb):
             cosmic = cosmic_variance(estimator, spectra.cl, errors[0], draws, seed)
+            store_cosmology(store, analysis, group, estimator, spectra)
         node = _node(estimator, spectra, errors, cosmic, law.unit)
         store.write(f"spectra/{name}", node, {"pure_b": estimator.is_pure})
 
@@ -208,5 +210,5 @@ def store_spectra(
         solver.errors.misfit.noise_factor if isinstance(solver, ConstantMaps) else solver.scale**2
     )
     context.world.from_root(
-        lambda: _write(store, settings, gatherer, sky, factor, analysis.seed, context)
+        lambda: _write(store, settings, gatherer, sky, factor, analysis, context)
     )

@@ -1,6 +1,6 @@
 """The scans and the best fit of a model whose spectra vary."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from itertools import count
 from pathlib import Path
 
@@ -19,12 +19,10 @@ from dustsep.inference.varying.problem import FieldProblem
 from dustsep.inference.varying.stages import fit_fields
 from dustsep.model.laws import varying_fits
 from dustsep.results.store import Store
-from dustsep.sky.prepared import PreparedDataset
 from dustsep.workflows.checkpoints import load, save, share_resumably
-from dustsep.workflows.components.best_maps import store_maps
+from dustsep.workflows.components.best_maps import MapSummary, Separation
 from dustsep.workflows.components.planning import describe_scans
 from dustsep.workflows.components.setup import ComponentSetup
-from dustsep.workflows.components.spectra import store_spectra
 from dustsep.workflows.components.varying.nodes import ScanResult, store_best, store_scans
 from dustsep.workflows.components.varying.settings import ScanPoint, points_of
 from dustsep.workflows.config import Analysis
@@ -113,14 +111,13 @@ def _scanned(
     return points[context.world.from_root(choose)]
 
 
-def fit_varying(
+def separate_varying(
     analysis: Analysis,
     setup: ComponentSetup,
     store: Store,
     checkpoints: Path | None,
     context: Context,
-    splits: Sequence[PreparedDataset] = (),
-) -> None:
+) -> Separation:
     """Every rank calls this. They share each pass over the sky, and each takes the same steps."""
     problem, polishes = setup.problem, analysis.grid.polish
     point = _scanned(analysis, problem, store, checkpoints, context)
@@ -134,7 +131,9 @@ def fit_varying(
             frees_more=polishes,
         )
     posterior = FieldPosterior(fit, fit.misfit, analysis.seed, analysis.component_sampler.map_draws)
-    summary = store_maps(store, analysis, problem, posterior, context)
-    store_spectra(store, analysis, problem, posterior, context, splits)
-    if summary:
-        store_best(store, analysis, setup, posterior, summary)
+
+    def finish(summary: MapSummary | None) -> None:
+        if summary:
+            store_best(store, analysis, setup, posterior, summary)
+
+    return Separation(posterior, fit.reduced_chi2, finish)
