@@ -8,10 +8,11 @@ defaults:
 
 model:
   kind: mixture
-  pairs: [[ghz857, ghz545], [ghz857, ghz353], [ghz857, ghz217], [ghz545, ghz353], [ghz545, ghz217]]
+  stokes: ${oc.select:dataset.stokes,I}  # I or QU; a dataset with both gives I
+  pairs: null  # the paper's five; in Q and U, the highest frequency with the next two
   populations: 2  # the most that are tried
   likelihood: conditional  # or paper
-  offset: true
+  offset: null  # true in intensity; Q and U have none
   fit_fractions: true
   outliers: false
   subtract_cmb: true

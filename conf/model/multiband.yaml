@@ -8,7 +8,8 @@ defaults:
 
 model:
   kind: multiband
-  bands: null  # every frequency from 90 GHz
+  stokes: ${oc.select:dataset.stokes,I}  # I or QU; a dataset with both gives I
+  bands: null  # every frequency from 90 GHz, or in Q and U from 135
   reference: null  # the one nearest 857 GHz
   populations: 2
   subtract_cmb: true

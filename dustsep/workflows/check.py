@@ -8,7 +8,6 @@ from rich.table import Table
 
 from dustsep.inference.grid import scans_of
 from dustsep.physics.bands import Band
-from dustsep.populations.axes import check_cmb
 from dustsep.results.memory import MemoryStore
 from dustsep.settings import Prior
 from dustsep.sky.layers import MapInfo
@@ -26,8 +25,7 @@ from dustsep.workflows.context import Context
 from dustsep.workflows.costs import Job, preparation
 from dustsep.workflows.inputs import resolved, source_of
 from dustsep.workflows.inspection import Survey, budget_of, inspect
-from dustsep.workflows.populations.mixture import describe_mixtures, set_up_mixtures
-from dustsep.workflows.populations.targets import targets_of
+from dustsep.workflows.populations.mixture import check_mixture, describe_mixtures, set_up_mixtures
 
 _SMALL_SECONDS = 3.0  # a dataset that takes no longer than this to prepare is prepared
 _HEADINGS = (
@@ -97,9 +95,7 @@ def _check_model(config: RunConfig, bands: Sequence[Band], maps: Mapping[str, Ma
     if isinstance(config.model, Components):
         check_bands_and_maps(config, bands, maps)
     else:
-        targets_of(config.model, bands, maps)
-        if config.model.subtract_cmb:
-            check_cmb(maps)
+        check_mixture(config, bands, maps)
 
 
 def _set_up_components(config: RunConfig, context: Context) -> tuple[PreparedDataset, list[str]]:

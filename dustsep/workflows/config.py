@@ -315,6 +315,15 @@ class RunConfig(Analysis):
                 raise ValueError("realisations need a polarised CMB that is free in each pixel")
         if self.mask.is_split:
             raise ValueError("realisations have one mask. Try mask=sky99")
+
+    @model_validator(mode="after")
+    def _cleans_intensity_alone(self) -> Self:
+        model = self.model
+        if isinstance(model, HotColdMixture) and (self.dataset.stokes, model.stokes) != ("I", "I"):
+            raise ValueError(
+                "model=hotcold_mixture is for intensity alone. Set dataset.stokes=I, or fit Q and U "
+                "with model=mixture or model=multiband"
+            )
         return self
 
     @model_validator(mode="after")

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from dustsep.errors import UserError
 from dustsep.inference.problem import PointFit, Problem
 from dustsep.populations.axes import Axes
 from dustsep.populations.fit import MixtureFit, MixtureJob
@@ -38,11 +37,6 @@ class MixtureStage:
 
     def __init__(self, config: Analysis, problem: Problem, region: Array, context: Context) -> None:
         assert isinstance(config.model, HotColdMixture)
-        if problem.group.stokes != "I" or config.model.is_polarised:
-            raise UserError(
-                "model=hotcold_mixture is for intensity alone. Set dataset.stokes=I, or fit Q and U "
-                "with model=mixture or model=multiband."
-            )
         self.config, self.model, self.problem, self.region = config, config.model, problem, region
         self.context = context
         self.filtered_on = filter_mask(self.model, problem.group, context)
