@@ -96,10 +96,11 @@ class PixelLikelihood:
         if len(pixels.planes) == 1:
             return amplitudes(pixels, self.design(matrix), part, random=random)
         solved = solve_planes(pixels, self.holdings, matrix[:, : pixels.planes.shape[2]], part)
-        normals = random.standard_normal(solved.amplitudes.shape) if random else 0
-        return solved.amplitudes + (solved.details * normals).sum(axis=1), (solved.details**2).sum(
-            axis=1
-        )
+        roots = np.where(
+            np.isfinite(solved.details), solved.details, np.nan
+        )  # which warns of nothing
+        scatter = (roots * random.standard_normal(roots.shape[1:])).sum(axis=1) if random else 0
+        return solved.amplitudes + scatter, (roots**2).sum(axis=1)
 
     def sweep(
         self,

@@ -22,6 +22,7 @@ _WIDE = 4.0  # without other limits, a parameter may change by this factor
 _PRIOR_SIGMAS = 5.0  # that default limits leave about a Gaussian prior
 _LEAST_LINE_SIGMA = 0.01  # of a line's response
 _REACH = {"shift": 0.01, "gain": 0.3, "monopole": np.inf}
+_OFFSET_REACH = 1e3  # a monopole of Q or U can lie far outside its prior
 _SPECTRAL_REACH = 0.25  # of the range between the bounds
 
 
@@ -159,6 +160,10 @@ def plane_monopole_parameter(name: str, plane: str, band: Band, rms: float) -> P
     a prior as wide as that noise, which leaves such constants in the components and holds nothing else.
     """
     held = band.polarised_monopoles["QU".index(plane)]
+    if held and band.gain is None:  # the gain would multiply it
+        raise UserError(
+            f"dataset.bands.{band.name}.{name}: beside a fitted gain, it must be 0 or `fit`."
+        )
     value, prior = (held or 0.0) / (band.gain or 1), Prior(sigma=rms if held is None else None)
     bounds = (-np.inf, np.inf)
     return Parameter("line", name, band.name, band.unit.name, value, bounds, prior, held is None)
@@ -242,7 +247,7 @@ class Space:
         self.reach = np.array(
             [_REACH.get(e.role, 2 * (e.prior.sigma or 0)) for e in entries], float
         )
-        self.reach[[each.owner in PLANE_MONOPOLES for each in entries]] = np.inf
+        self.reach[[each.owner in PLANE_MONOPOLES for each in entries]] *= _OFFSET_REACH
         self.reach[self.is_spectral] = _SPECTRAL_REACH * (self.high - self.low)[self.is_spectral]
         self.mean = np.array([e.value if e.prior.mean is None else e.prior.mean for e in entries])
         self.precision = np.array([(each.prior.sigma or np.inf) ** -2 for each in entries])

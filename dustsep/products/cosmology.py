@@ -203,7 +203,7 @@ class TensorLikelihood:
         wide = np.sinh(np.linspace(-6, 9, 61))
         inside = np.flatnonzero(at(wide)[1] < _REACH)
         ends = np.arcsinh(wide[[max(inside[0] - 1, 0), min(inside[-1] + 1, len(wide) - 1)]])
-        return at(np.sinh(np.linspace(*ends, count)))
+        return at(np.sinh(np.linspace(ends[0], ends[1], count)))
 
     @cached_property
     def r_profile(self) -> tuple[Array, Array]:
@@ -226,7 +226,7 @@ class TensorLikelihood:
     def sigmas_from(self, r: float) -> float:
         """Return √Δ(-2 ln L) at a value of r. The 68% and 95% intervals hold those below 1 and 1.96."""
         point = self._climbed(np.where(_R, r, self.best), ~_R)
-        return float(np.sqrt(max(self.deviance(point) - self.deviance(self.best), 0)))
+        return float(np.sqrt(np.maximum(self.deviance(point) - self.deviance(self.best), 0)))
 
     def _upper_limit(self) -> float:
         (r, excess), start = self.r_profile, max(self.r_profile[0][0], 0)

@@ -167,6 +167,9 @@ def _write_group(
         if isinstance(layer.about, MapInfo)
         for name, plane in _planes_of(key, layer, stokes).items()
     }
+    # Q and U come last, so that an intensity has the same row at the low resolution, which lacks them.
+    own_names = {key.rpartition(".")[2] for key in layers}
+    maps = dict(sorted(maps.items(), key=lambda item: item[0] not in own_names))
     count = bands[0].values.shape[-1]
     block_count = -(-count // BLOCK)
     _write_bands(group, bands, stokes)

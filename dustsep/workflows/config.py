@@ -278,6 +278,9 @@ class RunConfig(Analysis):
             raise ValueError(
                 f"sampler=cg solves for the free components, which are: {', '.join(free) or 'none'}"
             )
+        self.component_sampler.check_priors(
+            self.dataset.stokes, {name: self.model.components[name].polarised for name in free}
+        )
         if self.mask.is_split and self.component_sampler.calibrate:
             raise ValueError(
                 "sampler=cg fits gains on one mask. Try mask=sky99, or sampler.calibrate=false"
@@ -315,6 +318,7 @@ class RunConfig(Analysis):
                 raise ValueError("realisations need a polarised CMB that is free in each pixel")
         if self.mask.is_split:
             raise ValueError("realisations have one mask. Try mask=sky99")
+        return self
 
     @model_validator(mode="after")
     def _cleans_intensity_alone(self) -> Self:

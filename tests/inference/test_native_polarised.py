@@ -13,9 +13,6 @@ from dustsep.model.laws import Cmb, Dust, FreeFree
 from dustsep.simulate.skies import observation_of
 from dustsep.sky import harmonics, sphere
 
-# The maps at the common resolution warn of the pixels that they cannot solve.
-pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered in multiply")
-
 NSIDE, LMAX, RMS, OUTPUT_FWHM = 8, 16, 0.01, 1200
 BEAMS = {30: 900, 70: 700, 100: 700, 143: 500, 217: 400, 353: 400, 545: 400}  # by frequency
 INDICES = ("dust.fit.beta", "dust.fit.T", "sync.fit.beta")
