@@ -22,6 +22,11 @@ def _span(likelihood: DataArray) -> tuple[float, float]:
     return values[max(seen[0] - 1, 0)], values[min(seen[-1] + 1, len(values) - 1)]
 
 
+def _lensing_at_peak(node: Dataset) -> float:
+    """Return the lensing amplitude that goes with the best r. `lensing_best` ignores any prior."""
+    return float(node["lensing_likelihood"].idxmax())
+
+
 def _r_axis(axes: Any) -> None:
     axes.set_xlabel("r")
     axes.locator_params(axis="x", nbins=5)
@@ -34,22 +39,17 @@ def _likelihood_figure(node: Dataset, truth: float | None) -> Figure:
     panels = figure.subplots(1, 1 + has_lensing, squeeze=False)[0]
     r, curve = node["r"].values, (node["r_likelihood"] / node["r_likelihood"].max()).values
     panels[0].plot(r, curve, color=COLOURS[1])
-    upper = float(node["r_upper"])
-    below = np.append(r[r < upper], upper)
-    panels[0].fill_between(
-        below,
-        np.interp(below, r, curve),
-        color=COLOURS[1],
-        alpha=0.2,
-        label=f"r < {upper:.2g} (95%)",
-    )
+    if np.isfinite(upper := float(node["r_upper"])):
+        below, label = np.linspace(max(0, r[0]), upper, 200), f"r < {upper:.2g} (95%)"
+        heights = np.interp(below, r, curve)
+        panels[0].fill_between(below, heights, color=COLOURS[1], alpha=0.2, label=label)
     panels[0].set(ylabel="likelihood over its peak", ylim=(0, 1.05), title="Likelihood of r")
     if has_lensing:
         joint = node["likelihood"].transpose("lensing", "r")
         panels[1].contourf(
             r, node["lensing"], joint, [*_CONTOURS, 2], colors=["#c5d2ef", "#7f9cdd"]
         )
-        panels[1].plot(node["r_best"], node["lensing_best"], "+", color="black")
+        panels[1].plot(node["r_best"], _lensing_at_peak(node), "+", color="black")
         panels[1].set(ylabel="lensing amplitude", title="r and lensing")
         panels[1].set_ylim(_span(node["lensing_likelihood"]))
     ends = [*_span(node["r_likelihood"]), *([] if truth is None else [truth])]
@@ -58,14 +58,15 @@ def _likelihood_figure(node: Dataset, truth: float | None) -> Figure:
         _r_axis(axes)
         if truth is not None:
             axes.axvline(truth, **_TRUTH)
-    panels[0].legend(fontsize=8)
+    if panels[0].get_legend_handles_labels()[0]:
+        panels[0].legend(fontsize=8)
     return figure
 
 
 def _power_figure(node: Dataset) -> Figure:
     figure = Figure((6.4, 3.6), layout="constrained")
     axes, ell = figure.add_subplot(), node["ell"].values
-    r, upper, lensing = (float(node[name]) for name in ("r_best", "r_upper", "lensing_best"))
+    r, upper, lensing = float(node["r_best"]), float(node["r_upper"]), _lensing_at_peak(node)
     parts = {
         "lensing": lensing * node["bb_lensing"],
         "noise": node["bb_noise"],
@@ -77,12 +78,17 @@ def _power_figure(node: Dataset) -> Figure:
     for (label, power), colour in zip(parts.items(), COLOURS, strict=False):
         if (power > 0).any():
             axes.plot(ell, power, color=colour, label=label)
-    label = f"tensors at the\nlimit, r = {upper:.2g}"
-    axes.plot(ell, upper * node["bb_tensor"], "--", color=COLOURS[3], label=label)
+    if np.isfinite(upper):
+        label = f"tensors at the\nlimit, r = {upper:.2g}"
+        axes.plot(ell, upper * node["bb_tensor"], "--", color=COLOURS[3], label=label)
     top = max(float((node["bb"] + node["bb_rms"]).max()), float(total.max()))
     multipole_axis(axes, ell)
     log_axis(axes, "y")
-    axes.set(ylabel="C_ℓ (µK²)", title="B-mode power", ylim=(float(total.min()) / 100, 2 * top))
+    axes.set(
+        ylabel="C_ℓ (µK²)",
+        title="B-mode power",
+        ylim=(float(total[total > 0].min()) / 100, 2 * top),
+    )
     figure.legend(loc="outside right center", fontsize=8, frameon=False)
     return figure
 
@@ -109,17 +115,40 @@ def _realisations_figure(node: Dataset) -> Figure:
     return figure
 
 
+def _frequency_figure(node: Dataset) -> Figure:
+    node, rows = node.sortby("highest_ghz"), node.sizes["true_r"]
+    figure, ghz = Figure((8.9, 3.2 * rows), layout="constrained"), node["highest_ghz"].values
+    for row, (of_r, of_chi2) in enumerate(figure.subplots(rows, 2, squeeze=False)):
+        for index, model in enumerate(node["model"].values):
+            own = node.isel(true_r=row, model=index)
+            bias, sigma, colour = own["bias"], own["sigma_r"], COLOURS[index % len(COLOURS)]
+            style: Any = {"marker": "o", "ms": 3, "color": colour, "label": model}
+            of_r.errorbar(ghz, bias, own["bias_error"], **style)
+            of_r.fill_between(ghz, bias - sigma, bias + sigma, color=colour, alpha=0.15, lw=0)
+            of_chi2.plot(ghz, own["reduced_chi2"].median("realisation"), **style)
+        of_r.axhline(0, color="black", linestyle=":")
+        of_r.set(ylabel="bias of r", title=f"Where r = {float(node['true_r'][row]):g}")
+        of_chi2.set(ylabel="median reduced χ²", title="Whether the fit would show its fault")
+        if node["reduced_chi2"].max() > 20:
+            log_axis(of_chi2, "y")
+        for axes in (of_r, of_chi2):
+            axes.set_xlabel("highest frequency (GHz)")
+        of_r.legend(fontsize=8)
+    return figure
+
+
 def cosmology_pictures(tree: DataTree) -> list[Picture]:
-    """Return the pictures of `/cosmology` and `/realisations`, where the result has them."""
+    """Return the pictures of `/cosmology` and of the realisations, where the result has them."""
     pictures = []
     if "cosmology" in tree.children:
         node = tree["cosmology"].to_dataset().load()
         pictures += [
             picture(
                 "r_likelihood",
-                "The likelihood of the tensor-to-scalar ratio r, summed over the lensing amplitude. "
-                "A curve that is still high at r = 0 gives only an upper limit. The contours hold "
-                "about 68% and 95%, and their tilt shows how far lensing can stand in for r.",
+                "The likelihood of the tensor-to-scalar ratio r, with all else at its best. A curve "
+                "that is still high at r = 0 gives only an upper limit, and the shading holds 95% of "
+                "its area at r ≥ 0. The contours hold about 68% and 95%, with any prior on lensing, "
+                "and their tilt shows how far lensing can stand in for r.",
                 _likelihood_figure(node, simulated_r(tree)),
             ),
             picture(
@@ -137,6 +166,16 @@ def cosmology_pictures(tree: DataTree) -> list[Picture]:
                 "The best r of each realisation. The mean's distance from the dotted line is the bias. "
                 "If the quoted errors are right, the two bars are about as long as each other.",
                 _realisations_figure(tree["realisations"].to_dataset().load()),
+            )
+        )
+    if "realisations_by_frequency" in tree.children:
+        pictures.append(
+            picture(
+                "realisations_by_frequency",
+                "The bias of r under each model, when the bands end at each frequency. The shading is "
+                "± σ(r), so a bias matters where it leaves the dotted line. Such a bias would go "
+                "unnoticed where the reduced χ² stays near 1.",
+                _frequency_figure(tree["realisations_by_frequency"].to_dataset().load()),
             )
         )
     return pictures

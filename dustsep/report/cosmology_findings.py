@@ -27,22 +27,42 @@ def _add_likelihood(tree: DataTree, node: Dataset, findings: Findings) -> None:
             *("lensing_best", "lensing_error", "bb_chi2", "bb_dof"),
         )
     )
-    truth, is_detected = simulated_r(tree), r > _DETECTION_SIGMAS * error
+    truth = simulated_r(tree)
     rows = [
-        ["r", with_error(r, error), f"{upper:.2g}", "" if truth is None else f"{truth:g}"],
+        [
+            "r",
+            with_error(r, error),
+            f"{upper:.2g}" * bool(np.isfinite(upper)),
+            "" if truth is None else f"{truth:g}",
+        ],
         ["lensing amplitude", with_error(lensing, lensing_error), "", ""],
     ]
     if truth is not None:
         rows[1][-1] = f"{tree.attrs['config']['dataset'].get('lensing', 1):g}"
     headings = ["parameter", "value", "95% upper limit", "simulated"]
     findings.tables.append(TextTable("The CMB's B modes", headings, rows).without_empty_columns())
-    findings.statements.append(
-        f"The B modes give r = {with_error(r, error)}, which is {r / error:.1f}σ above 0. Foregrounds "
-        "that the model cannot follow would look much the same, so try a smaller region and a richer "
-        "model before you trust it."
-        if is_detected
-        else f"No tensor B modes are detected: r < {upper:.2g} at 95%, with σ(r) = {error:.2g}."
-    )
+    if r > _DETECTION_SIGMAS * error:
+        findings.statements.append(
+            f"The B modes give r = {with_error(r, error)}, which is {r / error:.1f}σ above 0. "
+            "Foregrounds that the model cannot follow would look much the same, so try a smaller "
+            "region and a richer model before you trust it."
+        )
+    elif r < -_DETECTION_SIGMAS * error or np.isnan(upper):
+        findings.cautions.append(
+            "The B-mode power lies well below what lensing and noise alone should give, so do not "
+            "quote r or its limit. Check whether the stated noise is too large."
+        )
+    else:
+        findings.statements.append(
+            f"No tensor B modes are detected: r < {upper:.2g} at 95%, with σ(r) = {error:.2g}."
+            + " The best r may fall below 0 by chance, and the limit counts only r ≥ 0." * (r < 0)
+        )
+    if (prior := node.attrs.get("lensing_prior", {})).get("sigma"):
+        mean = 1.0 if prior["mean"] is None else prior["mean"]
+        findings.statements.append(
+            f"For r, the lensing amplitude has the prior {mean:g} ± {prior['sigma']:g}. The table "
+            "gives what the data alone say of it."
+        )
     if dof > 0:
         chance = float(chdtrc(dof, chi2))
         quality = f"χ² = {chi2:,.1f} for {dof:g} degrees of freedom"
@@ -97,9 +117,38 @@ def _add_realisations(node: Dataset, findings: Findings) -> None:
     findings.tables.append(TextTable(f"r over {count:,} realisations", headings, rows))
 
 
+def _add_by_frequency(node: Dataset, findings: Findings) -> None:
+    rows = []
+    for place in np.ndindex(node["bias"].shape):
+        own = node.isel(dict(zip(node["bias"].dims, place, strict=True)))
+        bias, error, sigma = (float(own[name]) for name in ("bias", "bias_error", "sigma_r"))
+        rows.append(
+            [
+                str(own["model"].item()),
+                *(f"{float(own[name]):g}" for name in ("highest_ghz", "true_r")),
+                with_error(bias, error),
+                f"{sigma:.2g}",
+                f"{bias / sigma:+.1f}",
+                f"{float(own['reduced_chi2'].median()):.4g}",
+            ]
+        )
+    headings = [
+        "model",
+        "highest band (GHz)",
+        "true r",
+        "bias",
+        "σ(r)",
+        "bias / σ(r)",
+        "reduced χ²",
+    ]
+    findings.tables.append(TextTable("r against the highest frequency", headings, rows))
+
+
 def add_cosmology_findings(tree: DataTree, findings: Findings) -> None:
-    """Add what `/cosmology` and `/realisations` say of r, where the result has them."""
+    """Add what `/cosmology` and the realisations say of r, where the result has them."""
     if "cosmology" in tree.children:
         _add_likelihood(tree, tree["cosmology"].to_dataset().load(), findings)
     if "realisations" in tree.children:
         _add_realisations(tree["realisations"].to_dataset().load(), findings)
+    if "realisations_by_frequency" in tree.children:
+        _add_by_frequency(tree["realisations_by_frequency"].to_dataset().load(), findings)

@@ -24,8 +24,8 @@ OUTPUTS = Path("outputs")  # where a run goes if the user names no folder
 _FREE_KEYS = ("task", "output", "threads", "report", "cache_dir")
 # Files may move, as their checksums are compared; and a solve may be given longer.
 _MAY_CHANGE = ("dataset.root", "mask.file", "sampler.max_iterations")
-# These are stored in the order of their keys.
-_ORDERED = ("dataset.bands.", "dataset.maps.", "model.components.", "grid.scans.")
+# These are stored in the order of their keys, down to this many parts of a dotted key.
+_ORDERED = {"dataset.bands.": 3, "dataset.maps.": 3, "model.components.": 3, "grid.scans.": None}
 _PACKAGES = ("dustsep", "numpy", "scipy", "numba", "astropy", "ducc0", "zarr", "xarray")
 _DIFFERENCES_SHOWN = 6
 _FITS_NOTHING = ("app", "report")  # packages whose code may change while a run is unfinished
@@ -107,6 +107,14 @@ class Recorded(NamedTuple):
     chosen: Mapping[str, Any]
 
 
+def _orders(flat: Mapping[str, Any]) -> list[list[tuple[str, ...]]]:
+    """The order of the bands, maps, components and axes. That of their own keys is the release's."""
+    return [
+        list(dict.fromkeys(tuple(key.split(".")[:depth]) for key in flat if key.startswith(part)))
+        for part, depth in _ORDERED.items()
+    ]
+
+
 def check_same_config(folder: Path, config: Recorded) -> None:
     """Refuse a folder whose result came from other science settings.
 
@@ -120,16 +128,15 @@ def check_same_config(folder: Path, config: Recorded) -> None:
         )
         for tree in (stored["config"], *config)
     )
+    if new.get("dataset.stokes", "I") == "I":  # in which it does not matter what is polarised
+        chosen = {key: value for key, value in chosen.items() if not key.endswith(".polarised")}
     new = {key: value for key, value in new.items() if key in old or key in chosen}
     differences = [
         f"{key} was {old.get(key, 'not set')} and is now {new.get(key, 'not set')}"
         for key in new | old
         if old.get(key) != new.get(key) and key not in _MAY_CHANGE
     ]
-    orders = [
-        [[key for key in own if key.startswith(part)] for part in _ORDERED] for own in (old, new)
-    ]
-    if not differences and orders[0] != orders[1]:
+    if not differences and _orders(old) != _orders(new):
         differences = ["its bands, components or axes were listed in another order"]
     _refuse(folder, differences)
 

@@ -1,5 +1,6 @@
 """What the terminal and the page say of polarised fits, their spectra and r."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 
 from dustsep.physics.cmb_spectra import cmb_spectra
 from dustsep.report.findings import findings_of
-from dustsep.results.store import Store, Variable, read_result
+from dustsep.results.store import Store, Variable, labels, read_result
 
 CONSTANT = ("model.components.dust.fit={beta:{},T:false}", "model.components.sync.fit.beta=false")
 PATCHES = ("model.components.dust.fit={beta:{nside:1},T:false}", CONSTANT[1])
@@ -27,7 +28,7 @@ def add_cosmology(folder, r_best=0.001, bb_chi2=8.0, bias=0.0, coverage=0.95):
     likelihood = np.exp(-(x**2 + y**2 + 0.8 * x * y) / 2)
     lensed, tensor = cmb_spectra(30)["BB"][ell], cmb_spectra(30, 1, 0)["BB"][ell]
     parts = {"bb_lensing": lensed, "bb_noise": 2e-6 + 0 * ell, "bb_residual": 2e-5 / ell**2}
-    total, random = sum(parts.values()) + r_best * tensor, np.random.default_rng(0)
+    total, random = sum(parts.values()) + abs(r_best) * tensor, np.random.default_rng(0)
     parts |= {"bb_tensor": tensor, "bb_rms": total / np.sqrt(2 * ell), "ell": ell}
     parts["bb"] = random.normal(total, parts["bb_rms"])
     scalars = {"r_best": r_best, "r_error": 0.002, "r_upper": r_best + 0.0037, "bb_chi2": bb_chi2}
@@ -48,6 +49,12 @@ def add_cosmology(folder, r_best=0.001, bb_chi2=8.0, bias=0.0, coverage=0.95):
     node = {k: Variable(("true_r", "realisation"), v + 0 * found) for k, v in each.items()}
     node |= {k: Variable(("true_r",), v + 0 * true_r) for k, v in summary.items()}
     store.write("realisations", node)
+    node["reduced_chi2"] = node["lensing_best"]
+    node = {
+        name: Variable(("model", "highest_ghz", *each.dims), np.array([[each.values] * 2]))
+        for name, each in node.items()
+    } | {"true_r": node["true_r"], "highest_ghz": Variable(("highest_ghz",), [280.0, 402.0])}
+    store.write("realisations_by_frequency", node | labels("model", ["one_dust"]))
     store.consolidate()
 
 
@@ -58,10 +65,11 @@ def test_q_and_u_alone(cli, varying, tmp_path):
     assert {path.stem for path in tmp_path.glob("run/figures/*")} >= {
         *("map_cmb_q", "map_cmb_u", "map_dust_p", "map_sync_p", "map_dust_beta", "map_chi2"),
         *("residuals_q", "residuals_u", "r_likelihood", "bb_power", "realisations"),
-        *("spectra_cmb", "spectra_dust", "spectra_sync"),
+        *("spectra_cmb", "spectra_dust", "spectra_sync", "realisations_by_frequency"),
     }
     assert "r < 0.0047 at 95%" in said
     assert "may bias r" in said  # twelve patches cannot follow this sky
+    assert re.search(r"one_dust +402 +0.01 +0.00000 ± 0.00020 +0.002 ", said)
     assert "r over 100 realisations" in said
     maps = read_result(varying)["maps"]
     row = next(line for line in said.splitlines() if line.startswith("dust at 353 GHz"))
@@ -101,6 +109,7 @@ def test_the_cmb_is_compared_with_theory(varying):
     [
         ({"r_best": 0.01}, "5.0σ above 0"),
         ({"r_best": 0.029}, "has not fallen off"),
+        ({"r_best": -0.007}, "stated noise is too large"),
         ({"bb_chi2": 40.0}, "do not quote r"),
         ({"bias": 0.003}, "biased by +1.5 times"),
         ({"coverage": 0.8}, "hold the truth in only 80%"),
