@@ -50,6 +50,7 @@ class ComponentSpectra:
     linear_variance: Array
     quadratic_variance: Array
     splits: SplitSpectra | None
+    pixel_parameter_cl: Array  # the part of `noise_cl` from parameters fitted in each pixel
 
     @property
     def noise_cl(self) -> Array:
@@ -109,7 +110,7 @@ def measure(
     draws: int,
     random: np.random.Generator,
 ) -> ComponentSpectra:
-    """Return a component's spectra. `budget` has its rows, and is needed for smoothing or splits."""
+    """Return a component's spectra. `budget` has its rows of `noise_budget`."""
     colours, stokes = None, estimator.stokes
     if budget and group.noise_windows:
         shares = by_field(budget.bands, stokes)
@@ -129,11 +130,11 @@ def measure(
     quadratic = estimator.variance(errors[: len(changes) or None])
     # The map holds an error of its own, whose product with the draws is not the sky's.
     linear = 4 * np.mean([estimator.spectra(alm, own) ** 2 for own in errors], axis=0)
-    splits = None
-    if budget and len(maps.splits):
+    shared_cl = np.zeros(noise.shape[1:])
+    if budget:
         shared = 1 - by_field(budget.bands.sum(axis=1), stokes) / by_field(budget.total, stokes)
         by_mode = np.array([[shared[i] * (i == j)] for i, j in estimator.field_pairs])
-        splits = _split_spectra(estimator, maps.splits, by_mode * noise.mean(axis=0))
+        shared_cl = by_mode * noise.mean(axis=0)
     return ComponentSpectra(
         alm,
         estimator.spectra(alm),
@@ -141,7 +142,8 @@ def measure(
         parameters,
         np.maximum(linear - 2 * quadratic, 0),
         quadratic,
-        splits,
+        _split_spectra(estimator, maps.splits, shared_cl) if len(maps.splits) else None,
+        shared_cl,
     )
 
 
@@ -171,8 +173,8 @@ def component_spectra(
         sky.add(part, gatherer.piece(part))
     if (estimator.weights[~sky.kept] > 0).any():
         raise ValueError(f"The estimator's mask keeps pixels in which the fit has no {name}.")
-    budget = noise_budget(group, solver, estimator.weights) if group.noise_windows else None
-    budget, maps = budget_of(budget, solver, name), sky.components[name]
+    budget = budget_of(noise_budget(group, solver, estimator.weights), solver, name)
+    maps = sky.components[name]
     own = [list(planes_of(solver, name)).index(plane) for plane in estimator.stokes]
     maps = ComponentMaps(
         maps.values[own], maps.covariance[own][:, own], maps.changes[:, own], maps.splits[:, own]

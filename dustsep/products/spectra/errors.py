@@ -38,6 +38,8 @@ def variances(
     linear = wider * np.maximum(linear - 2 * (wider - 1) * quadratic, 0)
     quadratic = quadratic * wider**2
     drawn = quadratic / len(spectra.noise_draws) + ((factor - 1) * spectra.noise_cl) ** 2
+    # A pixel's own parameters are far from linear in its noise wherever it is faint.
+    linear = linear + spectra.pixel_parameter_cl**2
     cross = linear + quadratic * splits.count / (splits.count - 1) if splits else None
     return linear + quadratic + drawn, cross
 

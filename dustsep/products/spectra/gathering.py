@@ -53,6 +53,11 @@ def solved(solver: Solver, part: slice) -> tuple[Array, Array]:
     return np.array([maps[row] for row in solver.rows]), solver.noise_roots(part)
 
 
+def has_pixel_parameters(solver: Solver) -> bool:
+    """Return whether a parameter is fitted in each pixel on its own, and so adds to its noise."""
+    return isinstance(solver, FieldPosterior) and len(solver.fit.objective.likelihood.local) > 0
+
+
 def free_laws(solver: Solver) -> dict[str, Law]:
     """Return the law of each component that is free in every pixel."""
     sky = _sky_of(solver)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dustsep.products.spectra.estimator import SpectrumEstimator
-from dustsep.products.spectra.gathering import Solver, fit_weights, solved
+from dustsep.products.spectra.gathering import Solver, fit_weights, has_pixel_parameters, solved
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
 from dustsep.sky.prepared import BLOCK, ResolutionGroup
@@ -31,8 +31,13 @@ class NoiseBudget(NamedTuple):
     total: Array  # (row,): with what parameters that are fitted in each pixel add
 
 
-def noise_budget(group: ResolutionGroup, solver: Solver, weights: Array) -> NoiseBudget:
-    """Return the budget on a sample of the pixels, under weights that may be coarser."""
+def noise_budget(group: ResolutionGroup, solver: Solver, weights: Array) -> NoiseBudget | None:
+    """Return the budget on a sample of the pixels, under weights that may be coarser.
+
+    There is none if all the noise is white, and comes through the linear weights.
+    """
+    if not group.noise_windows and not has_pixel_parameters(solver):
+        return None
     children = group.pixel_count // len(weights)
     pixels = np.flatnonzero(weights) * children
     chosen = pixels[np.linspace(0, len(pixels) - 1, _SAMPLED_BLOCKS).astype(int)]

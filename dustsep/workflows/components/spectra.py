@@ -147,8 +147,7 @@ def _write(
     cautions = list(_cautions(settings, group, list(estimators.values())))
     for caution in cautions:
         context.say(caution)
-    needs_budget = group.noise_windows or gatherer.splits
-    budget = noise_budget(group, solver, first.weights) if needs_budget else None
+    budget = noise_budget(group, solver, first.weights)
     attributes = {
         "nside": first.nside,
         "fwhm_arcmin": group.fwhm_arcmin,
