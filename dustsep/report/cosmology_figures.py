@@ -126,6 +126,10 @@ def _frequency_figure(node: Dataset) -> Figure:
             of_r.errorbar(ghz, bias, own["bias_error"], **style)
             of_r.fill_between(ghz, bias - sigma, bias + sigma, color=colour, alpha=0.15, lw=0)
             of_chi2.plot(ghz, own["reduced_chi2"].median("realisation"), **style)
+        linear = 10 ** np.ceil(np.log10(float(node["sigma_r"][..., row].min()) or 1))
+        if np.abs(node["bias"][..., row]).max() > 30 * linear:  # it would flatten a good model
+            of_r.set_yscale("symlog", linthresh=linear)
+            of_r.yaxis.set_major_formatter(plain_numbers)
         of_r.axhline(0, color="black", linestyle=":")
         of_r.set(ylabel="bias of r", title=f"Where r = {float(node['true_r'][row]):g}")
         of_chi2.set(ylabel="median reduced χ²", title="Whether the fit would show its fault")

@@ -43,7 +43,7 @@ def _add_likelihood(tree: DataTree, node: Dataset, findings: Findings) -> None:
     findings.tables.append(TextTable("The CMB's B modes", headings, rows).without_empty_columns())
     if r > _DETECTION_SIGMAS * error:
         findings.statements.append(
-            f"The B modes give r = {with_error(r, error)}, which is {r / error:.1f}σ above 0. "
+            f"The B modes give r = {with_error(r, error)}, which is {r / error:.1f} times its error. "
             "Foregrounds that the model cannot follow would look much the same, so try a smaller "
             "region and a richer model before you trust it."
         )

@@ -107,7 +107,7 @@ def test_the_cmb_is_compared_with_theory(varying):
 @pytest.mark.parametrize(
     ("changes", "saying"),
     [
-        ({"r_best": 0.01}, "5.0σ above 0"),
+        ({"r_best": 0.01}, "5.0 times its error"),
         ({"r_best": 0.029}, "has not fallen off"),
         ({"r_best": -0.007}, "stated noise is too large"),
         ({"bb_chi2": 40.0}, "do not quote r"),
