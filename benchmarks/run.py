@@ -13,6 +13,8 @@ TABLES = {  # by page and heading
     ("performance.md", "Each feature through each interface"): ["features"],
     ("errors.md", "How well they hold"): ["accuracy"],
     ("varying.md", "How well it works"): ["varying"],
+    ("polarisation.md", "How clean the CMB is"): ["b_mode_errors"],
+    ("polarisation.md", "How well r is found"): ["r_recovery"],
     ("populations.md", "How often the verdict is right"): ["verdicts"],
     ("populations.md", "How often the slopes' intervals hold"): ["slope_coverage"],
     ("performance.md", "Other targets"): [

@@ -84,6 +84,10 @@ class BModeModel:
         noise, residual = noise + self.leakage, np.maximum(residual, 0)
         squares = 2 * (self.lensing + noise + residual) ** 2
         counts = squares / (squares / self.counts + excess + self.leaked_variance)
+        return self.modes(measured, counts, noise, residual)
+
+    def modes(self, measured: Array, counts: Array, noise: Array, residual: Array) -> BModes:
+        """Return these bandpowers and numbers of modes, with the theory beside them."""
         ell = self.means @ self.estimator.ell
         return BModes(ell, measured, counts, self.tensor, self.lensing, noise, residual)
 
