@@ -12,17 +12,17 @@ dataset:
     extra630: {frequency_ghz: 630, unit: uK_RJ, depth_p: 2.0}
     extra800: {frequency_ghz: 800, unit: uK_RJ, depth_p: 2.0}
     extra1000: {frequency_ghz: 1000, unit: uK_RJ, depth_p: 2.0}
+model:
+  components:
+    dust: null
+    hot: {sed: mbb, T: 30, beta: 1.75, fit: {T: {sigma: 3}, beta: {sigma: 0.1}}}
+    cold: {sed: mbb, T: 11, beta: 1.85, fit: {T: {sigma: 1}, beta: {sigma: 0.1}}}
 realisations:
   count: 10
   highest_ghz: [280, 402, 630, 800, 1000]
-  own_name: one_varying_dust
+  own_name: two_dusts
   models:
     one_dust:
       cmb: {sed: cmb}
-      dust: {sed: mbb, T: 20, beta: 1.54, reference_ghz: 353, fit: {T: {bounds: [10, 40]}, beta: true}}
-      sync: ${model.components.sync}
-    two_dusts:
-      cmb: {sed: cmb}
-      hot: {sed: mbb, T: 30, beta: 1.75, fit: {T: {sigma: 3}, beta: {sigma: 0.1}}}
-      cold: {sed: mbb, T: 11, beta: 1.85, fit: {T: {sigma: 1}, beta: {sigma: 0.1}}}
+      dust: {sed: mbb, T: 20, beta: 1.54, fit: {T: {smooth: true}, beta: {smooth: true}}}
       sync: ${model.components.sync}

@@ -1,7 +1,8 @@
 """The prior on the differences between neighbouring cells, and how its widths are learned.
 
 Each field has a typical width. The sky is rougher in some places than in others, so each of some
-zones has a factor of its own, which the fields of one component share.
+zones has a factor of its own, which the fields of one component share. Where the data cannot tell
+which of those fields is the rough one, a prior has them share the roughness evenly.
 """
 
 from typing import NamedTuple
@@ -17,6 +18,8 @@ ZONES = sphere.pixel_count(ZONE_NSIDE)
 _FIRST_STRENGTH, _STRENGTHS = 1e3, (0.1, 1e8)
 _SETTLED = 0.2  # in σ of the log of a strength
 _ZONE_PRIOR = 10.0  # a zone's factor is held at 1 as firmly as if so many values had shown that
+# Data hardly tell a dust's T from its β, so each is expected to have half of the roughness, ± 0.1.
+_SHARE_PRIOR = 24.0
 _ZONES_SETTLED = 2.0  # of χ² left to gain
 
 
@@ -49,6 +52,9 @@ class Smoothness(NamedTuple):
         where both are smooth and of one component.
         """
         count, squares = determined.sum(axis=1), (self.factors * roughness).sum(axis=1)
+        shares = np.maximum(count, 1e-9) / np.maximum(sharing @ np.maximum(count, 1e-9), 1e-9)
+        firmness = np.minimum(_SHARE_PRIOR, sharing @ count / 4)
+        count = np.maximum(count - firmness * (1 - sharing.sum(axis=1) * shares), count / 4)
         wanted = np.maximum(count, 1e-9) / (squares + 1e-300)
         wanted = np.clip(np.clip(wanted, self.strengths / 100, self.strengths * 100), *_STRENGTHS)
         is_off = np.abs(count - self.strengths * squares) > _SETTLED * np.sqrt(
