@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from dustsep.app.api import run
     from dustsep.app.arrays import fit_mixture
     from dustsep.app.component_arrays import fit_components, fit_single_dust
+    from dustsep.app.weights import apply_weights
     from dustsep.model.registry import register_law
     from dustsep.physics.bands import Band, Bandpass
     from dustsep.results.store import open_result
@@ -19,6 +20,7 @@ __all__ = [
     "Bandpass",
     "Prior",
     "UserError",
+    "apply_weights",
     "fit_components",
     "fit_mixture",
     "fit_single_dust",
@@ -31,6 +33,7 @@ __all__ = [
 _HOMES = {
     "Band": "physics.bands",
     "Bandpass": "physics.bands",
+    "apply_weights": "app.weights",
     "fit_mixture": "app.arrays",
     "fit_components": "app.component_arrays",
     "fit_single_dust": "app.component_arrays",
