@@ -15,6 +15,7 @@ TABLES = {  # by page and heading
     ("varying.md", "How well it works"): ["varying"],
     ("polarisation.md", "How clean the CMB is"): ["b_mode_errors"],
     ("polarisation.md", "How well r is found"): ["r_recovery"],
+    ("spectra.md", "How well it works"): ["spectra"],
     ("populations.md", "How often the verdict is right"): ["verdicts"],
     ("populations.md", "How often the slopes' intervals hold"): ["slope_coverage"],
     ("performance.md", "Other targets"): [

@@ -69,7 +69,7 @@ def _polarised_sums(
     sources[..., pixels.flags[part] == 0] = 0
     data = np.array([band_rows(pixels.plane(plane), part)[0] for plane in range(len(sources))])
     models, residuals = matrix[:-1].T @ sources[:, :-1], data - matrix.T @ sources
-    precisions = noise_precisions(pixels, part)
+    precisions = noise_precisions(pixels.planes, pixels.correlations, part).swapaxes(0, 1)
     weighted, pulls = (np.einsum("bpst,tbp->sbp", precisions, each) for each in (models, residuals))
     in_gain, in_monopole = (pixels.flags[part] & bit > 0 for bit in (GAIN, MONOPOLE))
     by_gain = [(each * models).sum(axis=0) @ in_gain for each in (weighted, pulls)]

@@ -144,6 +144,9 @@ def sky_model_of(
         raise UserError(
             "a band with an `nside` of its own calibrates the others. Give its `gain` as a number."
         )
+    taken = {*PLANE_MONOPOLES, *(plane_name(name, plane) for name in components for plane in "QU")}
+    for name in sorted(taken.intersection(components)) if stokes != "I" else ():
+        raise UserError(f"{name} names a map of Q or U. Call the component something else.")
     if "I" not in stokes:
         bands = tuple(replace(band, monopole=0.0) for band in bands)
         for name in [name for name, law in components.items() if not law.polarised]:

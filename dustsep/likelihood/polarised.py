@@ -60,16 +60,22 @@ def solve_planes(pixels: Pixels, holdings: Holdings, matrix: Array, part: slice)
     return solve_piece(pixels, model, directions, _piece(model, part, SOLVABLE))
 
 
-def noise_precisions(pixels: Pixels, part: slice) -> Array:
-    """Return the inverse of the noise's covariance in whole blocks, over (band, pixel, plane, plane)."""
-    blocks, (planes, _, bands) = (
-        slice(part.start // BLOCK, part.stop // BLOCK),
-        pixels.planes.shape[:3],
-    )
-    roots = np.sqrt(pixels.planes[:, blocks, :, 1].transpose(2, 1, 3, 0), dtype=float)
-    correlations = np.zeros((*roots.shape, planes)) + np.eye(planes)
-    for index, (i, j) in enumerate(plane_pairs("IQU"[-planes:])[: pixels.correlations.shape[2]]):
-        own = pixels.correlations[blocks, :, index].swapaxes(0, 1)
-        correlations[..., i, j] = correlations[..., j, i] = own
-    precisions = np.linalg.inv(correlations) * roots[..., None] * roots[..., None, :]
-    return precisions.reshape(bands, -1, planes, planes)
+def _by_pixel(blocks: Array, part: slice) -> Array:
+    """Turn an array over (block, ..., pixel in block) into one over (pixel of `part`, ...)."""
+    own = np.moveaxis(blocks[part.start // BLOCK : -(-part.stop // BLOCK)], -1, 1)
+    return own.reshape(-1, *own.shape[2:])[part.start % BLOCK :][: part.stop - part.start]
+
+
+def noise_precisions(planes: Array, correlations: Array, part: slice) -> Array:
+    """Return the inverse of the noise's covariance, over (pixel, band, plane, plane).
+
+    The arrays are as in `ResolutionGroup`. The row of a missing value is 0.
+    """
+    roots = np.sqrt(_by_pixel(np.moveaxis(planes[:, :, :, 1], 0, 2), part).astype(float))
+    unit: Array = np.eye(len(planes))
+    if correlations.size:
+        unit = np.tile(unit, (*roots.shape[:2], 1, 1))
+        first, second = np.transpose(plane_pairs("IQU"[-len(planes) :]))
+        unit[..., first, second] = unit[..., second, first] = _by_pixel(correlations, part)
+        unit = np.linalg.inv(unit)
+    return roots[..., :, None] * unit * roots[..., None, :]

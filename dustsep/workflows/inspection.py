@@ -77,7 +77,9 @@ def _missing_files(
         others = f" So are {len(paths) - 1} more; task=check lists them." * (
             len(paths) > 1 and not problems.gathers
         )
-        hint = " Relative names start from dataset.root." * key.startswith("dataset")
+        hint = " Relative names start from dataset.root." * (
+            key.startswith("dataset") and "foregrounds" not in key
+        )
         hint = " task=fetch gets it." if path in public else hint
         with problems.noting():
             raise UserError(f"{key}: the file {path} is missing.{hint}{others}")

@@ -10,7 +10,8 @@ from pydantic import TypeAdapter, ValidationError
 from dustsep.errors import UserError
 from dustsep.model.instrument import Instrument
 from dustsep.model.laws import QUADRUPOLE, KinematicQuadrupole
-from dustsep.products.weights import linear_weights, row_names
+from dustsep.model.planes import Holdings
+from dustsep.products.weights import linear_weights
 from dustsep.settings import Array
 from dustsep.sky import sphere
 from dustsep.sky.prepared import BLOCK, ResolutionGroup
@@ -85,7 +86,7 @@ class StoredWeights:
         self.fit, self.group, laws = fit, group, fit.laws(fit.settings)
         self.free = {name: law for name, law in laws.items() if law.template is None}
         self._templated = {name: law for name, law in laws.items() if law.template}
-        if not (names := row_names(group.stokes, self.free)):
+        if not (names := Holdings.of(group.stokes, self.free, {}).names):
             raise UserError(f"the model in {fit.folder} has no free component, and so no weights.")
         self.names, self._instrument = names, Instrument(fit.shifted(group.bands))
         self._best = fit.best.sel(band=[band.name for band in group.bands])

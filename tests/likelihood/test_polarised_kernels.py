@@ -101,7 +101,9 @@ def test_chi2_amplitudes_and_variances_are_those_of_the_twin(sky):
     np.testing.assert_allclose(amplitudes.T, best, atol=1e-3)
     np.testing.assert_allclose(variances.T, np.einsum("pii->pi", covariance), rtol=1e-4)
     is_whole = sky.problem.pixels.planes[:, 0, 0, 1].all(axis=0)
-    precisions = noise_precisions(sky.problem.pixels, slice(0, 64))[0, is_whole]
+    precisions = noise_precisions(
+        sky.problem.group.planes, sky.problem.group.correlations, slice(0, 64)
+    )[is_whole, 0]
     np.testing.assert_allclose(
         np.linalg.inv(precisions), sky.covariance[0, :64][is_whole], atol=1e-5
     )

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from dustsep.model.laws import Cmb, Dust, FreeFree
-from dustsep.products.weights import linear_weights, row_names
+from dustsep.model.planes import Holdings
+from dustsep.products.weights import linear_weights
 from dustsep.sky.prepared import ResolutionGroup, to_blocks
 from dustsep.sky.stokes import plane_pairs
 
@@ -50,7 +51,7 @@ def test_weights_are_those_of_a_dense_solution(stokes, is_correlated, varies):
     group, covariance = noisy_group(stokes, is_correlated, random)
     responses = random.normal(size=(len(LAWS), BANDS, 100 if varies else 1))
     weights = linear_weights(group, responses, LAWS, part)
-    assert weights.shape == (len(row_names(stokes, LAWS)), len(stokes), BANDS, 100)
+    assert weights.shape == (len(Holdings.of(stokes, LAWS, {}).names), len(stokes), BANDS, 100)
     for place, pixel in enumerate(range(part.start, part.stop)):
         if pixel == BLIND:
             assert np.isnan(weights[..., place]).all()
@@ -61,5 +62,5 @@ def test_weights_are_those_of_a_dense_solution(stokes, is_correlated, varies):
 
 def test_rows_go_plane_by_plane_without_the_unpolarised():
     names = ["cmb", "freefree", "dust", "cmb_q", "dust_q", "cmb_u", "dust_u"]
-    assert row_names("IQU", LAWS) == names
-    assert row_names("QU", LAWS) == names[3:]
+    assert Holdings.of("IQU", LAWS, {}).names == names
+    assert Holdings.of("QU", LAWS, {}).names == names[3:]
