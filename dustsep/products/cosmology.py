@@ -118,13 +118,14 @@ class TensorLikelihood:
         """Return the likelihood that the settings ask for.
 
         Unless they give a prior, lensing is held near its `expected` amplitude. It is left free if there
-        is none, or if the data reject it, as a white excess would otherwise pass for r.
+        is none, or if the data ask for more, as a white excess would otherwise pass for r.
         """
         if settings.lensing is not None:
             return cls(modes, settings.lensing, settings.residual_sigma)
         free = cls(modes, Prior(), settings.residual_sigma)
         held = replace(free, lensing=Prior(mean=expected, sigma=_LENSING_SIGMA))
         is_rejected = held.deviance(held.best) > free.deviance(free.best) + _REJECTED
+        is_rejected &= free.best[1] > held.best[1]
         return free if expected is None or is_rejected else held
 
     @cached_property

@@ -113,3 +113,8 @@ def test_realisations_that_cannot_give_r_are_refused(run, overrides, message):
     model = [] if "model=single" in overrides else ["model=polarised"]
     with pytest.raises(UserError, match=message):
         run(*model, "realisations.count=2", *overrides)
+
+
+def test_an_excess_on_large_scales_does_not_drive_lensing_below_its_prior():
+    likelihood = TensorLikelihood.of(modes_of(power(0.03, -0.2)), Cosmology(), 1)
+    assert likelihood.lensing.sigma == 0.05
