@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dustsep.results.store import Group, Store, Variable, blank_value
+from dustsep.results.store import Group, Store, Variable
+from dustsep.results.zarr_files import blank_value
 
 if TYPE_CHECKING:
     import xarray
@@ -39,6 +40,9 @@ class MemoryStore(Store):
     ) -> Any:
         self._variables[path] = like._replace(values=np.full(shape, *blank_value(like.values)))
         return self.array(path)
+
+    def _write_array(self, path: str, variable: Variable) -> None:
+        self.create(path, variable, np.shape(variable.values))[...] = variable.values
 
     def _replace_node(self, path: str, attributes: Mapping[str, Any]) -> None:
         for entries in (self._nodes, self._variables):

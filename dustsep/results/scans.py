@@ -63,7 +63,10 @@ class ScanTable:
     def add_scan(self, name: str, axes: Node, layout: Array) -> None:
         """Create the scan's node, or take up the points that it already holds."""
         path = f"scans/{name}"
-        if not self.holds(name, axes):
+        if self.holds(name, axes):
+            arrays = {key: self.store.array(f"{path}/{key}") for key in self.fields}
+        else:
+            arrays = {}
             self.store.write(
                 path, {**axes, **self.shared}, {"about": self.about, "order": len(self._scans)}
             )
@@ -71,8 +74,7 @@ class ScanTable:
                 own = np.shape(field.values)
                 chunks = _chunk_shape(layout.shape) + tuple(max(1, size) for size in own)
                 like = field._replace(dims=(*axes, *field.dims))
-                self.store.create(f"{path}/{key}", like, layout.shape + own, chunks)
-        arrays = {key: self.store.array(f"{path}/{key}") for key in self.fields}
+                arrays[key] = self.store.create(f"{path}/{key}", like, layout.shape + own, chunks)
         if (done := arrays["done"][...]).any():
             for key, array in arrays.items():
                 self.columns[key][layout[done]] = array[...][done]

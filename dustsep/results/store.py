@@ -15,6 +15,7 @@ import zarr
 
 from dustsep.errors import UserError
 from dustsep.results.known_faults import known_faults
+from dustsep.results.zarr_files import blank_value, write_index, write_small_array
 from dustsep.settings import Array
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ FORMAT_VERSION = 1
 STORE_NAME = "result.zarr"
 DISCARDED = ".discarded"  # beside the store: a node on its way to being deleted
 MAP_CHUNK = 1 << 20
+_SMALL = 1 << 16  # values, of an array that is not worth compressing or cutting into chunks
 
 
 class Variable(NamedTuple):
@@ -75,14 +77,6 @@ def pair_name(first: str, second: str) -> str:
 def map_attributes(nside: int) -> dict[str, Any]:
     """The attributes of a node that holds HEALPix maps."""
     return {"nside": nside, "ordering": "NESTED", "frame": "galactic"}
-
-
-def blank_value(like: Any) -> tuple[Any, np.dtype[Any]]:
-    """What an unwritten array reads as, and its type. Floats are NaN, as a χ² of 0 would look best."""
-    dtype = np.asarray(like).dtype
-    if dtype.kind in "TU":  # fixed-width strings have no Zarr v3 form
-        return "", np.dtypes.StringDType()
-    return (np.nan if dtype.kind == "f" else dtype.type(0)), dtype
 
 
 def is_unfinished_write(path: Path) -> bool:
@@ -152,14 +146,18 @@ class Store:
             shutil.rmtree((self.path / path).rename(self._discarded))
         self.root.create_group(path, overwrite=True, attributes=dict(attributes))
 
+    def _write_array(self, path: str, variable: Variable) -> None:
+        values: Array = np.asarray(variable.values)
+        if values.size <= _SMALL:
+            write_small_array(self.path / path, values, variable.dims, variable.attributes)
+        else:
+            self.create(path, variable, values.shape)[...] = values
+
     def write(self, path: str, node: Node, attributes: Mapping[str, Any] | None = None) -> None:
         """Replace a node and all below it."""
         self._replace_node(path, attributes or {})
         for name, variable in node.items():
-            values: Array = np.asarray(variable.values)
-            array = self.create(f"{path}/{name}", variable, values.shape)
-            if values.size:
-                array[...] = values
+            self._write_array(f"{path}/{name}", variable)
 
     def write_group(self, path: str, group: Group) -> None:
         """Replace a node and all below it, and then mark it as whole."""
@@ -173,12 +171,8 @@ class Store:
         return self.has(path) and "done" in self.attributes(path)
 
     def consolidate(self, **attributes: Any) -> None:
-        """Index the nodes, and only then set `attributes`. A stale index hides new nodes."""
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
-            indexed = zarr.consolidate_metadata(self.path)
-            if attributes:
-                indexed.update_attributes(attributes)
+        """Index the nodes, and set `attributes` in the same step. A stale index hides new nodes."""
+        write_index(self.path, attributes)
 
 
 def stored_attributes(folder: Path) -> dict[str, Any] | None:

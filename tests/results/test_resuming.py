@@ -7,14 +7,14 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
-import zarr
 from helpers import LAUNCHER, assert_same_bits, launch, needs_mpi
 
 import dustsep
 from dustsep.results import run_folder
-from dustsep.results.store import stored_attributes
+from dustsep.results.store import is_unfinished_write, stored_attributes
 from dustsep.workflows import checkpoints
 
 SMALL = ("dataset.nside=16", "report=false", "threads=1")
@@ -105,16 +105,17 @@ def test_a_signal_saves_the_finished_points_and_a_second_job_is_refused(
 
 @pytest.mark.parametrize("room", [12, 120, 330])
 def test_a_full_disk_is_named_and_the_run_resumes(cli, run, monkeypatch, tmp_path, room):
-    written, write = [], zarr.storage.LocalStore.set
+    written, replace = [], Path.replace
 
-    async def limited(self, key, value):
-        written.append(key)
-        if len(written) > room:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        await write(self, key, value)
+    def limited(draft, path):
+        if is_unfinished_write(draft):
+            written.append(path)
+            if len(written) > room:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return replace(draft, path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(zarr.storage.LocalStore, "set", limited)
+        patch.setattr(Path, "replace", limited)
         status, _, errors = cli(*JOBS["grid"], "output=run")
     assert status == 2
     assert "is full" in errors
