@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from dustsep.app.signals import interruptible
 from dustsep.app.tasks import execute, plan_runs
 from dustsep.cluster.world import AgreedError, join_world
+from dustsep.results.known_faults import known_faults
 from dustsep.results.store import open_result, stored_attributes
 from dustsep.workflows.context import user_console
 
@@ -30,7 +31,7 @@ def run(
     texts = overrides.split() if isinstance(overrides, str) else overrides
     try:
         ((config, _),) = world.from_root(lambda: plan_runs(texts, folders))
-        folder = execute(config, world, user_console(quiet=quiet or not world.is_root))
+        folder, tree = execute(config, world, user_console(quiet=quiet or not world.is_root))
     except Exception as error:
         if world.size > 1 and not isinstance(error, AgreedError):
             import traceback
@@ -38,4 +39,6 @@ def run(
             traceback.print_exc()
             world.abort(1)  # the other ranks cannot see this exception, and would wait for ever
         raise
+    if tree is not None and not known_faults(tree):  # of which `open_result` warns
+        return tree
     return open_result(folder) if folder and stored_attributes(folder) else None

@@ -1,9 +1,7 @@
 """Run the `dustsep` command, and end every MPI rank when one of them fails."""
 
 import argparse
-import atexit
 import errno
-import gc
 import io
 import os
 import signal
@@ -11,11 +9,11 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 
 from dustsep.app.locations import BUILT_IN, group_options
 from dustsep.app.signals import stopping_on_signals
+from dustsep.cluster.resources import spare_the_collector
 from dustsep.cluster.world import AgreedError, World, join_world
 from dustsep.errors import UserError
 
@@ -23,7 +21,6 @@ _USER_ERROR, _CRASH, _SIGNALLED = 2, 1, 128
 _SAVING_SECONDS = 10.0  # a signalled rank waits this long, so that rank 0 can save finished work
 _ROOT_HEAD_START = 1.0  # seconds, so that a fault common to all ranks is reported once
 
-_OBJECTS_BETWEEN_SWEEPS = 20_000
 _RESUMES = "The same command with the same output resumes."
 _EXAMPLES = """\
 examples:
@@ -88,7 +85,7 @@ def _show_config(arguments: argparse.Namespace) -> None:
 
 def _run(arguments: argparse.Namespace, world: World) -> None:
     from dustsep.app.folders import check_sweep_output
-    from dustsep.app.tasks import compare_runs, execute, plan_runs
+    from dustsep.app.tasks import compare_runs, execute, painter_for, plan_runs
     from dustsep.workflows.context import user_console
 
     console = user_console(quiet=not world.is_root)
@@ -102,10 +99,11 @@ def _run(arguments: argparse.Namespace, world: World) -> None:
     )
     if arguments.multirun:
         world.from_root(lambda: check_sweep_output([run for run, _ in runs]))
-    for run, heading in runs:
-        if arguments.multirun:
-            console.print(heading, style="bold", soft_wrap=True)
-        folder = execute(run, world, console)
+    with painter_for([run for run, _ in runs], world) as painter:
+        for run, heading in runs:
+            if arguments.multirun:
+                console.print(heading, style="bold", soft_wrap=True)
+            folder = execute(run, world, console, painter).folder
     if arguments.multirun and arguments.only is None and folder and world.is_root:
         compare_runs(folder.parent, console)
 
@@ -124,17 +122,6 @@ def _fail(world: World, message: str, status: int) -> int:
     return status
 
 
-@cache
-def _spare_the_collector() -> None:
-    """Make Python's garbage collector run less often, and skip its work at exit.
-
-    Its sweeps over the libraries' objects, while they load and at exit, took a fifth of the time of
-    a small run.
-    """
-    gc.set_threshold(_OBJECTS_BETWEEN_SWEEPS)
-    atexit.register(gc.freeze)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line with the arguments `argv`, and return the exit status.
 
@@ -148,7 +135,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.help:
         print(_help(parser, arguments.config_dir), end="")
         return 0
-    _spare_the_collector()
+    spare_the_collector()
     sys.path += [os.getcwd(), *arguments.config_dir]  # where a user's own laws are imported from
     world = World()
     try:

@@ -1,8 +1,10 @@
 """Composing a config from the built-in files, the user's files and the overrides."""
 
+import pickle
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,7 @@ from dustsep.sky.file_settings import resolve_path
 from dustsep.workflows.config import Components, cache_folder
 
 _PRIMARY = "dustsep_primary"
+_Choice = tuple[str, str, bool]  # the key, text and `is_removal` of a `Change`
 
 
 def _linspace(start: float, stop: float, count: int) -> list[float]:
@@ -67,6 +70,20 @@ def _own_hydra() -> Iterator[None]:
 
 
 def _choose_groups(choices: Sequence[Change], folders: Sequence[Path]) -> DictConfig:
+    keyed = tuple((change.key, change.text, change.is_removal) for change in choices)
+    if list(folders) != [BUILT_IN]:
+        return _by_hydra(keyed, folders)
+    files = tuple((path, path.read_bytes()) for path in sorted(BUILT_IN.rglob("*.yaml")))
+    return pickle.loads(_of_built_in_files(keyed, files))  # which copies faster than OmegaConf
+
+
+@lru_cache(maxsize=64)
+def _of_built_in_files(choices: tuple[_Choice, ...], _files: Hashable) -> bytes:
+    """Hydra takes 0.1 s, which a sweep or a script need pay only once while the files are the same."""
+    return pickle.dumps(_by_hydra(choices, [BUILT_IN]))
+
+
+def _by_hydra(choices: Sequence[_Choice], folders: Sequence[Path]) -> DictConfig:
     # Hydra searches the primary config's own folder first. Held in memory, it has none, so the
     # user's files come before the built-in ones.
     primary = OmegaConf.load(BUILT_IN / "config.yaml")
@@ -78,10 +95,8 @@ def _choose_groups(choices: Sequence[Change], folders: Sequence[Path]) -> DictCo
     ConfigStore.instance().store(_PRIMARY, primary)
     listed = {group for entry in primary.defaults if entry != "_self_" for group in entry}
     texts = [
-        change.text
-        if change.is_removal
-        else ("" if change.key in listed else "+") + change.text.lstrip("+")
-        for change in choices
+        text if is_removal else ("" if key in listed else "+") + text.lstrip("+")
+        for key, text, is_removal in choices
     ]
     try:
         with _own_hydra():

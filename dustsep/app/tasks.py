@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich.console import Console
 from threadpoolctl import threadpool_limits
@@ -16,11 +17,15 @@ from dustsep.app.validation import validate
 from dustsep.cluster.team import Team
 from dustsep.cluster.world import World
 from dustsep.errors import UserError, concerning
+from dustsep.report.painter import Painter, SharedDrawing
 from dustsep.settings import Count, Settings
 from dustsep.workflows.config import Components, RunConfig
 from dustsep.workflows.context import Context
 from dustsep.workflows.map_sets import Application
 from dustsep.workflows.predict import Prediction, predict
+
+if TYPE_CHECKING:
+    import xarray
 
 MAX_RUNS_IN_ONE_JOB = 10_000  # as every one is validated before the first starts
 
@@ -44,11 +49,22 @@ class StoredRun:
     surroundings: Surroundings = field(default_factory=Surroundings)
 
 
+class Outcome(NamedTuple):
+    """A task's folder if it has one, and its result if this rank has opened that."""
+
+    folder: Path | None
+    tree: "xarray.DataTree | None" = None
+
+
 def _validate(values: dict[str, Any]) -> RunConfig | StoredRun:
     if (task := values.get("task")) in ("report", "export", "predict", "apply"):
         if not isinstance(values.get("output"), str):
             raise UserError(f"task={task} reads an earlier run. Name its folder with output=...")
         run = StoredRun(task, Path(values["output"]).expanduser())
+        if task == "report":
+            return replace(
+                run, surroundings=validate(Surroundings, {"threads": values.get("threads")})
+            )
         if task == "predict":
             return replace(run, prediction=validate(Prediction, values.get(task, {}), task))
         if task == "apply":
@@ -119,7 +135,26 @@ def plan_runs(
     return numbered
 
 
-def _conclude(folder: Path, context: Context, *, with_report: bool) -> None:
+def painter_for(
+    runs: Sequence[RunConfig | StoredRun], world: World
+) -> AbstractContextManager[Painter | None]:
+    """Start a second process on rank 0, if these runs draw reports and have a core to spare for it.
+
+    The other ranks are idle while rank 0 draws.
+    """
+    threads = [
+        (run.surroundings if isinstance(run, StoredRun) else run).threads
+        for run in runs
+        if run.task == "report" or (isinstance(run, RunConfig) and run.task == "fit" and run.report)
+    ]
+    has_core = any(world.size > 1 or (each or world.fair_threads()) > 1 for each in threads)
+    return Painter() if has_core and world.is_root else nullcontext()
+
+
+def _conclude(
+    folder: Path, context: Context, painter: Painter | None, *, with_report: bool
+) -> "xarray.DataTree":
+    shared = SharedDrawing(painter, folder) if painter and with_report else None
     from dustsep.report.findings import findings_of, print_findings
     from dustsep.results.store import STORE_NAME, read_result
 
@@ -130,7 +165,8 @@ def _conclude(folder: Path, context: Context, *, with_report: bool) -> None:
     if with_report:
         from dustsep.report.page import write_report
 
-        context.say(f"Report: {write_report(tree, findings, folder)}")
+        context.say(f"Report: {write_report(tree, findings, folder, shared)}")
+    return tree
 
 
 def compare_runs(folder: Path, console: Console) -> None:
@@ -170,7 +206,7 @@ def _apply(run: StoredRun, settings: Application, world: World, console: Console
         apply(StoredFit(run.folder, purpose), config, settings, context)
 
 
-def _do_stored_task(run: StoredRun, context: Context) -> None:
+def _do_stored_task(run: StoredRun, context: Context, painter: Painter | None) -> None:
     from dustsep.results.run_folder import sweep_runs
     from dustsep.results.store import stored_attributes
 
@@ -186,24 +222,33 @@ def _do_stored_task(run: StoredRun, context: Context) -> None:
     elif not stored_attributes(run.folder) and sweep_runs(run.folder):
         compare_runs(run.folder, context.console)
     else:
-        _conclude(run.folder, context, with_report=True)
+        _conclude(run.folder, context, painter, with_report=True)
 
 
-def execute(run: RunConfig | StoredRun, world: World, console: Console) -> Path | None:
-    """Do one run's task on all ranks, and return its folder if it has one."""
+def execute(
+    run: RunConfig | StoredRun, world: World, console: Console, painter: Painter | None = None
+) -> Outcome:
+    """Do one run's task on all ranks."""
     if isinstance(run, StoredRun):
         if run.application:
             _apply(run, run.application, world, console)
         else:
-            world.from_root(lambda: _do_stored_task(run, Context(world, Team(), console)))
-        return run.folder
+            world.from_root(lambda: _do_stored_task(run, Context(world, Team(), console), painter))
+        return Outcome(run.folder)
     world.from_root(lambda: check_output(run))
     import scipy.linalg  # noqa: F401  # loads its BLAS, which must be there to be limited
 
     context = Context(world, Team(run.threads or world.fair_threads()), console)
     # Threaded BLAS changes bits with the thread count, and fights the ranks for cores.
     with threadpool_limits(1):
-        return _do_task(run, context)
+        folder = _do_task(run, context)
+        if run.task != "fit" or folder is None:
+            return Outcome(folder)
+        trees = []  # which are not sent to the other ranks
+        world.from_root(
+            lambda: trees.append(_conclude(folder, context, painter, with_report=run.report))
+        )
+        return Outcome(folder, *trees)
 
 
 def _do_task(run: RunConfig, context: Context) -> Path | None:
@@ -234,6 +279,4 @@ def _do_task(run: RunConfig, context: Context) -> Path | None:
     else:
         from dustsep.workflows.populations.mixture import mixture as analysis
 
-    folder = analysis(run, context)
-    context.world.from_root(lambda: _conclude(folder, context, with_report=run.report))
-    return folder
+    return analysis(run, context)

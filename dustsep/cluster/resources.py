@@ -1,13 +1,17 @@
-"""Find how much more memory and disk this process may take, on Linux."""
+"""Find how much more memory and disk this process may take, on Linux, and collect garbage rarely."""
 
+import atexit
+import gc
 import math
 import resource
 import shutil
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+_OBJECTS_BETWEEN_SWEEPS = 20_000
 
 
 class Room(NamedTuple):
@@ -73,3 +77,14 @@ def nearest_existing(path: Path) -> Path:
 def free_disk(folder: Path) -> int:
     """Return the free bytes on the disk that holds a folder, or will hold it."""
     return shutil.disk_usage(nearest_existing(folder)).free
+
+
+@cache
+def spare_the_collector() -> None:
+    """Make Python's garbage collector run less often, and skip its work at exit.
+
+    Its sweeps over the libraries' objects, while they load and at exit, took a fifth of the time of
+    a small run.
+    """
+    gc.set_threshold(_OBJECTS_BETWEEN_SWEEPS)
+    atexit.register(gc.freeze)

@@ -14,6 +14,7 @@ COLOURS = ("#1b9e77", "#2c5bc7", "#d9541e", "#a23ab8", "#c9a100")  # of populati
 STYLE: Any = {
     "font.size": 9,
     "axes.titlesize": 10,
+    "axes.titley": 1.0,  # or Matplotlib measures every tick, to keep the title clear of them
     "text.parse_math": False,  # names from a config are text
     "axes.formatter.use_mathtext": False,
     "axes.formatter.useoffset": False,
@@ -35,6 +36,9 @@ class Picture:
     def uri(self) -> str:
         """Return the image as a data URI, which embeds it in the page."""
         return "data:image/png;base64," + base64.b64encode(self.png).decode()
+
+
+Sections = dict[str, list[Picture]]  # by their titles
 
 
 def picture(name: str, caption: str, figure: Figure) -> Picture:

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.cm import ScalarMappable
+from matplotlib.collections import LineCollection
 from matplotlib.colors import AsinhNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import IdentityTransform
 from xarray import DataArray, DataTree
 
 from dustsep.report.drawing import DPI, Picture, picture, plain_numbers
@@ -19,6 +21,7 @@ from dustsep.settings import Array
 from dustsep.sky import sphere
 
 _WIDTH = 480
+_TICK_LENGTH = 5  # pixels
 _MAX_NSIDE = 128
 _HOLE_COLOUR = (204, 204, 204, 255)
 _PATCH_SHARE = 0.15
@@ -145,10 +148,19 @@ def map_figure(
 def _add_bar(
     figure: Figure, place: Any, scale: ScalarMappable, ticks: dict[float, str] | None = None
 ) -> None:
-    bar = figure.colorbar(scale, figure.add_axes(place), orientation="horizontal")
+    """Draw a horizontal colour bar on the figure itself, as axes would double the time of a map."""
+    left, bottom, width, height = np.round(np.multiply(place, np.tile(figure.bbox.size, 2)))
+    colours = scale.get_cmap()((np.arange(width) + 0.5) / width, bytes=True)
+    figure.figimage(np.tile(colours, (int(height), 1, 1)), left, bottom)
+    right, top = left + width, bottom + height
+    lines = [[(left, bottom), (right, bottom), (right, top), (left, top), (left, bottom)]]
     ticks = ticks or {tick: plain_numbers(tick) for tick in _ticks(scale.norm)}
-    bar.set_ticks(list(ticks), labels=list(ticks.values()))
-    bar.minorticks_off()
+    for tick, label in ticks.items():
+        x = left + width * float(scale.norm(tick))
+        lines.append([(x, bottom), (x, bottom - _TICK_LENGTH)])
+        figure.text(x, bottom - 2 * _TICK_LENGTH, label, ha="center", va="top", transform=None)
+    style: Any = {"colors": "black", "linewidths": 0.8, "transform": IdentityTransform()}
+    figure.add_artist(LineCollection(lines, zorder=1, **style))
 
 
 def panel_figure(

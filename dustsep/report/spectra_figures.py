@@ -50,7 +50,12 @@ def _figure(title: str, node: Dataset, theory: dict[str, Array]) -> Figure:
     modes, ell = list(map(str, node["mode"].values)), node["ell"].values
     columns = min(3, len(modes))
     rows = -(-len(modes) // columns)
-    figure = Figure((3.4 * columns + 1, 2.7 * rows + 0.3), layout="constrained")
+    width, height = 3.4 * columns + 1, 2.7 * rows + 0.3
+    figure = Figure((width, height))
+    # Fixed margins, as a constrained layout would draw the figure three times.
+    figure.subplots_adjust(
+        0.85 / width, 0.45 / height, 1 - 0.15 / width, 1 - 0.28 / height, 0.26, 0.34
+    )
     for index, mode in enumerate(modes):
         axes = figure.add_subplot(rows, columns, index + 1, title=f"{title}: {mode}")
         if mode in theory:

@@ -38,6 +38,7 @@ _LEAST_NSIDE = 4
 _LEAST_WINDOW_SHARE = 0.25
 _MOST_SPLIT_NSIDE = 512  # each split takes the time and the disk of a whole dataset
 _PARTS_IN_A_JOB = 32
+_SMALL_MAP = 12 * 64**2  # values
 _DRAWS, _POLARISED_DRAWS = 24, 64
 
 
@@ -133,10 +134,13 @@ def _write(
     context: Context,
 ) -> None:
     group, solver, draws, seed = gatherer.group, gatherer.solver, gatherer.draws, analysis.seed
+    # Small transforms gain little from threads, so then each thread takes whole components.
+    is_small = len(sky.kept) * len(group.stokes) <= _SMALL_MAP and len(gatherer.names) > 1
+    threads = 1 if is_small else context.team.threads
 
     @cache
     def estimator_of(stokes: str) -> SpectrumEstimator:
-        return estimator_for(settings, group, sky.kept, stokes, context.team.threads)
+        return estimator_for(settings, group, sky.kept, stokes, threads)
 
     try:
         estimators = {n: estimator_of("".join(planes_of(solver, n))) for n in gatherer.names}
@@ -159,16 +163,26 @@ def _write(
         "cautions": cautions,
     }
     store.write("spectra", {}, attributes)
-    for name, estimator in estimators.items():
-        law, random = free_laws(solver)[name], stream(seed, "spectra", name)
+
+    def measured(name: str) -> tuple[ComponentSpectra, dict[str, Variable]]:
+        estimator, law, random = (
+            estimators[name],
+            free_laws(solver)[name],
+            stream(seed, "spectra", name),
+        )
         maps = sky.components.pop(name)
         spectra = measure(estimator, group, maps, budget_of(budget, solver, name), draws, random)
         errors, cosmic = variances(estimator, spectra, noise_factor), None
         if isinstance(law, Cmb):
             cosmic = cosmic_variance(estimator, spectra.cl, errors[0], draws, seed)
-            store_cosmology(store, analysis, group, estimator, spectra)
-        node = _node(estimator, spectra, errors, cosmic, law.unit)
-        store.write(f"spectra/{name}", node, {"pure_b": estimator.is_pure})
+        return spectra, _node(estimator, spectra, errors, cosmic, law.unit)
+
+    names = gatherer.names
+    found = context.team.map(measured, names) if is_small else map(measured, names)
+    for name, (spectra, node) in zip(names, found, strict=True):
+        if isinstance(free_laws(solver)[name], Cmb):
+            store_cosmology(store, analysis, group, estimators[name], spectra)
+        store.write(f"spectra/{name}", node, {"pure_b": estimators[name].is_pure})
 
 
 def store_spectra(
