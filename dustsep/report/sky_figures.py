@@ -155,8 +155,8 @@ def _add_bar(
     right, top = left + width, bottom + height
     lines = [[(left, bottom), (right, bottom), (right, top), (left, top), (left, bottom)]]
     ticks = ticks or {tick: plain_numbers(tick) for tick in _ticks(scale.norm)}
-    for tick, label in ticks.items():
-        x = left + width * float(scale.norm(tick))
+    places = left + width * np.asarray(scale.norm(np.array(list(ticks), float)))
+    for x, label in zip(places, ticks.values(), strict=True):
         lines.append([(x, bottom), (x, bottom - _TICK_LENGTH)])
         figure.text(x, bottom - 2 * _TICK_LENGTH, label, ha="center", va="top", transform=None)
     style: Any = {"colors": "black", "linewidths": 0.8, "transform": IdentityTransform()}

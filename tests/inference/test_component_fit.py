@@ -218,7 +218,7 @@ def test_errors_over_many_seeds_have_the_reported_widths(run, cache, mask):
             f"mask={mask}",
             "grid=single",
             "sampler.draws=10",
-            "model.products={systematics:null,single_dust:[],varying_rivals:false}",
+            "model.products={systematics:null,single_dust:[],varying_rivals:false,spectra:null}",
         )
         tree, truth = run(*overrides), observation_of(configured(cache, *overrides)[0].dataset)
         best, bands = tree["best"], truth.settings.bands

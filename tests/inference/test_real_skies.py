@@ -10,7 +10,7 @@ from helpers import configured
 from dustsep.report.findings import findings_of
 from dustsep.simulate.skies import observation_of
 
-BARE = "model.products={systematics:null,single_dust:[],varying_rivals:false}"
+BARE = "model.products={systematics:null,single_dust:[],varying_rivals:false,spectra:null}"
 SMALL_REFINE = ("grid=refine", "grid.refine.dense={plane_points:3,line_points:3}")
 slow = pytest.mark.slow
 

@@ -14,7 +14,9 @@ from dustsep.workflows.components.setup import set_up
 
 NAMES = ("cold_T", "cold_beta", "hot_T", "hot_beta")
 NO_FIRAS = "dataset.use_low_resolution=false"
-BARE = ("model.products={jackknife:false,systematics:null,single_dust:[],varying_rivals:false}",)
+BARE = (
+    "model.products={jackknife:false,systematics:null,single_dust:[],varying_rivals:false,spectra:null}",
+)
 FREE_DUST = f"[{','.join(NAMES)}]"
 JOINT = ("sampler=joint", f"sampler.parameters={FREE_DUST}")
 REFINE = ("grid=refine", f"grid.refine.parameters={FREE_DUST}", "grid.refine.dense.plane_points=5")

@@ -26,7 +26,7 @@ BUILT_IN = ("model.components.hot={T:29,beta:1.7,fit:{T:true,beta:true}}",)
 JOB = (
     "grid=single",
     "dataset.nside=8",
-    "model.products={systematics:null,single_dust:[],varying_rivals:false}",
+    "model.products={systematics:null,single_dust:[],varying_rivals:false,spectra:null}",
     "sampler.draws=30",
 )
 

@@ -209,6 +209,7 @@ def test_a_sky_with_plancks_beams_is_recovered_with_errors_that_cover(
             "mask=full",
             f"cache_dir={tmp_path}/cache",
             "sampler.draws=10",
+            "model.products={systematics:null,single_dust:[],spectra:null}",
         )
         tree = run(*job, config_dir=tmp_path / "conf")
         for name, true in truth.items():

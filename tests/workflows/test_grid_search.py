@@ -66,7 +66,8 @@ def test_default_run(cli, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(1, 9))
 def test_truth_is_the_best_point_for_any_seed(run, seed):
-    best = run(f"seed={seed}", "dataset.nside=32", "grid.polish=false")["best"]
+    bare = "model.products={systematics:null,single_dust:[],varying_rivals:false,spectra:null}"
+    best = run(f"seed={seed}", "dataset.nside=32", "grid.polish=false", bare)["best"]
     assert {name: float(best[name]) for name in TRUTH} == TRUTH
     assert best["physical"]
 
