@@ -15,6 +15,7 @@ dataset:
 model:
   components:
     dust: null
+    sync: {fit: {beta: {nside: 8, smooth: true}}}
     hot: {sed: mbb, T: 30, beta: 1.75, fit: {T: {sigma: 3}, beta: {sigma: 0.1}}}
     cold: {sed: mbb, T: 11, beta: 1.85, fit: {T: {sigma: 1}, beta: {sigma: 0.1}}}
 realisations:
@@ -24,5 +25,5 @@ realisations:
   models:
     one_dust:
       cmb: {sed: cmb}
-      dust: {sed: mbb, T: 20, beta: 1.54, fit: {T: {smooth: true}, beta: {smooth: true}}}
+      dust: {sed: mbb, T: 20, beta: 1.54, fit: {T: {nside: 8, smooth: true}, beta: {nside: 8, smooth: true}}}
       sync: ${model.components.sync}

@@ -20,10 +20,11 @@ from dustsep.products.spectra.estimator import SpectrumEstimator
 from dustsep.settings import Array, Prior
 
 _FEWEST_MODES = 4.0  # bins with fewer are joined, as their neighbours are far from independent
+_LEAKAGE_DRAWS = 24
 _LEAST_POWER = 0.02  # of a bin's model at r = 0
 _LENSING_SIGMA = 0.05  # about twice the error of the lensing power that Planck and ACT measure
 _REJECTED = 9.0  # in -2 ln L
-_STEPS = 40
+_STEPS, _SETTLED = 40, 1e-9
 _REACH = 30.0  # in -2 ln L, to which the grids extend
 _R_POINTS, _LENSING_POINTS = 401, 61
 _R, _LENSING, _RESIDUAL = np.eye(3, dtype=bool)
@@ -66,7 +67,8 @@ class BModeModel:
             for spectra, mode in ((tensors, "BB"), (lensed, "BB"), (lensed, "EE"))
         )
         self.leaked_variance = (
-            self.means**2 @ estimator.sample_variance({"EE": lensed["EE"]})[self.row]
+            self.means**2
+            @ estimator.sample_variance({"EE": lensed["EE"]}, _LEAKAGE_DRAWS)[self.row]
         )
 
     def __call__(self, spectra: ComponentSpectra) -> BModes:
@@ -183,6 +185,11 @@ class TensorLikelihood:
             trials[..., 2] = np.clip(trials[..., 2], -30, 30)
             found = self.deviance(trials)
             is_better = (found < values) | np.isinf(values)
+            promises = (steps * gradient[..., is_free]).sum(axis=-1)
+            if (promises[np.isfinite(values)] < _SETTLED).all() and not (found < np.inf)[
+                np.isinf(values)
+            ].any():
+                break
             points, values = (
                 np.where(is_better[..., None], trials, points),
                 np.where(is_better, found, values),

@@ -1,86 +1,46 @@
 """A Gaussian whose precision is sparse among cells on the sphere, with a few dense rows beside them.
 
-The cells are ordered by nested dissection, which halves the sky again and again, and the precision is
-factorised in dense blocks called fronts. Unlike a general sparse solver, this also gives draws, and the
-covariance wherever the precision has an entry (Takahashi's equations).
+A leaf is a cell that touches no other leaf, and whose few neighbours all touch each other, as a small
+patch does inside larger ones. All leaves are eliminated at once, which adds no entry to the precision.
+`fronts` factorises what is left.
 """
 
-from typing import NamedTuple
-
 import numpy as np
-from scipy.linalg import lapack
+from scipy import sparse
 
-from dustsep.kernels.jit import kernel
+from dustsep.sampling.fronts import Dissection, Factors
 from dustsep.settings import Array
-
-_LEAF = 64  # cells
-
-
-class _Front(NamedTuple):
-    """Places are in the order of elimination, in which the dense rows come last."""
-
-    own: slice  # the unknowns that are eliminated here
-    rest: Array  # the later ones that they touch
-    entries: Array  # the precision's entries in the columns of `own`
-    spots: Array  # where those lie in the flattened block of `own` and `rest`
-    children: list[tuple[int, Array]]  # each with the rows of the block that are its `rest`
-
-
-@kernel
-def _add_lower(block: Array, rows: Array, update: Array) -> None:
-    for i in range(len(rows)):
-        for j in range(i + 1):
-            block[rows[i], rows[j]] += update[i, j]
-
-
-def _dissect(
-    cells: Array, links: Array, centres: Array, degrees: Array, out: list[tuple[Array, list[int]]]
-) -> list[int]:
-    """Append each front's cells and children, and return the fronts that have no parent yet.
-
-    `links` are pairs of places in `cells`.
-    """
-    children, is_own = [], np.ones(len(cells), bool)
-    if len(cells) > _LEAF:
-        offsets = centres[cells] - centres[cells].mean(axis=0)
-        along = offsets @ np.linalg.eigh(offsets.T @ offsets)[1][:, -1]
-        side = np.argsort(along, kind="stable").argsort() >= len(cells) // 2
-        cut = links[:, side[links[0]] != side[links[1]]]
-        near, far = np.where(side[cut[0]], cut[::-1], cut)
-        is_own[:] = False  # a large cell parts the halves better than all its small neighbours
-        is_own[np.where(degrees[cells[far]] > 2 * degrees[cells[near]], far, near)] = True
-        for half in (~side & ~is_own, side & ~is_own):
-            inside = (np.cumsum(half) - 1)[links[:, half[links[0]] & half[links[1]]]]
-            children += _dissect(cells[half], inside, centres, degrees, out)
-    if not is_own.any():
-        return children
-    out.append((cells[is_own], children))
-    return [len(out) - 1]
 
 
 class Pattern:
-    """Where a precision has entries among its cells, over (2, entry). Each pair is listed once."""
+    """Where a precision has entries among its cells, over (2, entry).
 
-    def __init__(self, entries: Array, centres: Array, dense: int) -> None:
-        """`centres` is over (cell, 3). `dense` more unknowns follow the cells."""
+    Each pair is listed once, with its lower cell first, and the pairs are sorted.
+    """
+
+    def __init__(
+        self, entries: Array, centres: Array, dense: int, families: Array | None = None
+    ) -> None:
+        """`centres` is over (cell, 3), and `dense` more unknowns follow the cells.
+
+        Each row of `families` has a leaf, and then all of its neighbours.
+        """
         self.entries, self.cells, self.dense = entries, len(centres), dense
-        links, groups = entries[:, entries[0] != entries[1]], list[tuple[Array, list[int]]]()
-        degrees = np.bincount(links.ravel(), minlength=self.cells)
-        tops = _dissect(np.arange(self.cells), links, centres, degrees, groups)
-        groups.append((self.cells + np.arange(dense), tops))
-        self.order = np.concatenate([cells for cells, _ in groups])
-        column, row = np.sort(np.argsort(self.order)[entries], axis=0)
-        edges, by_column = np.cumsum([0, *(len(cells) for cells, _ in groups)]), column.argsort()
-        shares = np.split(by_column, np.searchsorted(column[by_column], edges[1:-1]))
-        self.fronts: list[_Front] = []
-        for first, last, own, (_, children) in zip(edges, edges[1:], shares, groups, strict=False):
-            below = [self.fronts[child].rest for child in children]
-            rows = np.unique(
-                np.concatenate([np.arange(first, last), row[own], groups[-1][0], *below])
-            )
-            spots = np.searchsorted(rows, row[own]) * len(rows) + column[own] - first
-            places = [(child, np.searchsorted(rows, self.fronts[child].rest)) for child in children]
-            self.fronts.append(_Front(slice(first, last), rows[last - first :], own, spots, places))
+        families = np.zeros((0, 1), int) if families is None else families
+        codes = entries[0] * self.cells + entries[1]
+        first, second = families[:, :, None], families[:, None]
+        # Over (leaf, member, member): the entry of each pair in a family.
+        self.among = np.searchsorted(
+            codes, np.minimum(first, second) * self.cells + np.maximum(first, second)
+        )
+        self.leaves, is_inner = families[:, 0], np.ones(self.cells + dense, bool)
+        is_inner[self.leaves] = False
+        self.inner, numbers = np.flatnonzero(is_inner), np.cumsum(is_inner) - 1
+        self.neighbours = numbers[families[:, 1:]]  # among the inner unknowns
+        self.inner_entries = np.flatnonzero(is_inner[entries].all(axis=0))
+        self.dissection = Dissection(
+            numbers[entries[:, self.inner_entries]], centres[is_inner[: self.cells]], dense
+        )
 
 
 class SparseGaussian:
@@ -88,62 +48,75 @@ class SparseGaussian:
 
     def __init__(self, pattern: Pattern, values: Array, border: Array, corner: Array) -> None:
         """`values` go with the pattern's entries, `border` is over (cell, dense) and `corner` the rest."""
-        self.pattern, self._factors, updates = (
-            pattern,
-            list[tuple[Array, Array]](),
-            dict[int, Array](),
+        self.pattern, (count, size) = pattern, pattern.neighbours.shape
+        self._pivots, couplings = np.split(values[pattern.among[:, 0]], [1], axis=1)
+        if not (self._pivots > 0).all():
+            raise np.linalg.LinAlgError("The precision is not positive definite.")
+        inner_cells, of_leaves = (
+            pattern.inner[: len(pattern.inner) - pattern.dense],
+            border[pattern.leaves],
         )
-        self.log_determinant = 0.0  # among the cells, with the dense unknowns held
-        for index, front in enumerate(pattern.fronts):
-            size, is_last = front.own.stop - front.own.start, index == len(pattern.fronts) - 1
-            block = np.zeros((size + len(front.rest),) * 2)
-            block.ravel()[front.spots] = values[front.entries]
-            dense_rows = corner if is_last else border[pattern.order[front.own]].T
-            block[len(block) - pattern.dense :, :size] = dense_rows
-            for child, rows in front.children:
-                _add_lower(block, rows, updates.pop(child))
-            root = np.linalg.cholesky(block[:size, :size])
-            self.log_determinant += 0 if is_last else 2 * float(np.log(root.diagonal()).sum())
-            inverse = lapack.dtrtri(root, lower=True)[0] if size else root
-            below = block[size:, :size] @ inverse.T
-            updates[index] = block[size:, size:] - below @ below.T
-            self._factors.append((inverse, below))
+        # How each leaf follows its neighbours and the dense unknowns.
+        self._levers, self._dense_levers = -couplings / self._pivots, -of_leaves / self._pivots
+        self._follows = sparse.csr_array(
+            (self._levers.ravel(), pattern.neighbours.ravel(), size * np.arange(count + 1)),
+            (count, len(inner_cells)),
+        )
+        i, j = np.triu_indices(size)
+        updates = np.bincount(
+            pattern.among[:, 1 + i, 1 + j].ravel(),
+            (couplings[:, i] * self._levers[:, j]).ravel(),
+            len(values),
+        )
+        self._factors = Factors(
+            pattern.dissection,
+            (values + updates)[pattern.inner_entries],
+            border[inner_cells] + self._follows.T @ of_leaves,
+            corner + of_leaves.T @ self._dense_levers,
+        )
+        # Among the cells, with the dense unknowns held.
+        self.log_determinant = self._factors.log_determinant + float(np.log(self._pivots).sum())
 
-    def _back(self, values: Array) -> Array:
-        for front, (inverse, below) in zip(
-            self.pattern.fronts[::-1], self._factors[::-1], strict=True
-        ):
-            values[front.own] = inverse.T @ (values[front.own] - below.T @ values[front.rest])
-        result = np.empty_like(values)
-        result[self.pattern.order] = values
+    def _whole(self, inner: Array, own: Array) -> Array:
+        """Join the inner unknowns' columns to the leaves', which follow them and add their `own`."""
+        pattern, (cells, dense) = self.pattern, np.split(inner, [self._follows.shape[1]])
+        result = np.empty((pattern.cells + pattern.dense, inner.shape[1]))
+        result[pattern.inner] = inner
+        result[pattern.leaves] = own + self._follows @ cells + self._dense_levers @ dense
         return result
 
     def solve(self, right: Array) -> Array:
         """Return the covariance times a vector, or times the columns of a matrix."""
-        values = right[self.pattern.order]
-        for front, (inverse, below) in zip(self.pattern.fronts, self._factors, strict=True):
-            values[front.own] = own = inverse @ values[front.own]
-            values[front.rest] -= below @ own
-        return self._back(values)
+        columns = right[:, None] if right.ndim == 1 else right
+        own = columns[self.pattern.leaves]
+        inner = columns[self.pattern.inner] + np.vstack(
+            [self._follows.T @ own, self._dense_levers.T @ own]
+        )
+        return self._whole(self._factors.solve(inner), own / self._pivots).reshape(right.shape)
 
     def draw(self, count: int, random: np.random.Generator) -> Array:
         """Return draws about zero, over (unknown, draw)."""
-        return self._back(random.standard_normal((len(self.pattern.order), count)))
+        inner = self._factors.draw(count, random)
+        return self._whole(
+            inner, random.standard_normal((len(self._pivots), count)) / np.sqrt(self._pivots)
+        )
 
     def covariances(self) -> Array:
         """Return the covariance at each of the pattern's entries."""
-        fronts, found = self.pattern.fronts, np.empty(self.pattern.entries.shape[1])
-        outer = {len(fronts) - 1: np.zeros((0, 0))}
-        for index in reversed(range(len(fronts))):
-            (inverse, below), front = self._factors[index], fronts[index]
-            size, lever = len(inverse), below @ inverse
-            block = np.empty((size + len(below),) * 2)
-            block[size:, size:] = rest = outer.pop(index)
-            block[size:, :size] = mixed = -rest @ lever
-            block[:size, size:], block[:size, :size] = (
-                mixed.T,
-                inverse.T @ inverse - lever.T @ mixed,
-            )
-            found[front.entries] = block.ravel()[front.spots]
-            outer |= {child: block.take(rows, 0).take(rows, 1) for child, rows in front.children}
+        pattern, found = self.pattern, np.empty(self.pattern.entries.shape[1])
+        found[pattern.inner_entries] = self._factors.covariances()
+        if not len(pattern.leaves):
+            return found
+        units = np.eye(pattern.cells + pattern.dense, pattern.dense, -pattern.cells)
+        with_dense = self.solve(units)
+        with_neighbours = np.einsum("lij,lj->li", found[pattern.among[:, 1:, 1:]], self._levers)
+        with_neighbours += np.einsum(
+            "lid,ld->li", with_dense[pattern.inner[pattern.neighbours]], self._dense_levers
+        )
+        found[pattern.among[:, 0, 1:]] = with_neighbours
+        found[pattern.among[:, 0, 0]] = (
+            1 / self._pivots[:, 0]
+            + (with_neighbours * self._levers).sum(axis=1)
+            + (with_dense[pattern.leaves] * self._dense_levers).sum(axis=1)
+        )
         return found

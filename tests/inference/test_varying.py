@@ -45,18 +45,28 @@ def dust_sky(temperature, beta, nside, seed=0):
     return random.normal(signal + np.outer(CMB, random.normal(0, 70, count)), 0.2)
 
 
-@given(st.sampled_from([1, 2, 4]), st.integers(0, 4), st.integers(0, 99))
-def test_the_sparse_gaussian_is_the_dense_one(nside, dense, seed):
+@given(st.sampled_from([1, 2, 4]), st.integers(0, 4), st.booleans(), st.integers(0, 99))
+def test_the_sparse_gaussian_is_the_dense_one(nside, dense, has_leaves, seed):
     random, fine, coarse = np.random.default_rng(seed), patches(nside, 192), patches(1, 192)
     own, count = np.arange(fine.count), fine.count + 12
     parents = [own, fine.count + own // nside**2]
-    entries = np.hstack([[np.arange(count)] * 2, fine.neighbours, parents])
+    families = np.transpose([*parents, fine.count + (own // nside**2 + 5) % 12])
+    cliques = [families[:, pair].T for pair in ([0, 2], [1, 2])]
+    links = cliques if has_leaves else [fine.neighbours]
+    entries = np.unique(
+        np.sort(np.hstack([[np.arange(count)] * 2, parents, *links]), axis=0), axis=1
+    )
     whole = np.zeros((count + dense,) * 2)
     whole[*entries] = random.normal(size=entries.shape[1])
     whole[:, count:] = random.normal(size=(count + dense, dense))
     whole += whole.T
     np.fill_diagonal(whole, np.abs(whole).sum(axis=1) + 1)
-    pattern = Pattern(entries, np.vstack([fine.centres, coarse.centres]), dense)
+    pattern = Pattern(
+        entries,
+        np.vstack([fine.centres, coarse.centres]),
+        dense,
+        families[::2] if has_leaves else None,
+    )
     gaussian = SparseGaussian(
         pattern, whole[*entries], whole[:count, count:], whole[count:, count:]
     )

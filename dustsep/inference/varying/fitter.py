@@ -102,11 +102,17 @@ class FieldFitter:
     def converge(self, objective: FieldObjective, start: Reached) -> FieldFit:
         """Descend, and apply the zero levels, until those no longer move the fit."""
 
+        point: Point | None = None
+
         def stage() -> Reached:
+            nonlocal point
             point, smoothness = objective.evaluate(start.position), start.smoothness
             for rounds_left in reversed(range(_LEVEL_ROUNDS)):
                 point, smoothness, converged = self._descend(objective, point, smoothness)
-                if not (rounds_left and self.fits_monopoles and objective.levels.has_rule.any()):
+                has_levels = (
+                    objective.levels.has_rule.any() and self.problem.sky.has_free_monopole.any()
+                )
+                if not (rounds_left and self.fits_monopoles and has_levels):
                     break
                 before, point = point.value, self._levelled(objective, point)
                 negligible = 100 * self.tolerance * max(1, before / self.problem.pixel_dof)
@@ -115,7 +121,11 @@ class FieldFitter:
             return Reached(point.position, smoothness, converged)
 
         reached = self.remember(stage)
-        return FieldFit(objective, objective.evaluate(reached.position), *reached[1:])
+        if (
+            point is None or objective.likelihood.local
+        ):  # those take a last step, and are then rounded
+            point = objective.evaluate(reached.position)
+        return FieldFit(objective, point, *reached[1:])
 
     def fit(
         self, fields: Sequence[SkyField], vector: Array, *, fits_levels: bool = False

@@ -27,6 +27,7 @@ from dustsep.sky import sphere
 
 _LEAST_TRUST = 0.02
 _PRIOR_PATCHES = 192  # of nside 4
+_FEWEST_LEAVES = 40  # that are worth eliminating apart from the other cells
 _CELL_REACH = 0.5  # of one step, in a coordinate
 
 
@@ -87,7 +88,8 @@ class FieldObjective:
             places, np.cumsum([self.cells, len(self.links.T)])
         )
         centres = np.vstack([np.zeros((0, 3)), *(each.centres for each in own.layouts)])
-        self.pattern = Pattern(np.array(np.divmod(codes, max(self.cells, 1))), centres, len(space))
+        entries = np.array(np.divmod(codes, max(self.cells, 1)))
+        self.pattern = Pattern(entries, centres, len(space), self._families(entries))
         zones = sphere.grid(ZONE_NSIDE).vec2pix(centres[self.links].sum(axis=0) + 1e-9)
         self._zones = self.owners[self.links[0]] * ZONES + zones
         components = np.array([each.parameter.owner for each in self.fields], str)
@@ -109,6 +111,19 @@ class FieldObjective:
             np.append(np.full(self.cells, value), rest)
             for value, rest in ((-1.0, space.low), (1.0, space.high), (_CELL_REACH, space.reach))
         )
+
+    def _families(self, entries: Array) -> Array | None:
+        """The cells of the finest unsmoothed field that lie in one cell of each other field, and those."""
+        counts = [
+            0 if f.is_smooth else p.stop - p.start
+            for f, p in zip(self.fields, self.parts, strict=True)
+        ]
+        if max(counts, default=0) < _FEWEST_LEAVES:
+            return None
+        members = np.roll(self.likelihood.atom_cells, -int(np.argmax(counts)), axis=1)
+        degrees = np.bincount(entries.ravel(), minlength=self.cells) - 2  # less the diagonal
+        members = members[degrees[members[:, 0]] == len(counts) - 1]
+        return members[np.unique(members[:, 0], return_index=True)[1]]
 
     @cached_property
     def region_counts(self) -> Array:

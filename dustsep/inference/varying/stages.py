@@ -133,10 +133,13 @@ def fit_fields(
         while stage := _refined(fitter, fit, chosen):
             del fit  # its factors are large
             fit = fitter.converge(*stage)
-    else:  # a smoothness prior would raise a level without end, as that makes every change look smaller
-        wider = fitter.objective(fields, vector, fits_levels=True)
-        fit = _freed(fitter, fitter.fit(fields, vector), wider)
-        fits_levels = fit.objective is wider
+    else:
+        fit = fitter.fit(fields, vector)
+        # A smoothness prior would raise a level without end, as that makes every change look smaller.
+        if fitter.problem.sky.has_free_monopole.any():
+            wider = fitter.objective(fields, vector, fits_levels=True)
+            fit = _freed(fitter, fit, wider)
+            fits_levels = fit.objective is wider
     for group in optional:
         wider = fitter.objective(
             fit.objective.likelihood.fields, vector, [*more, *group], fits_levels=fits_levels

@@ -92,6 +92,7 @@ class FieldLikelihood:
         self._atom_edges = np.cumsum([0, *map(len, cells)])
         self.atom_cells = np.vstack(cells)  # (atom, field in cells): places in `Position.cells`
         self._series: tuple[bytes, Series] | None = None
+        self._design: tuple[tuple[bytes, Space], tuple[Model, Globals]] | None = None
 
     def cells_of(self, part: slice) -> Array:
         """Return each pixel's places in `Position.cells`, over (field in cells, pixel)."""
@@ -103,6 +104,11 @@ class FieldLikelihood:
     def _atoms_of(self, part: slice) -> tuple[Array, Array]:
         cells, atoms = self.cells_of(part), np.zeros(part.stop - part.start, int)
         first = np.zeros(1, int)
+        if len(cells) and all(
+            each.labels is None for each in self.layouts
+        ):  # patches are runs of pixels
+            is_first = np.append(True, np.diff(cells).any(axis=0))
+            return np.cumsum(is_first, dtype=np.int32) - 1, cells[:, is_first].T
         for row in cells:
             _, first, atoms = np.unique(
                 atoms * self.edges[-1] + row, return_index=True, return_inverse=True
@@ -123,6 +129,12 @@ class FieldLikelihood:
 
     def design(self, vector: Array, space: Space) -> tuple[Model, Globals]:
         """Return the kernel's view of the model, and of its derivatives in a space."""
+        key = vector.tobytes(), space
+        if not self._design or self._design[0] != key:
+            self._design = key, self._new_design(vector, space)
+        return self._design[1]
+
+    def _new_design(self, vector: Array, space: Space) -> tuple[Model, Globals]:
         sky, series, count = self.sky, self._series_at(vector), self.sky.main_count
         matrix, by_component, by_band = (each[0] for each in sky.mixing(vector[None], space)[:3])
         matrix, by_band = matrix[:, :count].copy(), by_band[:, :count].copy()

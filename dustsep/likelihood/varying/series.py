@@ -4,6 +4,7 @@ The series is taken through the real bandpasses once, so the pixel pass needs ne
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -51,10 +52,14 @@ def _table(sky: SkyModel, vector: Array, fields: Sequence[SkyField], shape: list
     return sky.responses(vectors)[:, row, : sky.main_count].reshape(*shape, -1)
 
 
+@cache
+def _to_series(count: int) -> Array:
+    return np.linalg.inv(chebyshev.chebvander(chebyshev.chebpts1(count), count - 1))
+
+
 def _coefficients(table: Array) -> Array:
     for axis, count in enumerate(table.shape[:-1]):
-        basis = np.linalg.inv(chebyshev.chebvander(chebyshev.chebpts1(count), count - 1))
-        table = np.moveaxis(np.tensordot(basis, table, (1, axis)), 0, axis)
+        table = np.moveaxis(np.tensordot(_to_series(count), table, (1, axis)), 0, axis)
     return table
 
 
@@ -76,6 +81,8 @@ def _best_series(table: Array, matters: Array) -> tuple[Array, Array, Array]:
         terms = _coefficients(np.log(table + offset))
         weight = np.clip((highest + offset) / matters, _LEAST_WEIGHT, 1) + offset / matters
         found.append((terms, np.abs(terms) * weight, offset))
+        if _tails(found[0][1]).max() <= _NEGLIGIBLE:
+            return found[0]
     errors = np.maximum([_tails(sizes).max(axis=0) for _, sizes, _ in found], _NEGLIGIBLE)
     terms, sizes, offsets = (
         np.choose(errors.argmin(axis=0), each) for each in zip(*found, strict=True)

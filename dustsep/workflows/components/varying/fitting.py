@@ -45,11 +45,11 @@ def _remembering(folder: Path | None, context: Context) -> Remember:
     return remember
 
 
-def _fit(
+def fit_point(
     problem: Problem,
     point: ScanPoint,
     freed: Collection[str],
-    remember: Remember,
+    remember: Remember = lambda stage: stage(),
     *,
     frees_more: bool,
 ) -> FieldFit:
@@ -91,11 +91,10 @@ def _scanned(
         context.say(line)
 
     def work(job: str) -> ScanResult:
-        fit = _fit(
+        fit = fit_point(
             problem,
             points[int(job.removeprefix("layout-"))],
             (),
-            _remembering(None, context),
             frees_more=False,
         )
         return ScanResult(fit.vector, fit.chi2, fit.dof, fit.ln_evidence, fit.converged)
@@ -123,7 +122,7 @@ def separate_varying(
     point = _scanned(analysis, problem, store, checkpoints, context)
     context.say(f"Fitting {', '.join(map('_'.join, point.fits))} over the sky")
     with problem.team.spread_over(context.world):
-        fit = _fit(
+        fit = fit_point(
             problem,
             point,
             point.held if polishes else (),
