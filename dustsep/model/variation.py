@@ -1,6 +1,7 @@
 """How a user asks for a parameter to vary over the sky, and the field of values that results."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
@@ -77,7 +78,7 @@ class SkyField:
         """Whether there is more than one value."""
         return self.cells is None or self.cells.count > 1
 
-    @property
+    @cached_property
     def line(self) -> tuple[float, float]:
         """The value, or its inverse, at the coordinate 0, and its change from there to 1."""
         low, high = (

@@ -173,16 +173,18 @@ class FieldObjective:
 
     def _priors(self, cells: Array, smoothness: Smoothness, patches: int = _PRIOR_PATCHES) -> Array:
         """Each cell's Gaussian prior: its part of the value, its gradient and its precision."""
-        terms = np.empty((3, self.cells))
+        terms = np.zeros((3, self.cells))
         for field, part, strength in zip(
             self.fields, self.parts, smoothness.strengths, strict=True
         ):
-            gap, slope = field.values(cells[part]) - field.mean, field.slopes(cells[part])
-            terms[:, part] = field.precision * np.array([gap * gap, gap * slope, slope * slope])
-            terms[2, part] += 0 if field.precision else FLAT_PRECISION
-            terms[:, part] *= (
-                max(_own_share(field, strength, patches), 1 / len(gap)) if field.is_smooth else 1
-            )
+            if field.precision:
+                gap, slope = field.values(cells[part]) - field.mean, field.slopes(cells[part])
+                terms[:, part] = field.precision * np.array([gap * gap, gap * slope, slope * slope])
+            else:
+                terms[2, part] = FLAT_PRECISION
+            if field.is_smooth:
+                count = part.stop - part.start
+                terms[:, part] *= max(_own_share(field, strength, patches), 1 / count)
         return terms
 
     def total(self, point: Point, smoothness: Smoothness) -> float:

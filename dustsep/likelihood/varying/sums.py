@@ -219,18 +219,22 @@ def _noise_share(model: Model, work: Work, field: int) -> Lanes:
 def _add_to_atoms(
     model: Model, work: Work, dots: Scratch, counts: Lanes, atoms: Array, lanes: Array, out: Array
 ) -> None:
-    count, size = len(model.priors), len(model.series.owners) + 1
-    (fields, terms), is_one_atom = out.shape[1:], True
+    """The curvature among the fields is kept only on and above its diagonal."""
+    count, size, owners = len(model.priors), len(model.series.owners) + 1, model.series.owners
+    (fields, terms), is_one_atom, share = out.shape[1:], True, repeat(0.0)
     for atom in atoms:
         is_one_atom &= atom == atoms[0]
     for own in range(fields):
         field = count + own
-        noise = _reduced(model, work, field, field) * _noise_share(model, work, field)
+        if own == 0 or owners[field] != owners[field - 1]:
+            share = _noise_share(model, work, field)
         for term in range(terms):
             if term == GRADIENT:
                 value = 0.0 - _reduced(model, work, field, size - 1)
             elif term == NOISE:
-                value = noise
+                value = _reduced(model, work, field, field) * share
+            elif term < CURVATURE + own:
+                continue
             elif term < CURVATURE + fields:
                 value = _reduced(model, work, field, count + term - CURVATURE)
             else:
@@ -239,9 +243,12 @@ def _add_to_atoms(
             if is_one_atom:
                 out[atoms[0], own, term] += total(value)
             else:
-                store(lanes, 0, value)
-                for lane in range(WIDTH):
-                    out[atoms[lane], own, term] += lanes[lane]
+                store(lanes, (own * terms + term) * WIDTH, value)
+    for lane in range(0 if is_one_atom else WIDTH):
+        for own in range(fields):
+            row = out[atoms[lane], own]
+            for term in range(terms):
+                row[term] += lanes[np.uint64((own * terms + term) * WIDTH + lane)]
 
 
 @inline
@@ -364,6 +371,7 @@ def field_pass(
         scratch(len(spans) * size + 1),
     )
     lanes, sums = np.empty(WIDTH), np.zeros(len(totals) * WIDTH)
+    by_lane = np.zeros(atoms.shape[1] * atoms.shape[2] * WIDTH)
     for offset in range(0, length, WIDTH):
         counts = has_bits(pixels.flags, piece.first + offset, piece.mask)
         if total(where(counts, 1.0, 0.0)) == 0:
@@ -386,6 +394,6 @@ def field_pass(
             continue
         _add_totals(model, work, value - saving, counts, sums)
         _add_curvature(model, directions, work, columns, dots, counts, sums)
-        _add_to_atoms(model, work, dots, counts, piece.atoms[offset : offset + WIDTH], lanes, atoms)
+        _add_to_atoms(model, work, dots, counts, piece.atoms[offset : offset + WIDTH], by_lane, atoms)
     for index in range(len(totals)):
         totals[index] = total(load(sums, index * WIDTH))
