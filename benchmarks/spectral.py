@@ -7,13 +7,13 @@ from itertools import product
 import numpy as np
 from components import numpy_pass
 from harness import Row, configured, fastest
-from scipy.optimize import least_squares
 
 from dustsep import fit_single_dust
 from dustsep.inference.best import conditional
 from dustsep.inference.gibbs_plain import plain_chain
 from dustsep.inference.settings import ComponentSampler, GibbsPlain
 from dustsep.model.instrument import Instrument
+from dustsep.physics.constants import KELVIN_PER_GHZ
 from dustsep.physics.emission import modified_blackbody
 from dustsep.results.memory import MemoryStore
 from dustsep.sampling.diagnostics import diagnose
@@ -82,31 +82,31 @@ def joint():
 
 
 def plain_gibbs():
-    """On a sky so small that the plain chain can be run until its mixing is measured."""
+    """A chain that has not converged has no rate to compare, so each gets its own figures."""
     problem = set_up(*configured("dataset.nside=8", "dataset.use_low_resolution=false")).problem
     blocked, settings = (
         conditional(problem, problem.start, ComponentSampler(), 0),
-        GibbsPlain(draws=100_000),
+        GibbsPlain(draws=20_000),
     )
     plain_chain(problem, blocked, GibbsPlain(draws=10, warmup=0), 0, 0)
-    rates = []
+    results = []
     for draw in (
         lambda: conditional(problem, problem.start, ComponentSampler(), 0).draws,
         lambda: np.array([plain_chain(problem, blocked, settings, 0, chain) for chain in range(2)]),
     ):
         start, draws = time.perf_counter(), draw()
         seconds = time.perf_counter() - start
-        rates.append(
-            diagnose(
-                draws[..., problem.space.places[:4]].mean(axis=2, keepdims=True)
-            ).effective_draws[0]
-            / seconds
+        found = diagnose(draws[..., problem.space.places[:4]].mean(axis=2, keepdims=True))
+        spent = f"{draws[..., 0].size:,} draws in {seconds:.2g} s (R̂ = {found.r_hat[0]:.2f})"
+        results.append(
+            f"{found.effective_draws[0]:.0f} effective of {spent}"
+            if found.converged
+            else f"not converged after {spent}"
         )
     return [
         Row(
-            "`gibbs` against `gibbs_plain`, effective draws a second of the common 857 GHz gain",
-            f"{rates[0] / rates[1]:,.0f}×",
-            "100×",
+            "The common 857 GHz gain at nside 8, by `gibbs`; and by `gibbs_plain`",
+            "; ".join(results),
         )
     ]
 
@@ -128,27 +128,40 @@ def single_dust():
     def fit():
         return fit_single_dust(data, rms, bands, priors={"T": {}, "beta": {}})
 
-    def scipy_fits():
-        return np.array(
-            [
-                least_squares(lambda p, d=d: (model(p) - d) / rms, [300, 19, 1.6], method="lm").x
-                for d in data.T[:300]
-            ]
-        )
+    def numpy_fits():
+        """Gauss-Newton steps in ln(amplitude), 1/T and β, on a few thousand pixels at once."""
+        white, scaled, found = (data / rms[:, None]).T, 1e-6 * weights.T / rms, []
+        logs, here, there = np.log(nodes / 545), KELVIN_PER_GHZ * nodes, KELVIN_PER_GHZ * 545
+        for part in np.array_split(white, len(white) // 2048):
+            first = model([1, 19, 1.6]) / rms
+            values = np.tile([0, 1 / 19, 1.6], (len(part), 1))
+            values[:, 0], left = np.log(part @ first / (first @ first)), np.arange(len(part))
+            while len(left):
+                level, coldness, beta = values[left].T[..., None]
+                growth, at_545 = np.expm1(here * coldness), np.expm1(there * coldness)
+                spectra = np.exp(level + (beta + 1) * logs) * at_545 / growth
+                by_coldness = there * (1 + 1 / at_545) - here * (1 + 1 / growth)
+                slopes = np.stack(
+                    [each @ scaled for each in (spectra, spectra * by_coldness, spectra * logs)], 1
+                )
+                pulls = slopes @ (part[left] - slopes[:, 0])[..., None]
+                steps = np.linalg.solve(slopes @ slopes.swapaxes(1, 2), pulls)
+                values[left] += steps[..., 0]
+                left = left[(steps * pulls).sum(axis=(1, 2)) > 1e-3]
+            found.append(values)
+        level, coldness, beta = np.vstack(found).T
+        return np.exp(level), 1 / coldness, beta
 
-    seconds = fastest(3, ours=fit, scipy=scipy_fits)
-    found = fit()
+    seconds, found = fastest(3, ours=fit, numpy=numpy_fits), fit()
     values, errors = (
-        [found[key + end].values[:300] for key in ("amplitude", "T", "beta")]
+        np.array([found[key + end].values for key in ("amplitude", "T", "beta")])
         for end in ("", "_rms")
     )
-    gap = (np.abs(values - scipy_fits().T) / errors).max()
-    ratio = seconds["scipy"] / 300 / (seconds["ours"] / len(truth))
+    gap = (np.abs(values - numpy_fits()) / errors).max()
     return [
         Row(
-            "One modified blackbody in each pixel, against `least_squares`",
-            f"{ratio:.0f}× (they agree to {gap:.0e}σ)",
-            "100×",
+            "One modified blackbody in each pixel, with its errors, against a batched NumPy fit",
+            f"{seconds['numpy'] / seconds['ours']:.1f}× (they agree to {gap:.0e}σ)",
         )
     ]
 

@@ -394,6 +394,8 @@ def field_pass(
             continue
         _add_totals(model, work, value - saving, counts, sums)
         _add_curvature(model, directions, work, columns, dots, counts, sums)
-        _add_to_atoms(model, work, dots, counts, piece.atoms[offset : offset + WIDTH], by_lane, atoms)
+        _add_to_atoms(
+            model, work, dots, counts, piece.atoms[offset : offset + WIDTH], by_lane, atoms
+        )
     for index in range(len(totals)):
         totals[index] = total(load(sums, index * WIDTH))
