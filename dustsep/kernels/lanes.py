@@ -34,6 +34,7 @@ def _width() -> int:
 
 
 WIDTH = _width()
+REGISTERS = 16 if WIDTH == 16 else 8  # how many sets of lanes the processor holds at once
 _INT32 = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.DoubleType(), WIDTH)
 _INTEGERS = ir.VectorType(ir.IntType(64), WIDTH)
@@ -123,6 +124,15 @@ def repeat(_: Any, value: Any) -> Any:
 def where(_: Any, choice: Any, chosen: Any, otherwise: Any) -> Any:
     """Return `chosen` in the lanes where `choice` is true and `otherwise` in the rest."""
     return _lanes(choice, chosen, otherwise), _emitting(ir.IRBuilder.select)
+
+
+@intrinsic
+def is_all(_: Any, choice: Any) -> Any:
+    """Return whether `choice` is true in every lane."""
+    bits = ir.IntType(WIDTH)
+    return types.boolean(choice), _emitting(
+        lambda builder, x: builder.icmp_unsigned("==", builder.bitcast(x, bits), bits(-1))
+    )
 
 
 @intrinsic

@@ -50,11 +50,12 @@ class Design(NamedTuple):
     dense: tuple[int, ...]  # the start of `free`: those that most bands see. Lines follow.
     templates: tuple[int, ...]  # rows of `Pixels.maps`
     response: Array  # A: (band, free component)
-    products: Array  # (band, pair of dense columns): the lower triangle of a_b a_bᵀ
+    products: Array  # (band, pair of columns): the lower triangle of a_b a_bᵀ
     template_response: Array  # F: (band, template)
     monopole: Array
     line_bands: Array  # (line, band): the bands that see it come first
     line_counts: Array
+    shared_counts: Array  # how many of those, at the very start, see another line too
     gain_bands: Array  # the bands whose gain is fitted
 
 
@@ -71,9 +72,11 @@ class Layout:
         self._templates = len(self._order) + np.array(mapped, int)
         rows = tuple(template_rows[index] for index in mapped)
         self._indices = tuple(self._order.tolist()), tuple(dense.tolist()), rows
-        self._pairs = np.tril_indices(len(dense))
-        line_bands = np.ascontiguousarray(np.argsort(~is_seen[lines], axis=1, kind="stable"))
-        self._lists = line_bands, is_seen[lines].sum(axis=1), gain_bands
+        self._pairs = np.tril_indices(len(self._order))
+        sees = is_seen[lines]
+        shares = sees & (sees.sum(axis=0) > 1)
+        line_bands = np.ascontiguousarray(np.lexsort((~shares, ~sees)), np.uintp)
+        self._lists = line_bands, sees.sum(axis=1), shares.sum(axis=1), gain_bands
 
     def design(self, matrix: Array) -> Design:
         """The kernels' view of a mixing matrix, which is over (component, band)."""

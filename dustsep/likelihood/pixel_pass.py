@@ -12,6 +12,7 @@ from dustsep.kernels.lanes import (
     Scratch,
     element,
     has_bits,
+    is_all,
     load,
     repeat,
     scratch,
@@ -24,9 +25,9 @@ from dustsep.likelihood.pixel_solve import (
     ROW,
     Solution,
     is_determined,
+    less_monopole,
     new_solution,
     residual,
-    signal,
     solve,
     variances,
 )
@@ -79,6 +80,20 @@ def _tabulate(
 
 
 @inline
+def _add_pulls(
+    design: Design, solution: Solution, counts: Lanes, is_masked: bool, gradient: Scratch
+) -> Lanes:
+    """Add to the gradient in the monopoles, and return χ²."""
+    chi2 = repeat(0.0)
+    for band in range(len(design.monopole)):
+        difference = residual(design, solution, band)
+        pull = solution.weight[band] * difference
+        chi2 += pull * difference
+        gradient[band] -= where(counts, pull, 0.0) if is_masked else pull
+    return chi2
+
+
+@inline
 def _add_gradient(
     pixels: Pixels,
     design: Design,
@@ -88,18 +103,18 @@ def _add_gradient(
     gradient: Scratch,
 ) -> Lanes:
     """Add these pixels to the gradient, and return their χ²."""
-    bands, chi2 = len(design.monopole), repeat(0.0)
     counts = has_bits(pixels.flags, start, masks[1])
-    for band in range(bands):
-        difference = residual(design, solution, band)
-        pull = solution.weight[band] * difference
-        chi2 += pull * difference
-        gradient[band] = where(counts, gradient[band] - pull, gradient[band])
+    if is_all(counts):  # compiled on its own, as AVX2 pays for each `where`
+        chi2 = _add_pulls(design, solution, counts, False, gradient)
+    else:
+        chi2 = _add_pulls(design, solution, counts, True, gradient)
     counts = has_bits(pixels.flags, start, masks[2])
     for index in range(len(design.gain_bands)):
-        band = design.gain_bands[index]
-        pull = solution.weight[band] * residual(design, solution, band)
-        gradient[bands + index] -= where(counts, pull * signal(design, solution, band), 0.0)
+        band = np.uintp(design.gain_bands[index])
+        difference = residual(design, solution, band)
+        signal = less_monopole(pixels, design, start, design.gain_bands[index]) - difference
+        pull = solution.weight[band] * difference * signal
+        gradient[len(design.monopole) + index] -= where(counts, pull, 0.0)
     return where(has_bits(pixels.flags, start, masks[0]), chi2, 0.0)
 
 

@@ -6,12 +6,15 @@ responses A and F include the gains. With the inverse variances W, the best ampl
 AᵀW (d - F t - m), where N = AᵀWA is the normal matrix.
 
 "Dense" components are seen by most bands, and "lines", such as CO, by only a few.
+
+Each loop over the bands does only as much as fits in the 16 registers of an AVX2 processor.
 """
 
 from typing import NamedTuple
 
 from dustsep.kernels.jit import inline
 from dustsep.kernels.lanes import (
+    REGISTERS,
     WIDTH,
     Lanes,
     Scratch,
@@ -24,10 +27,12 @@ from dustsep.kernels.lanes import (
 )
 from dustsep.kernels.unroll import unrolled
 from dustsep.likelihood.design import MAX_FREE, MAX_TEMPLATES, Design, Pixels
+from dustsep.sky.prepared import BLOCK
 
 ROW = MAX_FREE  # small matrices are flat, with element (i, j) at ROW * i + j
 SQUARE = ROW * ROW
 _CACHE_LINE = 16  # float32 values
+_MOST_SUMS = REGISTERS - 2  # in one loop, which also holds a weight and a coefficient
 
 
 class Solution(NamedTuple):
@@ -43,62 +48,104 @@ class Solution(NamedTuple):
 
 
 @inline
-def _add_dense(pixels: Pixels, design: Design, start: int, into: Solution) -> None:
-    """Subtract the monopoles and templates, and fill the normal equations' dense part."""
-    _, _, bands, _, block = pixels.planes.shape
-    dense = len(design.dense)
-    pairs = dense * (dense + 1) // 2
-    normal, projected = scratch(SQUARE), scratch(ROW)
-    for i in range(pairs):
-        normal[i] = repeat(0.0)
-    for i in range(dense):
-        projected[i] = repeat(0.0)
-    lane = start & (block - 1)
-    first = (start - lane) * 2 * bands + lane
-    # The next block is fetched in address order while this one is read across its bands.
-    ahead = (start + block) * 2 * bands
-    for band in range(bands):
-        for line in range(2 * WIDTH // _CACHE_LINE):
-            prefetch(pixels.planes, ahead + 2 * WIDTH * band + _CACHE_LINE * line)
-        cleaned = load(pixels.planes, first + 2 * block * band) - design.monopole[band]
-        weight = load(pixels.planes, first + 2 * block * band + block)
-        for i in range(len(design.templates)):
-            cleaned -= into.template[i] * design.template_response[band, i]
-        into.cleaned[band], into.weight[band] = cleaned, weight
-        weighted = weight * cleaned
-        for i in range(dense):
-            projected[i] += weighted * design.response[band, i]
-        for i in range(pairs):
-            normal[i] += weight * design.products[band, i]
-    _unpack(design.dense, normal, projected, into.normal, into.projected)
+def _place(pixels: Pixels, start: int, band: int) -> int:
+    """Return where a band's data lie in the planes. Its weights lie `BLOCK` further on."""
+    lane = start & (BLOCK - 1)
+    return (start - lane) * 2 * pixels.planes.shape[2] + lane + 2 * BLOCK * band
+
+
+@inline
+def less_monopole(pixels: Pixels, design: Design, start: int, band: int) -> Lanes:
+    """Return d - m in one band."""
+    return load(pixels.planes, _place(pixels, start, band)) - design.monopole[band]
+
+
+@inline
+def _fill_dense_normal(pixels: Pixels, design: Design, start: int, into: Solution) -> None:
+    """Read the weights, and fill the dense components' part of N."""
+    bands, pairs = len(design.monopole), len(design.dense) * (len(design.dense) + 1) // 2
+    rounds = (pairs + _MOST_SUMS - 1) // _MOST_SUMS
+    size = (pairs + rounds - 1) // max(rounds, 1)
+    sums, triangle = scratch(_MOST_SUMS), scratch(SQUARE)
+    for turn in range(max(rounds, 1)):
+        first = min(turn * size, pairs - size)
+        for i in range(size):
+            sums[i] = repeat(0.0)
+        for band in range(bands):
+            # The next block is fetched in address order while this one is read across its bands.
+            ahead = (start + BLOCK) * 2 * bands + 2 * WIDTH * band
+            for line in range(2 * WIDTH // _CACHE_LINE):
+                prefetch(pixels.planes, ahead + _CACHE_LINE * line)
+            into.weight[band] = weight = load(pixels.planes, _place(pixels, start, band) + BLOCK)
+            for i in range(size):
+                sums[i] += weight * design.products[band, first + i]
+        for i in range(size):
+            triangle[first + i] = sums[i]
+    _unpack(design.dense, triangle, into.normal)
 
 
 @unrolled
-def _unpack(size: int, triangle: Scratch, vector: Scratch, matrix: Scratch, copy: Scratch) -> None:
+def _unpack(size: int, triangle: Scratch, matrix: Scratch) -> None:
     for i in range(size):
-        copy[i] = vector[i]
         for j in range(i + 1):
             matrix[ROW * i + j] = triangle[i * (i + 1) // 2 + j]
 
 
 @inline
-def _add_lines(design: Design, into: Solution) -> None:
-    """Fill the lines' rows of the normal equations, visiting only the bands that see them."""
-    dense, free = len(design.dense), len(design.free)
-    row = scratch(ROW)
-    for i in range(dense, free):
-        projected = repeat(0.0)
-        for j in range(free):
+def _fill_line_normal(design: Design, into: Solution) -> None:
+    """Fill the lines' rows of N, visiting only the bands that see them."""
+    dense, row = len(design.dense), scratch(ROW)
+    for i in range(dense, len(design.free)):
+        first, diagonal = i * (i + 1) // 2, repeat(0.0)
+        for j in range(dense):
             row[j] = repeat(0.0)
         for entry in range(design.line_counts[i - dense]):
             band = design.line_bands[i - dense, entry]
-            weighted = into.weight[band] * design.response[band, i]
-            projected += weighted * into.cleaned[band]
-            for j in range(free):
-                row[j] += weighted * design.response[band, j]
-        into.projected[i] = projected
-        for j in range(free):
+            diagonal += into.weight[band] * design.products[band, first + i]
+            for j in range(dense):
+                row[j] += into.weight[band] * design.products[band, first + j]
+        into.normal[ROW * i + i] = diagonal
+        for j in range(dense):
             into.normal[ROW * i + j] = row[j]
+        for j in range(dense, i):
+            shared = repeat(0.0)
+            for entry in range(design.shared_counts[i - dense]):
+                band = design.line_bands[i - dense, entry]
+                shared += into.weight[band] * design.products[band, first + j]
+            into.normal[ROW * i + j] = shared
+
+
+@inline
+def _clean(pixels: Pixels, design: Design, start: int, into: Solution) -> None:
+    """Read the data, and subtract the monopoles and templates."""
+    for i in range(len(design.templates)):
+        first = element(design.templates, i) * pixels.maps.shape[1] + start
+        into.template[i] = load(pixels.maps, first)
+    for band in range(len(design.monopole)):
+        cleaned = less_monopole(pixels, design, start, band)
+        for i in range(len(design.templates)):
+            cleaned -= into.template[i] * design.template_response[band, i]
+        into.cleaned[band] = cleaned
+
+
+@inline
+def _project(design: Design, into: Solution) -> None:
+    """Fill the right side of the normal equations."""
+    dense, sums = len(design.dense), scratch(ROW)
+    for i in range(dense):
+        sums[i] = repeat(0.0)
+    for band in range(len(design.monopole)):
+        weighted = into.weight[band] * into.cleaned[band]
+        for i in range(dense):
+            sums[i] += weighted * design.response[band, i]
+    for i in range(dense):
+        into.projected[i] = sums[i]
+    for i in range(dense, len(design.free)):
+        value = repeat(0.0)
+        for entry in range(design.line_counts[i - dense]):
+            band = design.line_bands[i - dense, entry]
+            value += into.weight[band] * into.cleaned[band] * design.response[band, i]
+        into.projected[i] = value
 
 
 @unrolled
@@ -154,12 +201,11 @@ def new_solution(weight: Scratch, cleaned: Scratch) -> Solution:
 def solve(pixels: Pixels, design: Design, start: int, into: Solution) -> None:
     """Find the best amplitudes of the `WIDTH` pixels from `start`, and put them in `into`."""
     dense = len(design.dense)
-    for i in range(len(design.templates)):
-        first = element(design.templates, i) * pixels.maps.shape[1] + start
-        into.template[i] = load(pixels.maps, first)
-    _add_dense(pixels, design, start, into)
-    _add_lines(design, into)
-    _factorise(design.free, into.normal, into.factor)
+    _fill_dense_normal(pixels, design, start, into)
+    _fill_line_normal(design, into)
+    _factorise(design.free, into.normal, into.factor)  # its divisions run beside the next loop
+    _clean(pixels, design, start, into)
+    _project(design, into)
     substitute(design.free, into.factor, into.projected, into.amplitude)
     for i in range(dense, len(design.free)):
         for entry in range(design.line_counts[i - dense]):
