@@ -1,6 +1,7 @@
 """Solving for the gains and monopoles at given spectral parameters.
 
-They are found on the compressed sky first. Its curvature then steers two or three exact passes.
+They are found on the compressed sky first. Its curvature then steers the exact passes. One
+pass is enough where the step that it leaves is short, and the curvature is known to be close.
 """
 
 from typing import NamedTuple
@@ -22,6 +23,16 @@ TOLERANCE = 0.02  # in χ², times the reduced χ² where that exceeds 1
 
 _MAX_PASSES = 8
 _SPLIT_TOLERANCE = 1e-7  # χ² on the region is not stationary at a solution on other masks
+_PROBE_SIGMAS, _PROBES = 3.0, 2
+_DOUBT_MARGIN = 2.0  # as the doubt is measured at one point, and in few directions
+_LEAST_DOUBT = 0.004  # which keeps the pass that gives the statistics near the solution
+
+
+class Guide(NamedTuple):
+    """A likelihood that starts and steers the exact passes."""
+
+    likelihood: Likelihood
+    doubt: float = np.inf  # a bound on the relative error of its curvature, if one is known
 
 
 class Calibrated(NamedTuple):
@@ -32,6 +43,13 @@ class Calibrated(NamedTuple):
     converged: Array
     jacobian: Array  # how the equations that were solved change with the gains and monopoles
     passes: Array  # over the real sky
+
+
+class LastPass(NamedTuple):
+    """A point's last read of the sky, which is one short step from its solution."""
+
+    matrix: Array
+    sums: PassSums
 
 
 def _as_squares(gradient: Array, jacobian: Array, whitener: Array) -> Derivatives:
@@ -116,13 +134,54 @@ class Calibrator:
             objective.vectors(found.position, items), chi2, found.converged, jacobian, 0 * items
         )
 
+    def _swept(self, sums: list[PassSums], positions: Array, jacobian: Array) -> Derivatives:
+        """The objective and its gradient, from a pass at each position."""
+        rows = np.append(len(self.sky.bands) + np.arange(self.gain_count), self.monopole_bands)
+        gradient = np.array([each.gradient[rows] for each in sums])
+        gradient[:, : self.gain_count] /= positions[:, : self.gain_count]
+        found = Derivatives(np.array([each.chi2 for each in sums]), gradient, jacobian)
+        found = with_priors(found, self.space, positions, self.oversampling)
+        return found._replace(curvature=jacobian)
+
+    def measure(self, likelihood: Likelihood, pixels: PixelLikelihood, vector: Array) -> Guide:
+        """Find how far a likelihood's curvature is from the real sky's, by three passes.
+
+        The first step is a random one. The next follows its error, and so finds a worse direction.
+        """
+        if self.is_split or not len(self.space):
+            return Guide(likelihood)
+        near = self.settle(likelihood, vector[None])
+        objective, root = self.objective(pixels, near.vectors), inverse_roots(near.jacobian)[0]
+        if not np.isfinite(root).all():
+            return Guide(likelihood)
+
+        def white_gradient(step: Array) -> Array:
+            positions = self.space.position(near.vectors) + step @ root
+            matrix = self.sky.matrix(objective.vectors(positions), objective.responses)[0]
+            return root @ self._swept([pixels.sweep(matrix)], positions, near.jacobian).gradient[0]
+
+        error = np.random.default_rng(0).standard_normal(len(root))
+        centre, worst = white_gradient(0 * error), 0.0
+        for _ in range(_PROBES):
+            step = error * (_PROBE_SIGMAS / max(np.linalg.norm(error), np.finfo(float).eps))
+            error = white_gradient(step) - centre - step
+            worst = np.maximum(worst, np.linalg.norm(error) / _PROBE_SIGMAS)
+        doubt = max(_DOUBT_MARGIN * worst, _LEAST_DOUBT)
+        return Guide(likelihood, doubt) if doubt < 1 else Guide(likelihood)
+
     def finish(
-        self, pixels: PixelLikelihood, near: Calibrated, requests: Requests, tolerance: float
-    ) -> tuple[Calibrated, dict[int, PassSums]]:
-        """Converge by fast passes with the Jacobian held. The sums are of each point's last pass."""
-        sky, space, bands = self.sky, self.space, len(self.sky.bands)
-        objective, sums = self.objective(pixels, near.vectors), dict[int, PassSums]()
-        rows = np.append(bands + np.arange(self.gain_count), self.monopole_bands)
+        self,
+        pixels: PixelLikelihood,
+        near: Calibrated,
+        responses: Array,
+        requests: Requests,
+        tolerance: float,
+        doubt: float = np.inf,
+    ) -> tuple[Calibrated, dict[int, LastPass]]:
+        """Converge by fast passes with the Jacobian held, whose `doubt` is as for `Guide`."""
+        sky, space, last = self.sky, self.space, dict[int, LastPass]()
+        objective = self.objective(pixels, near.vectors, responses)
+        may_end_at_once = doubt < 1 or not len(space)
         if self.is_split:
             whitener = inverse_roots(near.jacobian.swapaxes(1, 2) * 0.5 + near.jacobian * 0.5)
             plain = (
@@ -131,65 +190,63 @@ class Calibrator:
             whitener = np.where(np.isfinite(whitener), whitener, plain)
 
         def one_pass(positions: Array, items: Array) -> Derivatives:
-            assert objective.responses is not None
-            matrices = sky.matrix(objective.vectors(positions, items), objective.responses[items])
+            matrices = sky.matrix(objective.vectors(positions, items), responses[items])
+            masks = OWN_MASKS if self.is_split else ONE_MASK
             for item, matrix in zip(items.tolist(), matrices, strict=True):
-                # The first pass is never the last, so it is spared the statistics.
-                asked = requests if item in sums or not len(space) else NO_REQUESTS
-                sums[item] = pixels.sweep(matrix, OWN_MASKS if self.is_split else ONE_MASK, asked)
-            gradient = np.array([sums[item].gradient[rows] for item in items])
-            gradient[:, : self.gain_count] /= positions[:, : self.gain_count]
-            found = Derivatives(
-                np.array([sums[item].chi2 for item in items]), gradient, near.jacobian[items]
-            )
-            found = with_priors(found, space, positions, self.oversampling)
+                # A pass that cannot be the last is spared the statistics.
+                asked = requests if item in last or may_end_at_once else NO_REQUESTS
+                last[item] = LastPass(matrix, pixels.sweep(matrix, masks, asked))
+            sums = [last[item].sums for item in items]
+            found = self._swept(sums, positions, near.jacobian[items])
             if self.is_split:
                 return _as_squares(found.gradient, near.jacobian[items], whitener[items])
-            return found._replace(curvature=near.jacobian[items])
+            return found
 
         allowed = (_SPLIT_TOLERANCE if self.is_split else tolerance) * np.fmax(
             1, near.chi2 / self.dof
         )
+        allowed /= self.oversampling
+        starts, items = space.position(near.vectors), np.arange(len(allowed))
+        unused = [one_pass(starts, items)]
+        if doubt < 1:  # the error of a predicted saving is at most that share of it
+            white = inverse_roots(near.jacobian) @ unused[0].gradient[..., None]
+            allowed[(white**2).sum(axis=(1, 2)) * doubt < allowed] /= doubt
         found = minimise(
-            one_pass,
-            space.position(near.vectors),
+            lambda *trials: unused.pop() if unused else one_pass(*trials),
+            starts,
             space,
-            tolerance=allowed / self.oversampling,
+            tolerance=allowed,
             max_steps=_MAX_PASSES,
-            min_steps=2 if len(space) else 1,
+            min_steps=1 if may_end_at_once else 2,
             extrapolates=True,
         )
-        items = np.arange(len(allowed))
-        if len(space) and len(
-            once := items[found.evaluations < 2]
-        ):  # they stopped with no statistics
-            one_pass(found.position[once], once)
+        if not may_end_at_once and len(once := items[found.evaluations < 2]):
+            one_pass(found.position[once], once)  # they stopped with no statistics
         chi2 = (
-            np.array([sums[item].chi2 for item in items.tolist()])
+            np.array([last[item].sums.chi2 for item in items.tolist()])
             if self.is_split
             else objective.chi2(found)
         )
         vectors = objective.vectors(found.position, items)
-        return Calibrated(vectors, chi2, found.converged, near.jacobian, found.evaluations), sums
+        return Calibrated(vectors, chi2, found.converged, near.jacobian, found.evaluations), last
 
     def solve(
         self,
-        compressed: Likelihood,
+        guide: Guide,
         pixels: PixelLikelihood,
         vectors: Array,
+        responses: Array,
         requests: Requests,
         tolerance: float = TOLERANCE,
-    ) -> tuple[Calibrated, dict[int, PassSums]]:
-        """The exact solution from each vector, with the sums of its last pass."""
-        found, sums = self.finish(pixels, self.settle(compressed, vectors), requests, tolerance)
-        for item in np.flatnonzero(
-            ~found.converged
-        ).tolist():  # the compressed sky was too poor a guide
+    ) -> tuple[Calibrated, dict[int, LastPass]]:
+        """The exact solution from each vector, and its last pass."""
+        near = self.settle(guide.likelihood, vectors, responses=responses)
+        found, last = self.finish(pixels, near, responses, requests, tolerance, guide.doubt)
+        for item in np.flatnonzero(~found.converged).tolist():  # the guide was too poor
             start = found.vectors if np.isfinite(found.chi2[item]) else vectors
-            again, own = self.finish(
-                pixels, self.settle(pixels, start[[item]]), requests, tolerance
-            )
-            sums[item] = own[0]
+            near = self.settle(pixels, start[[item]])
+            again, own = self.finish(pixels, near, responses[[item]], requests, tolerance)
+            last[item] = own[0]
             for column, value in zip(found, again, strict=True):
                 column[item] = value[0]
-        return found, sums
+        return found, last

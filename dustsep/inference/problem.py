@@ -8,13 +8,13 @@ import numpy as np
 
 from dustsep.cluster.team import SERIAL, Team
 from dustsep.errors import UserError
-from dustsep.inference.calibration import TOLERANCE, Calibrated, Calibrator
+from dustsep.inference.calibration import TOLERANCE, Calibrated, Calibrator, Guide
 from dustsep.inference.gibbs import Gibbs
 from dustsep.inference.objective import Objective
 from dustsep.inference.settings import Physicality
 from dustsep.inference.statistics import DustStatistics
 from dustsep.inference.zero_levels import ZeroLevels
-from dustsep.likelihood.compression import compress
+from dustsep.likelihood.compression import compress, compress_finely
 from dustsep.likelihood.coverage import Coverage, pixels_of
 from dustsep.likelihood.design import GAIN, MONOPOLE
 from dustsep.likelihood.low_resolution import with_negative_copy
@@ -138,6 +138,12 @@ class Problem:
         vectors[:, self.sky.parameters.spectral] = points
         return vectors
 
+    def scan_guide(self) -> Guide:
+        """A guide with which a point often needs just one pass. It costs three passes to make."""
+        if not self.compressed:
+            return Guide(self.guide)
+        return self.calibrator.measure(compress_finely(self.coverage.sums), self.exact, self.start)
+
     def gibbs(self, chains: int, draws: int, seed: int) -> Gibbs:
         """The Gibbs sampler of this problem's gains and monopoles."""
         compressed = None if self.coverage.is_split else self.compressed
@@ -225,16 +231,25 @@ class Problem:
         sums: list[PassSums],
         gibbs: Gibbs | None = None,
         lowered: float = 0.0,
+        matrices: Array | None = None,
+        swept: Array | None = None,
     ) -> PointFit:
         """Apply the zero levels to solutions, and take their statistics from their last passes.
 
-        The dust maps are `lowered` by that much more, where their levels are open.
+        The dust maps are `lowered` by that much more, where their levels are open. The solutions'
+        `matrices` may be given, and those at which the sky was `swept` if they differ.
         """
-        matrices = self.sky.matrix(found.vectors)
+        matrices = self.sky.matrix(found.vectors) if matrices is None else matrices
         levels = np.array([self.levels.measure(each.comparisons) for each in sums])
         levels[:, list(self.statistics.dust.values())] += lowered
-        levelled, shifts = self.levels.apply(found.vectors, matrices, levels)
-        inputs = zip(sums, shifts, self._level_variances(found, matrices), strict=True)
+        risen = np.zeros_like(levels)
+        if swept is not None:
+            before, after = (
+                self.levels.estimate(each, self.sky.estimators(each)) for each in (swept, matrices)
+            )
+            risen = np.nan_to_num(after - before)
+        levelled, shifts = self.levels.apply(found.vectors, matrices, levels + risen)
+        inputs = zip(sums, shifts - risen, self._level_variances(found, matrices), strict=True)
         negative = np.array([self.statistics.negative_fractions(*each) for each in inputs])
         return self.assemble(found, matrices, levelled, negative, gibbs)
 
@@ -244,22 +259,26 @@ class Problem:
         gibbs: Gibbs | None = None,
         tolerance: float = TOLERANCE,
         lowered: float = 0.0,
+        guide: Guide | None = None,
     ) -> PointFit:
         """The converged gains and monopoles, χ² and statistics, from each of some vectors."""
         fits, requests = self.unfitted(len(vectors)), self.statistics.requests
-        points = np.flatnonzero(self.sky.is_separable(self.sky.matrix(vectors)))
+        responses = self.sky.responses(vectors)
+        points = np.flatnonzero(self.sky.is_separable(self.sky.matrix(vectors, responses)))
         if not len(points):
             return fits
-        found, sums = self.calibrator.solve(
-            self.guide, self.exact, vectors[points], requests, tolerance
+        guide, responses = guide or Guide(self.guide), responses[points]
+        found, last = self.calibrator.solve(
+            guide, self.exact, vectors[points], responses, requests, tolerance
         )
         if good := [
-            i for i in sorted(sums) if np.isfinite(found.chi2[i]) and not sums[i].undetermined
+            i for i in sorted(last) if np.isfinite(found.chi2[i]) and not last[i].sums.undetermined
         ]:
-            own = self.describe(
-                Calibrated(*(each[good] for each in found)), [sums[i] for i in good], gibbs, lowered
-            )
-            own.correlation[:] = [self.statistics.correlations(sums[i]) for i in good]
+            found, sums = Calibrated(*(each[good] for each in found)), [last[i].sums for i in good]
+            matrices = self.sky.matrix(found.vectors, responses[good])
+            swept = np.array([last[i].matrix for i in good])
+            own = self.describe(found, sums, gibbs, lowered, matrices, swept)
+            own.correlation[:] = [self.statistics.correlations(each) for each in sums]
             fits[points[good]] = own
         return fits
 

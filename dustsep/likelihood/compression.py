@@ -3,16 +3,20 @@
 If each weight were a band's factor times a pixel's, χ² would depend on the data only through the
 weighted mean and covariance of the bands and templates. Pixels are grouped by their masks and
 missing bands, and each group is replaced by points with its mean and covariance.
+
+A finer form also groups the pixels by the ratios of their bands' weights. It has more groups and
+is far closer to the real sky.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dustsep.cluster.team import Team
 from dustsep.likelihood.compressed import CompressedSky, Groups
-from dustsep.likelihood.design import GAIN, MONOPOLE, REGION, SOLVABLE, Pixels, band_rows, unblock
+from dustsep.likelihood.design import GAIN, MONOPOLE, REGION, SOLVABLE, Pixels, unblock
+from dustsep.likelihood.noise_classes import noise_classes
 from dustsep.model.planes import known_maps
 from dustsep.sampling.density import covariance_root
 from dustsep.settings import Array
@@ -23,6 +27,7 @@ REGIONS = 48  # of the sky, each with its own sums, for the jackknife
 _MASK_BITS = SOLVABLE | REGION | GAIN | MONOPOLE
 _PIECE = 4096
 _MAX_PATTERNS = 8
+_MAX_CLASSES, _MAX_FINE_GROUPS = 32, 96
 
 
 def _common_patterns(pixels: Pixels) -> Array:
@@ -60,6 +65,7 @@ class SkySums:
     # constant. Under it are the bands' total weights in the whole kind, and then in this pattern.
     # The pattern's last value is its number of pixels.
     sums: Array
+    by_class: Array  # the same, with the classes of `noise_classes` in place of the regions
     kinds: Array  # combinations of flag bits
     bands: int
     is_held: Array  # whether this plane holds each row of the mixing matrix
@@ -109,6 +115,11 @@ def compress(skies: Sequence[SkySums], without: int | None = None) -> Compressed
     return CompressedSky(Groups(*map(np.array, zip(*found, strict=True))))
 
 
+def compress_finely(skies: Sequence[SkySums]) -> CompressedSky:
+    """As `compress`, with groups of their own for each class of noise."""
+    return compress([replace(sky, sums=own[None]) for sky in skies for own in sky.by_class])
+
+
 def take_sums(
     pixels: Pixels, band_weights: Array, rows: Array, is_held: Array, team: Team
 ) -> SkySums:
@@ -122,9 +133,17 @@ def take_sums(
     possible = range(SOLVABLE + 2, _MASK_BITS + 1, 2)
     kinds = np.array([kind for kind in possible if (pixels.flags & _MASK_BITS == kind).any()])
 
-    def add_pixels(part: slice, sums: Array) -> None:
-        data, weight = band_rows(pixels, part)
-        flags = pixels.flags[part] & _MASK_BITS
+    # A group then costs about a tenth as much to solve as its pixels do.
+    class_count = max(
+        1, min(_MAX_CLASSES, count // _PIECE, _MAX_FINE_GROUPS // (len(kinds) * len(patterns)))
+    )
+    classes = noise_classes(pixels.blocks, class_count)
+    shape = len(kinds), len(patterns), size + 2, size
+
+    def add_blocks(chosen: Array, first: int, last: int, sums: Array) -> None:
+        blocks, part = pixels.blocks[chosen], (BLOCK * chosen[:, None] + np.arange(BLOCK)).ravel()
+        data, weight = unblock(blocks, 0), unblock(blocks, 1)
+        flags = (pixels.flags[part] & _MASK_BITS) * ((first <= part) & (part < last))
         values = np.vstack([data, known_maps(pixels.maps, rows, part), np.ones(len(flags))])
         values[bands:, flags == 0] = 0
         root_factor = np.sqrt(variances @ weight)
@@ -139,10 +158,15 @@ def take_sums(
                     group_sums[-1, -1] += members.sum()
 
     def region_sums(region: int) -> Array:
-        sums = np.zeros((len(kinds), len(patterns), size + 2, size))
-        last = count * (region + 1) // REGIONS
-        for first in range(count * region // REGIONS, last, _PIECE):
-            add_pixels(slice(first, min(first + _PIECE, last)), sums)
+        sums = np.zeros((class_count, *shape))
+        first, last = count * region // REGIONS, count * (region + 1) // REGIONS
+        inside = np.arange(first // BLOCK, -(-last // BLOCK))
+        for number, class_sums in enumerate(sums):
+            members = inside[classes[inside] == number]
+            for start in range(0, len(members), _PIECE // BLOCK):
+                add_blocks(members[start : start + _PIECE // BLOCK], first, last, class_sums)
         return sums
 
-    return SkySums(np.array(team.map(region_sums, range(REGIONS))), kinds, bands, is_held)
+    found = team.map(region_sums, range(REGIONS))
+    by_region = np.array([each.sum(axis=0) for each in found])
+    return SkySums(by_region, sum(found[1:], found[0]), kinds, bands, is_held)

@@ -121,6 +121,7 @@ def _clean(pixels: Pixels, design: Design, start: int, into: Solution) -> None:
     for i in range(len(design.templates)):
         first = element(design.templates, i) * pixels.maps.shape[1] + start
         into.template[i] = load(pixels.maps, first)
+        prefetch(pixels.maps, first + 2 * BLOCK)
     for band in range(len(design.monopole)):
         cleaned = less_monopole(pixels, design, start, band)
         for i in range(len(design.templates)):

@@ -22,7 +22,7 @@ from dustsep.workflows.config import Analysis, HotColdMixture
 from dustsep.workflows.context import Context
 
 # Points travel in batches of about this many pixels, or a message would cost more than a fit.
-_BATCH_PIXELS = 1 << 19
+_BATCH_PIXELS = 1 << 22
 _POINT_OVERHEAD_PIXELS = 1 << 14
 _LONGEST_BATCH_PIXELS = 1 << 25  # a batch is saved only when it is whole
 _BATCHES_PER_RANK = 8
@@ -61,6 +61,7 @@ class Scanner:
             self.compressed = CompressedPoints(
                 self.problem, world.from_root(lambda: LinearSums(self.problem))
             )
+        self.guide = None if self.compressed else self.problem.scan_guide()
 
     def _compressed_fields(self, fits: PointFit, is_exact: bool) -> dict[str, Variable]:
         exact = Variable(
@@ -70,8 +71,11 @@ class Scanner:
         return {"exact": exact} | ({} if is_exact else chi2) if self.compressed else {}
 
     def _fit(self, points: Array, is_exact: bool) -> Columns:
-        fitter = self.problem if is_exact or not self.compressed else self.compressed
-        fits = fitter.fit_points(self.problem.vectors(points), self.gibbs)
+        vectors = self.problem.vectors(points)
+        if is_exact or not self.compressed:
+            fits = self.problem.fit_points(vectors, self.gibbs, guide=self.guide)
+        else:
+            fits = self.compressed.fit_points(vectors, self.gibbs)
         columns = {name: getattr(fits, name) for name in (*POINT_FIELDS, "vector")}
         columns |= {
             name: each.values for name, each in self._compressed_fields(fits, is_exact).items()
