@@ -1,24 +1,37 @@
-"""The harmonic solver beside one transform pair for each band and a block for each ℓ."""
+"""The harmonic solver: beside a block for each ℓ, on two ranks, and at full size.
 
+`full_size` is not in `BENCHMARKS`, as it takes minutes and 7 GB of disk. Run this file for it:
+`python benchmarks/native.py`, or with overrides such as `sampler.calibrate=true sampler.map_draws=2`.
+"""
+
+import json
+import os
+import subprocess
+import sys
 import tempfile
+import threading
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import healpy
 import numpy as np
-from harness import Row, configured
+from harness import MPIEXEC, Row, configured
 
 import dustsep
+from dustsep.cluster.world import join_world
 from dustsep.likelihood.harmonic.blocks import by_blocks
 from dustsep.likelihood.harmonic.equations import Equations
 from dustsep.likelihood.harmonic.fields import scales
 from dustsep.likelihood.harmonic.settings import Native
 from dustsep.likelihood.harmonic.system import System
+from dustsep.results.memory import MemoryStore
 from dustsep.sampling.conjugate import conjugate_gradients
 from dustsep.sampling.streams import stream
 from dustsep.simulate.skies import observation_of
 from dustsep.sky import harmonics, sphere
-from dustsep.workflows.components.native_inputs import native_bands, native_system
+from dustsep.workflows.components.native import NativeRun
+from dustsep.workflows.components.native_inputs import native_system
 from dustsep.workflows.components.setup import set_up
 
 TOLERANCE = 1e-6
@@ -109,10 +122,7 @@ def native_solve():
         )
         problem = set_up(config, context).problem
         usual = native_system(config, Native(), problem, problem.start)
-        bands = [
-            uneven(replace(band, window=band.window[:, : usual.lmax + 1]), number)
-            for number, band in enumerate(native_bands(config, Native(), problem, problem.start))
-        ]
+        bands = [uneven(band, number) for number, band in enumerate(usual.bands)]
         precision = usual.sensitivities[0].precision[0]
         system = System(bands, usual.response, usual.fields, usual.limits, precision)
         (own, count), (theirs, their_count) = (
@@ -145,4 +155,87 @@ def cross_spectra():
             )
 
 
-BENCHMARKS = [native_solve, cross_spectra]
+class PrivateMemory(threading.Thread):
+    """Follows this process's anonymous memory, which leaves out the files that it has mapped."""
+
+    daemon, peak = True, 0
+
+    def run(self):
+        while True:
+            status = Path("/proc/self/status").read_text()
+            self.peak = max(self.peak, 1024 * int(status.split("RssAnon:")[1].split()[0]))
+            time.sleep(0.02)
+
+
+def one_rank_of_a_run(nside, *overrides):
+    """The native stage of the 34 horns, from a fit at nside 32. Rank 0 prints what it took."""
+    (memory := PrivateMemory()).start()
+    job, world = ("sampler=cg", "dataset.use_low_resolution=false", *overrides), join_world()
+    config, context = configured(*job, "dataset.nside=32")
+    context = replace(context, world=world)
+    problem = set_up(config, context).problem
+    vector, config = problem.fit({}).vector, configured(*job, f"dataset.nside={nside}")[0]
+    with tempfile.TemporaryDirectory(prefix="native-", dir=config.cache_folder) as own:
+        folder, store = Path(world.from_root(lambda: own)), MemoryStore()
+        times = [time.perf_counter()]
+        run = NativeRun(config, problem, vector, context, folder)
+        times.append(time.perf_counter())
+        state = run.solve(store)
+        times.append(time.perf_counter())
+        run.store_draws(store, state)
+        times.append(time.perf_counter())
+        peak = max(world.comm.allgather(memory.peak)) if world.size > 1 else memory.peak
+    if world.is_root:
+        print(json.dumps([*np.diff(times), state.iterations, peak]))
+
+
+def on_ranks(ranks, nside, *overrides):
+    """The seconds to make the maps, to solve and to draw; the iterations; and a rank's peak bytes."""
+    program = [
+        MPIEXEC,
+        "-n",
+        str(ranks),
+        sys.executable,
+        __file__,
+        "--rank",
+        str(nside),
+        *overrides,
+    ]
+    ran = subprocess.run(program, env=os.environ, check=True, stdout=subprocess.PIPE, text=True)
+    return json.loads(ran.stdout.splitlines()[-1])
+
+
+def two_ranks(nside=256):
+    """The best fit with its gains, monopoles and rms maps. The maps' simulation is timed apart."""
+    one, two = (on_ranks(ranks, nside, "sampler.map_draws=0") for ranks in (1, 2))
+    for stage, (what, target) in enumerate([("Simulating the maps", ""), ("The fit", "1.7×")]):
+        yield Row(
+            f"Native beams, 34 horns at nside {nside}. {what}, two ranks against one",
+            f"{one[stage] / two[stage]:.2f}× ({one[stage]:.1f} s; {two[stage]:.1f} s)",
+            target,
+        )
+
+
+def full_size(*overrides, nside=1024):
+    """The amplitudes and rms maps. Gains, monopoles and draws are left out unless overrides ask."""
+    keys = dict(
+        each.split("=", 1)
+        for each in ("sampler.calibrate=false", "sampler.map_draws=0", *overrides)
+    )
+    job = [f"{key}={value}" for key, value in keys.items()]
+    making, solving, drawing, iterations, peak = on_ranks(2, nside, *job)
+    yield Row(
+        f"Native beams, 34 horns at nside {nside} on two ranks, with `{' '.join(job)}`",
+        f"{peak / 1e9:.2f} GB a rank; {making:.0f} s to simulate the maps, {solving:.0f} s to fit "
+        f"({iterations} iterations), {drawing:.0f} s to draw",
+        "4 GB",
+    )
+
+
+BENCHMARKS = [native_solve, cross_spectra, two_ranks]
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--rank"]:
+        one_rank_of_a_run(*sys.argv[2:])
+    else:
+        print(*next(full_size(*sys.argv[1:])), sep=" | ")

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from dustsep.errors import UserError
 from dustsep.inference.optimiser import minimise
-from dustsep.likelihood.harmonic.equations import Equations
+from dustsep.likelihood.harmonic.bands import Piece
+from dustsep.likelihood.harmonic.equations import Equations, Signal
 from dustsep.likelihood.harmonic.leftovers import Calibration, Leftovers
 from dustsep.likelihood.harmonic.settings import Native
 from dustsep.likelihood.harmonic.system import System
+from dustsep.likelihood.harmonic.variance import noise_variance
 from dustsep.likelihood.protocol import Derivatives
 from dustsep.sampling.conjugate import conjugate_gradients
+from dustsep.sampling.streams import stream
 from dustsep.settings import Array
 
 _CYCLE = 100  # iterations between restarts, each of which takes the true residual and is saved
@@ -57,13 +61,28 @@ class _Unbounded:
 
 
 class NativeFit:
-    """Solves for the amplitudes by conjugate gradients, and for the gains and monopoles about them."""
+    """Solves for the amplitudes by conjugate gradients, and for the gains and monopoles about them.
+
+    Large work arrays are kept in the folder `scratch`, if there is one.
+    """
 
     def __init__(
-        self, system: System, settings: Native, progress: Progress = lambda *_: None
+        self,
+        system: System,
+        settings: Native,
+        progress: Progress = lambda *_: None,
+        scratch: Path | None = None,
     ) -> None:
         self.system, self.settings, self.progress = system, settings, progress
-        self.goal = settings.tolerance**2 * system.mode_count
+        self.goal, self._scratch = settings.tolerance**2 * system.mode_count, scratch
+        self._last: Equations | None = None
+
+    def equations(self, state: State) -> Equations:
+        """The equations at a state's gains. The last are kept, for their preconditioner."""
+        if self._last is None or not np.array_equal(self._last.gain, state.calibration.gain):
+            self._last = None
+            self._last = Equations(self.system, state.calibration.gain)
+        return self._last
 
     def _iterate(
         self, equations: Equations, right: Array, goal: float, limit: int, label: str
@@ -95,7 +114,7 @@ class NativeFit:
                 f"the native solve has not converged in {state.iterations} iterations: "
                 f"its residual is {state.error:.2g}σ"
             )
-        equations = Equations(self.system, state.calibration.gain)
+        equations = self.equations(state)
         right = equations.downhill(state.calibration.theta, state.coefficients)
         step, count, error = self._iterate(equations, right, self.goal, limit, "amplitudes")
         rms = float(np.sqrt(abs(error) / self.system.mode_count))
@@ -113,8 +132,8 @@ class NativeFit:
                 "the gains and monopoles have not settled, so try sampler.calibrate=false"
             )
         calibration, coefficients = state.calibration, state.coefficients
-        equations = Equations(self.system, calibration.gain)
-        leftovers = Leftovers(equations, calibration, coefficients, self._solve)
+        equations = self.equations(state)
+        leftovers = Leftovers(equations, calibration, coefficients, self._solve, self._scratch)
         root = np.linalg.inv(np.linalg.cholesky(leftovers.curvature + calibration.prior_curvature))
         reached = np.zeros(len(root))  # in σ
 
@@ -124,8 +143,8 @@ class NativeFit:
                 calibration = replace(
                     calibration, theta=calibration.theta + calibration.basis @ step
                 )
-                coefficients = coefficients - np.tensordot(step, leftovers.absorbed, 1)
-                equations = Equations(self.system, calibration.gain)
+                coefficients = coefficients - leftovers.absorbed(step)
+                equations = Equations(self.system, calibration.gain, equations.inverse)
                 coefficients += self._solve(
                     equations, equations.downhill(calibration.theta, coefficients), self.goal
                 )
@@ -133,8 +152,9 @@ class NativeFit:
 
         def squares(offsets: Array, _: Array) -> Derivatives:
             move_to(offsets[0])
+            data = equations.data(calibration.theta)
             pull = leftovers.pull(
-                equations.residuals(calibration.theta, coefficients), coefficients
+                equations.sweep(data, coefficients, leftovers.signal, in_region=True)
             )
             white = root @ (pull - calibration.prior_pull)
             return Derivatives(np.array([white @ white]), -white[None], np.eye(len(root))[None])
@@ -171,13 +191,33 @@ class NativeFit:
         assert best.spread is not None
         system = self.system
         step = random.standard_normal(len(best.spread)) @ best.spread
-        equations = Equations(system, best.calibration.gain)
-        shifts = best.calibration.shifts(step, system, system.signals(best.coefficients))
-        noise = (
-            group.noise.draw(random) - shift
-            for group, shift in zip(system.groups, shifts, strict=True)
-        )
-        right = equations.right_side(noise, np.sqrt(system.prior) * system.white_noise(random))
-        return best.coefficients + self._solve(
-            equations, right, self.goal, "a draw"
-        ), best.calibration.theta + step
+        equations, shift = self.equations(best), best.calibration.shift(step)
+        seed = int(random.integers(1 << 63))
+
+        def noise(piece: Piece, signal: Array) -> Array:
+            own = stream(seed, piece.members[0], piece.part.start)
+            return piece.noise.draw(own) - shift(piece, signal)
+
+        signal = Signal(best.coefficients, best.calibration.gain_bands)
+        right = equations.sweep(noise, system.zeros(), signal).downhill
+        system.add_prior(equations.unpack(right), system.white_noise(random), 0.5)
+        change = self._solve(equations, right, self.goal, "a draw")
+        return best.coefficients + change, best.calibration.theta + step
+
+    def rms(self, state: State, fwhm_arcmin: Array) -> Array:
+        """The rms of `System.maps`, from the noise and from the errors of the gains and monopoles."""
+        system, calibration = self.system, state.calibration
+        variance = noise_variance(system, calibration.gain, fwhm_arcmin)
+        inverse, offsets = self.equations(state).inverse, np.zeros(len(variance))
+        for step in () if state.spread is None else state.spread:
+            monopole, gain = calibration.split(step)
+            if gain.any():
+                maps = system.maps(
+                    inverse.absorbed(monopole, gain, state.coefficients), fwhm_arcmin
+                )
+                variance += np.square(maps, out=maps)
+                del maps
+            else:
+                offsets += inverse.offsets(monopole) ** 2
+        variance += offsets[:, None]
+        return np.sqrt(variance, out=variance)

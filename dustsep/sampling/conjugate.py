@@ -26,8 +26,8 @@ def conjugate_gradients(apply: Linear, precondition: Linear, right: Array) -> It
     """Yield ever better solutions of A x = b from x = 0, for as long as the caller takes them.
 
     `apply` multiplies a vector by A, `precondition` multiplies it by an approximation to A⁻¹, and
-    `right` is b. Each iterate overwrites the arrays of the last. The iterates end by themselves
-    only when `error` is no longer positive.
+    `right` is b. Both functions must return new arrays. Each iterate overwrites the arrays of the
+    last. The iterates end by themselves only when `error` is no longer positive.
     """
     solution, residual = np.zeros_like(right), right.copy()
     direction = precondition(residual)
@@ -38,8 +38,12 @@ def conjugate_gradients(apply: Linear, precondition: Linear, right: Array) -> It
             return
         image = apply(direction)
         length = error / float(direction @ image)
-        solution += length * direction
-        residual -= length * image
+        image *= length
+        residual -= image
+        solution += np.multiply(direction, length, out=image)
+        del image  # the vectors can be large
         guess, last = precondition(residual), error
         error = float(residual @ guess)
-        direction = guess + error / last * direction
+        direction = error / last * direction
+        direction += guess
+        del guess

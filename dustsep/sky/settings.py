@@ -1,14 +1,16 @@
 """How a user describes files, bands, datasets and masks."""
 
 from datetime import date
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
+import numpy as np
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from dustsep.errors import UserError, concerning
 from dustsep.physics.bands import MAX_SHIFT
-from dustsep.settings import Name, NonNegative, Nside, Positive, Prior, Settings
+from dustsep.settings import Array, Name, NonNegative, Nside, Positive, Prior, Settings
 from dustsep.sky.file_settings import BandpassFile, File, TableFile, resolve_path
 from dustsep.sky.stokes import Stokes
 
@@ -146,6 +148,38 @@ Shift = Annotated[
 ]
 
 
+class NoiseSpectrum(Settings):
+    """A band's noise power over that of its stated white noise, as a function of ℓ.
+
+    It is 1 + (knee / ℓ)^slope, or a `table` of [ℓ, power] that is interpolated in logarithms and
+    keeps its end values. A key that ends in `_qu` takes the place of the plain ones for Q and U.
+    """
+
+    knee: NonNegative | None = None
+    knee_qu: NonNegative | None = None
+    slope: Annotated[float, Field(gt=0, le=4)] = 1.0
+    table: tuple[tuple[Positive, Positive], ...] | None = None
+    table_qu: tuple[tuple[Positive, Positive], ...] | None = None
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if (self.knee is None) == (self.table is None) or None not in (self.knee_qu, self.table_qu):
+            raise ValueError("give `knee` or `table`, and at most one of `knee_qu` and `table_qu`")
+        for table in (self.table, self.table_qu):
+            if table is not None and (not table or any(a[0] >= b[0] for a, b in pairwise(table))):
+                raise ValueError("a table is a list of [ℓ, power], with ℓ rising")
+        return self
+
+    def colour(self, plane: str, lmax: int) -> Array:
+        """Return the ratio in I, Q or U for ℓ = 0 to `lmax`. The monopole takes that of ℓ = 1."""
+        ell, knee, table = np.maximum(np.arange(lmax + 1), 1), self.knee, self.table
+        if plane != "I" and (self.knee_qu, self.table_qu) != (None, None):
+            knee, table = self.knee_qu, self.table_qu
+        if table:
+            return np.exp(np.interp(np.log(ell), *np.log(table).T))
+        return 1 + ((knee or 0) / ell) ** self.slope
+
+
 class BandCalibration(Settings):
     """What the fit is told about a band, whether it is observed or simulated."""
 
@@ -159,6 +193,7 @@ class BandCalibration(Settings):
     has_cmb: bool = True  # false if the CMB's fluctuations have been taken off the map
     fwhm_arcmin: NonNegative | None = None
     nside: Nside | None = None  # of a band that keeps its own, lower resolution
+    noise_spectrum: NoiseSpectrum | None = None  # only `sampler=cg` weights by it
 
 
 class Survey(Settings):

@@ -24,6 +24,7 @@ from dustsep.workflows.config import Components, HotColdMixture, RunConfig
 _FILE_BYTES = 8192  # that a chunk of the result takes beyond its values, with its folder
 _PASS_SECONDS = 0.8e-9  # of one pass over the sky, for each pixel of each band
 _SEARCH_PASSES = 60
+_BEAM_GROUPS = 6  # that the ranks of a native solve can count on having to share
 _MIXTURE_SEARCH_DRAWS = 2500  # the search, verdict and evidence of one model, counted as draws
 
 
@@ -246,11 +247,15 @@ def _native_solve(job: Job) -> Cost:
     nsides = [max(working, min(nside, sampler.nside or nside)) for nside in job.band_nsides]
     values = job.planes * sum(map(sphere.pixel_count, nsides))
     finest = sphere.pixel_count(max(nsides))
-    solves = 2 + sampler.map_draws
-    seconds = solves * 1e-6 * values * max(1, max(nsides) / 512)
-    disk = 12 * finest * job.free * (1 + sampler.map_draws)
+    draws, bands = sampler.map_draws, job.config.dataset.bands.values()
+    gains = sum(not isinstance(band.gain, float) for band in bands) * sampler.calibrate
+    solves = 2 + 2 * sampler.calibrate + gains / 2 + draws
+    seconds = solves * 5e-7 * values * max(1, max(nsides) / 1024)
+    # The bands' maps are scratch files, and so is what the amplitudes absorb of each gain.
+    disk = (12 + job.planes) * values + finest * job.free * (12 * (1 + draws) + 3 * gains)
+    memory = 40 * finest * job.free + 8 * min(values, job.planes**2 * len(nsides) * 12 * 256**2)
     keys = "sampler.nside or sampler.map_draws"
-    return Cost("native beams", keys, 30 * values + 60 * finest * job.free, disk, seconds)
+    return Cost("native beams", keys, memory, disk, seconds, min(len(nsides), _BEAM_GROUPS))
 
 
 def _mixture_seconds(job: Job, draws: float) -> float:

@@ -71,7 +71,7 @@ class Twin:
     different priors, and a window of their own.
     """
 
-    def __init__(self, seed, stokes="I"):
+    def __init__(self, seed, stokes="I", noise=random_noise):
         random = np.random.default_rng(seed)
         self.stokes, response = stokes, random.uniform(0.2, 2, (7, 3))
         # The plane and component of each row of the coefficients.
@@ -99,7 +99,7 @@ class Twin:
             rows = np.concatenate(columns, axis=-1)[..., self.kept]
             template = random.normal(size=(len(own), count))
             monopole = np.outer([s == "I" and index == 4 for s in own], np.ones(count))
-            roots, present = random_noise(random, len(own), count)
+            roots, present = noise(random, len(own), count)
             data = (1 + 0.1 * (index == 1)) * (rows @ truth + template) + 3 * monopole
             data += np.einsum("pij,pj->ip", roots, random.normal(size=present.shape))
             covariance, both = roots @ roots.swapaxes(1, 2), present[:, None] & present[..., None]

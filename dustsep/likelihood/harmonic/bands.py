@@ -1,20 +1,23 @@
-"""Hold the bands' maps, and take the components' coefficients to their pixels and back.
-
-Maps are in RING order. Those of a beam group have shape (plane, member, pixel).
-"""
+"""Hold the bands' RING maps, which may be mapped from files, and read them a piece at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 
-from dustsep.likelihood.harmonic.fields import Field, scales
-from dustsep.likelihood.harmonic.noise import PixelNoise
+from dustsep.likelihood.harmonic.fields import Field
+from dustsep.likelihood.harmonic.noise import ColouredNoise, PixelNoise
 from dustsep.settings import Array
-from dustsep.sky import harmonics, sphere
+from dustsep.sky import sphere
 from dustsep.sky.stokes import plane_pairs
 
-UNSEEN = 1e-7  # a window is followed down to this
+
+@lru_cache(maxsize=4)
+def parents(nside: int, coarse: int) -> Array:
+    """Return the RING number at the nside `coarse` of the pixel that holds each RING pixel."""
+    numbers = sphere.to_nested(np.arange(sphere.pixel_count(coarse), dtype=np.int32))
+    return sphere.to_ring(np.repeat(numbers, (nside // coarse) ** 2))
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +34,7 @@ class NativeBand:
     region: Array  # (pixel,): true where gains and monopoles are fitted
     stokes: str = "I"
     correlation: Array | None = None  # of the noise, over (`plane_pairs`, pixel). None means 0.
+    colour: Array | None = None  # the noise's power over white noise's, (plane, ℓ). None means 1.
 
     @property
     def nside(self) -> int:
@@ -47,94 +51,85 @@ class NativeBand:
             return np.zeros(len(ell))
         return self.window[field.planes_in(self.stokes).start, ell]
 
+    def whitened_window_of(self, field: Field) -> Array:
+        """Return `window_of`, divided by the root of the noise's colour."""
+        window = self.window_of(field)
+        if self.colour is None or field.stokes not in self.stokes:
+            return window
+        colour = self.colour[field.planes_in(self.stokes).start]
+        return window / np.sqrt(colour.take(np.arange(len(window)), mode="clip"))
+
     def total_weight(self, field: Field) -> float:
         """Return the inverse variance summed over the pixels, as a mean over a field's planes."""
         if field.stokes not in self.stokes:
             return 0.0
         return float(self.weight[field.planes_in(self.stokes)].sum(dtype=float)) / len(field.stokes)
 
+    def coarsened(self, nside: int) -> "NativeBand":
+        """Return this band's noise and region at no more than `nside`, with no data or template.
 
-class _Projection:
-    """This takes one field's coefficients to the maps of bands that share a window and an nside.
-
-    It needs one spherical harmonic transform for each band or for each component that the bands
-    see, whichever are fewer. `response` is their mixing matrix, of shape (band, component).
-    """
-
-    def __init__(self, field: Field, band: NativeBand, response: Array, threads: int) -> None:
-        self.field, self.planes = field, field.planes_in(band.stokes)
-        self.nside, self.threads = band.nside, threads
-        window = band.window_of(field)
-        ell = harmonics.multipoles(len(window) - 1)
-        self.lmax = int(np.flatnonzero(np.abs(window) > UNSEEN)[-1])
-        self._modes = (
-            slice(None) if self.lmax == len(window) - 1 else np.flatnonzero(ell <= self.lmax)
+        The weights add up, and `region` becomes the share of the weight that lies in the region.
+        """
+        if self.nside <= nside:
+            return self
+        owners = parents(self.nside, nside)
+        weight = np.reshape(
+            [np.bincount(owners, row) for row in self.weight], (-1, sphere.pixel_count(nside))
         )
-        self._window, self._scales = window[ell[self._modes]], scales(self.lmax)
-        response = response[:, field.components]
-        seen = response.any(axis=0)
-        self._spread, self._combine = np.eye(len(response)), response
-        if 0 < seen.sum() < len(response):
-            self._spread, self._combine = response[:, seen], np.eye(seen.size)[seen]
+        total, coarse_total = self.weight.sum(axis=0), np.maximum(weight.sum(axis=0), 1e-300)
 
-    def observe(self, coefficients: Array, maps: Array) -> None:
-        """Write the field's planes of `maps`."""
-        own = np.ascontiguousarray(self.field.part_of(coefficients)[..., self._modes])
-        alm = (self._combine @ own.view(float)).view(complex)
-        alm *= self._window / self._scales
-        rings = self.field.to_rings(alm, self.lmax, self.nside, self.threads)
-        np.matmul(self._spread, rings, out=maps[self.planes])
+        def mean(values: Array) -> Array:
+            return (np.bincount(owners, total * values) / coarse_total).astype(np.float32)
 
-    def add_transpose(self, maps: Array, coefficients: Array) -> None:
-        """Apply the transpose of `observe` to `maps`, and add the result to `coefficients`."""
-        alm = self.field.from_rings(self._spread.T @ maps[self.planes], self.lmax, self.threads)
-        alm *= self._window * self._scales
-        own = (self._combine.T @ alm.view(float)).view(complex)
-        self.field.part_of(coefficients)[..., self._modes] += own
+        correlation = self.correlation
+        return replace(
+            self,
+            data=(nothing := np.zeros((len(weight), 0))),
+            template=nothing,
+            weight=weight.astype(np.float32),
+            region=mean(self.region),
+            correlation=None if correlation is None else np.array([*map(mean, correlation)]),
+        )
 
 
-class BeamGroup:
-    """A beam group holds the bands that share their beam, nside and planes, and so transforms.
+class Piece:
+    """A piece is some pixels of bands that have the same nside and planes.
 
-    `members` are its bands' indices. `data` and `template` have shape (plane, member, pixel), and
-    `region` has shape (member, pixel).
+    Its maps have shape (plane, member, pixel), and each is read only if it is used. `members` are
+    the bands' indices. Noise that has a colour needs the whole of one band.
     """
 
     def __init__(
-        self,
-        bands: Sequence[NativeBand],
-        members: list[int],
-        response: Array,
-        fields: Sequence[Field],
-        threads: int,
+        self, bands: Sequence[NativeBand], members: list[int], part: slice, threads: int = 1
     ) -> None:
-        own = [bands[index] for index in members]
-        self.members, self.nside, self.stokes = members, own[0].nside, own[0].stokes
-        self.data, weight, self.template, self.region = (
-            np.stack([getattr(band, name) for band in own], axis=-2)
-            for name in ("data", "weight", "template", "region")
-        )
-        pairs = plane_pairs(self.stokes) * any(band.correlation is not None for band in own)
-        correlation = np.zeros((len(pairs), *self.region.shape), weight.dtype)
-        for member, band in enumerate(own):
-            correlation[:, member] = 0 if band.correlation is None else band.correlation
-        self.noise = PixelNoise(weight, dict(zip(pairs, correlation, strict=True)))
-        self._projections = [
-            _Projection(field, own[0], response[members], threads)
-            for field in fields
-            if field.stokes in self.stokes
-        ]
+        self.members, self.part, self._threads = members, part, threads
+        self._bands = [bands[index] for index in members]
+        self._stokes = self._bands[0].stokes
         # The map of a unit monopole: only an intensity has one.
-        self.monopole = np.array([plane == "I" for plane in self.stokes], float)[:, None, None]
+        self.monopole = np.array([plane == "I" for plane in self._stokes], float)[:, None, None]
 
-    def observe(self, coefficients: Array) -> Array:
-        """Return the bands' maps of these coefficients, at unit gain."""
-        maps = np.zeros(self.data.shape)
-        for projection in self._projections:
-            projection.observe(coefficients, maps)
-        return maps
+    def read(self, name: str) -> Array:
+        """Return one of the maps of `NativeBand`, with an axis for the members before the last."""
+        return np.stack([getattr(band, name)[..., self.part] for band in self._bands], axis=-2)
 
-    def add_transpose(self, maps: Array, coefficients: Array) -> None:
-        """Apply the transpose of `observe` to `maps`, and add the result to `coefficients`."""
-        for projection in self._projections:
-            projection.add_transpose(maps, coefficients)
+    def _covariance(self) -> tuple[Array, dict[tuple[int, int], Array]]:
+        weight = self.read("weight")
+        is_correlated = any(band.correlation is not None for band in self._bands)
+        pairs = plane_pairs(self._stokes) * is_correlated
+        correlation = np.zeros((len(pairs), *weight.shape[1:]), weight.dtype)
+        for member, band in enumerate(self._bands):
+            if band.correlation is not None:
+                correlation[:, member] = band.correlation[:, self.part]
+        return weight, dict(zip(pairs, correlation, strict=True))
+
+    @cached_property
+    def white_noise(self) -> PixelNoise:
+        """Return the noise of these pixels without its colour."""
+        return PixelNoise(*self._covariance())
+
+    @cached_property
+    def noise(self) -> PixelNoise:
+        """Return the noise of these pixels."""
+        if (colour := self._bands[0].colour) is None:
+            return self.white_noise
+        return ColouredNoise(*self._covariance(), colour, self._threads)

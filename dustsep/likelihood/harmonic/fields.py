@@ -8,6 +8,7 @@ scaled by √2 where m > 0, so that their plain dot product is that of the maps.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from dustsep.sky import harmonics
 SPINS = {"I": 0, "QU": 2}
 
 
+@lru_cache(maxsize=4)
 def scales(lmax: int) -> Array:
     """Return the scale of each coefficient in healpy's order: 1 where m = 0, and √2 where m > 0."""
     return np.where(np.arange(len(harmonics.multipoles(lmax))) > lmax, math.sqrt(2), 1.0)

@@ -13,25 +13,21 @@ import math
 
 import numpy as np
 
+from dustsep.likelihood.harmonic.bands import Piece, parents
 from dustsep.likelihood.harmonic.blocks import by_blocks
 from dustsep.likelihood.harmonic.fields import scales
-from dustsep.likelihood.harmonic.system import Sensitivity, System
+from dustsep.likelihood.harmonic.system import PATTERN_NSIDE, Sensitivity, System
 from dustsep.settings import Array
 from dustsep.sky import sphere
 
-_BLOCK_NSIDE = 256  # the noise's pattern is followed to this resolution
 _HOLE_WEIGHT = 0.1  # the weight given to a hole, as a share of the median weight
+_PIECE = 1 << 14
 
 
-def _pattern(weights: Array, nside: int) -> Array:
-    """Return a band's RING weights, of shape (plane, plane, pixel), as NESTED maps at `nside`.
-
-    Holes are given a small weight, so that every pixel's block can be inverted.
-    """
-    nested = sphere.degrade(sphere.to_nested(weights), min(nside, sphere.nside_of(weights)))
-    diagonal = np.einsum("iip->ip", nested)  # a view
-    diagonal[diagonal == 0] = _HOLE_WEIGHT * np.median(diagonal[diagonal > 0])
-    return np.repeat(nested, sphere.pixel_count(nside) // nested.shape[-1], axis=-1)
+def _multiply(blocks: Array, index: Array, columns: Array, result: Array) -> None:
+    """Write `by_blocks` into `result`, a piece at a time, so that it may overwrite `columns`."""
+    for part in sphere.chunks(len(index), _PIECE):
+        result[:, part] = by_blocks(blocks, index[part], np.ascontiguousarray(columns[:, part]))
 
 
 class _FieldInverse:
@@ -53,46 +49,87 @@ class _FieldInverse:
         left, _, right = np.linalg.svd(reference.T @ (frames * (inverse > 0)[..., None, :]))
         self._into = left @ right @ roots
         self._back = np.ascontiguousarray(np.swapaxes(self._into, -1, -2))
-        coarse = min(self.nside, _BLOCK_NSIDE)
-        area = 4 * math.pi / sphere.pixel_count(self.nside)
-        self._blocks = (np.linalg.inv(self._normal(reference, coarse)) * area).astype(np.float32)
-        owners = (
-            np.arange(sphere.pixel_count(self.nside), dtype=np.int32) // (self.nside // coarse) ** 2
-        )
-        self._owners, self._scales = sphere.to_ring(owners), scales(system.lmax)
+        coarse = min(self.nside, PATTERN_NSIDE)
+        self._owners, self._scales = parents(self.nside, coarse), scales(system.lmax)
+        self._blocks = self._pixel_blocks(reference, coarse)
 
-    def _normal(self, frame: Array, nside: int) -> Array:
-        """Return each pixel's normal matrix in a frame, with a row for each (plane, component)."""
-        planes, size = len(self.field.stokes), frame.shape[1]
-        blocks = np.zeros((sphere.pixel_count(nside), planes, planes, size, size))
-        for group in self.system.groups_with(self.field):
-            weights = group.noise.pixel_weights(self.field.planes_in(group.stokes))
-            patterns = np.array([_pattern(each, nside) for each in np.moveaxis(weights, 2, 0)])
-            means = self.sensitivity.total_weights[group.members] / weights.shape[-1]
-            rows = frame[group.members] / np.sqrt(means)[:, None]
-            blocks += np.tensordot(patterns.T, rows[:, :, None] * rows[:, None], 1)
-        return blocks.swapaxes(2, 3).reshape(-1, planes * size, planes * size)
+    def _pixel_blocks(self, frame: Array, nside: int) -> Array:
+        """Invert each RING pixel's normal matrix in a frame, with a row for each (plane, component).
 
-    def _by_multipole(self, blocks: Array, coefficients: Array) -> Array:
-        pairs = zip(blocks, coefficients, strict=True)
-        return np.array([by_blocks(own, self.system.ell, plane) for own, plane in pairs])
+        Holes are given a small weight, so that every block can be inverted.
+        """
+        bands, totals = self.system.patterns, self.sensitivity.total_weights
+        members = [int(index) for index in np.flatnonzero(totals)]
+        means = totals[members] / [bands[index].weight.shape[-1] for index in members]
+        rows = frame[members] / np.sqrt(means)[:, None]
+        size, area = len(self.field.stokes) * frame.shape[1], 4 * math.pi / len(self._owners)
+
+        def hole_weight(index: int) -> float:
+            weight = bands[index].weight[self.field.planes_in(bands[index].stokes)]
+            return _HOLE_WEIGHT * float(np.median(weight[weight > 0]))
+
+        floors = dict(zip(members, self.system.share(hole_weight, members), strict=True))
+
+        def pattern(index: int, part: slice) -> Array:
+            band = bands[index]
+            is_coarser = band.nside < nside
+            noise = Piece(bands, [index], slice(None) if is_coarser else part).white_noise
+            weights = noise.pixel_weights(self.field.planes_in(band.stokes))[:, :, 0]
+            if is_coarser:
+                weights = weights[..., parents(nside, band.nside)[part]]
+            diagonal = np.einsum("iip->ip", weights)  # a view
+            diagonal[diagonal == 0] = floors[index]
+            return weights
+
+        def invert(part: slice) -> Array:
+            patterns = np.array([pattern(index, part) for index in members])
+            normal = np.tensordot(patterns.T, rows[:, :, None] * rows[:, None], 1)
+            inverse = np.linalg.inv(normal.swapaxes(2, 3).reshape(-1, size, size))
+            return (inverse * area).astype(np.float32)
+
+        parts = sphere.chunks(sphere.pixel_count(nside), _PIECE)
+        return np.concatenate(list(self.system.share(invert, parts)))
+
+    def _by_multipole(self, blocks: Array, coefficients: Array, result: Array) -> None:
+        """Write each ℓ's block times the coefficients into `result`, which may be the same array."""
+        for own, plane, into in zip(blocks, coefficients, result, strict=True):
+            _multiply(own, self.system.ell, plane, into)
 
     def absorbed(self, monopole: Array, gain: Array, coefficients: Array) -> Array:
         """Return this field's part of `Preconditioner.absorbed`."""
         fit, white = self.fit[..., : len(gain)], self.white[:, :, : len(gain)]
-        result = self._by_multipole(fit * (gain / self.gain) @ white, coefficients)
-        if not self.field.spin:
-            result[..., 0] += fit[:, 0] @ (monopole * np.sqrt(self.sensitivity.total_weights))
+        result = np.empty_like(coefficients)
+        self._by_multipole(fit * (gain / self.gain) @ white, coefficients, result)
+        result[..., 0] += self.monopoles(monopole)
         return result
 
-    def __call__(self, coefficients: Array) -> Array:
-        """Apply the approximate inverse."""
-        lmax, threads = self.system.lmax, self.system.threads
-        alm = (self._by_multipole(self._into, coefficients) / self._scales).astype(np.complex64)
-        maps = self.field.to_rings(alm, lmax, self.nside, threads)
-        weighted = by_blocks(self._blocks, self._owners, maps.reshape(-1, maps.shape[-1]))
-        alm = self.field.from_rings(weighted.reshape(maps.shape), lmax, threads)
-        return self._by_multipole(self._back, np.ascontiguousarray(alm * self._scales))
+    def monopoles(self, monopole: Array) -> Array:
+        """Return the a_00 that absorb the bands' monopoles, of shape (plane, component)."""
+        own = self.sensitivity
+        white = monopole * np.sqrt(own.total_weights) * own.windows[:, 0] * (not self.field.spin)
+        return self.fit[:, 0, :, : len(monopole)] @ white
+
+    def apply(self, coefficients: Array, result: Array) -> None:
+        """Write the approximate inverse times the coefficients into `result`."""
+        field, system = self.field, self.system
+        lmax, threads, components = system.lmax, system.threads, range(coefficients.shape[1])
+        self._by_multipole(self._into, coefficients, result)
+        maps = np.empty((*result.shape[:2], len(self._owners)), np.float32)
+
+        def synthesise(index: int) -> Array:
+            alm = (result[:, index, None] / self._scales).astype(np.complex64)
+            return field.to_rings(alm, lmax, self.nside, threads)[:, 0]
+
+        def analyse(index: int) -> Array:
+            return field.from_rings(maps[:, index, None], lmax, threads)[:, 0]
+
+        for index, planes in enumerate(system.share(synthesise, components)):
+            maps[:, index] = planes
+        rows = maps.reshape(-1, maps.shape[-1])
+        _multiply(self._blocks, self._owners, rows, rows)
+        for index, alm in enumerate(system.share(analyse, components)):
+            np.multiply(alm, self._scales, out=result[:, index])
+        self._by_multipole(self._back, result, result)
 
 
 class Preconditioner:
@@ -114,9 +151,14 @@ class Preconditioner:
             part.field.part_of(result)[:] = part.absorbed(monopole, gain, own)
         return result
 
+    def offsets(self, monopole: Array) -> Array:
+        """Return the constant by which each row's map moves, as `absorbed` has it for monopoles."""
+        rows = [part.monopoles(monopole).ravel() for part in self._parts]
+        return np.concatenate(rows) / math.sqrt(4 * math.pi)
+
     def __call__(self, coefficients: Array) -> Array:
         """Apply the approximate inverse to coefficients of shape (row, ℓm)."""
         result = np.empty_like(coefficients)
         for part in self._parts:
-            part.field.part_of(result)[:] = part(part.field.part_of(coefficients))
+            part.apply(part.field.part_of(coefficients), part.field.part_of(result))
         return result

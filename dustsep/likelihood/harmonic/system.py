@@ -1,14 +1,25 @@
 """Join the bands and the fields into one linear model, from coefficients to every band's pixels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
-from dustsep.likelihood.harmonic.bands import UNSEEN, BeamGroup, NativeBand
+from dustsep.cluster.turns import in_turns
+from dustsep.cluster.world import World
+from dustsep.likelihood.harmonic.bands import NativeBand
 from dustsep.likelihood.harmonic.fields import Field, scales
+from dustsep.likelihood.harmonic.groups import UNSEEN, beam_groups
 from dustsep.settings import Array
 from dustsep.sky import harmonics, sphere
+
+PATTERN_NSIDE = 256  # the preconditioner and the rms maps follow the noise to this resolution
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
 
 
 class Sensitivity:
@@ -24,7 +35,9 @@ class Sensitivity:
         self.field, self.response = field, response[:, field.components]
         self.nside = max(band.nside for band in bands if field.stokes in band.stokes)
         self.precision = field.part_of(precision)
-        self.windows = np.array([band.window_of(field)[: precision.shape[1]] for band in bands])
+        self.windows = np.array(
+            [band.whitened_window_of(field)[: precision.shape[1]] for band in bands]
+        )
         self.total_weights = np.array([band.total_weight(field) for band in bands])
 
     def whitened(self, gain: Array | float = 1.0) -> Array:
@@ -45,6 +58,8 @@ class System:
     `response` is the mixing matrix at unit gain, of shape (band, component), which serves every
     plane. `limits` holds the band limit of each row of the coefficients, and `precision` is its
     prior's 1 / C_ℓ, of shape (row, ℓ). A band that has no planes is in no beam group.
+
+    All of `ranks` must make the same calls, and they share the work of each.
     """
 
     def __init__(
@@ -55,7 +70,9 @@ class System:
         limits: Array,
         precision: Array,
         threads: int = 1,
+        ranks: World | None = None,
     ) -> None:
+        self.bands, self.precision, self.ranks = bands, precision, ranks or World()
         self.response, self.fields, self.limits, self.threads = response, fields, limits, threads
         self.sensitivities = [Sensitivity(field, bands, response, precision) for field in fields]
         self.lmax = precision.shape[1] - 1
@@ -64,15 +81,30 @@ class System:
         for field in fields:
             self._lowest[field.rows] = field.spin
         self.is_free = (self._lowest[:, None] <= self.ell) & (self.ell <= limits[:, None])
-        self.prior = precision[:, self.ell]
-        sharing: dict[tuple[int, str, bytes], list[int]] = {}
-        for index, band in enumerate(bands):
-            if band.stokes:
-                key = band.nside, band.stokes, band.window.tobytes()
-                sharing.setdefault(key, []).append(index)
-        self.groups = [
-            BeamGroup(bands, members, response, fields, threads) for members in sharing.values()
-        ]
+        self.groups = beam_groups(bands, response, fields, threads)
+
+    def share(self, work: Callable[[Item], Value], items: Iterable[Item]) -> Iterator[Value]:
+        """Yield `work(item)` for each item, which the ranks take in turns."""
+        return in_turns(self.ranks, work, items)
+
+    @cached_property
+    def patterns(self) -> list[NativeBand]:
+        """Return each band with its noise at no more than `PATTERN_NSIDE`."""
+        fine = [index for index, band in enumerate(self.bands) if band.nside > PATTERN_NSIDE]
+        coarse = self.share(lambda index: self.bands[index].coarsened(PATTERN_NSIDE), fine)
+        by_index = dict(zip(fine, coarse, strict=True))
+        return [by_index.get(index, band) for index, band in enumerate(self.bands)]
+
+    def coarsened(self, nside: int) -> "System":
+        """Return the system of these bands' noise at `nside`, with the multipoles that it holds."""
+        if self.nside <= nside:
+            return self
+        end = min(self.lmax, 2 * nside) + 1
+        bands = [replace(b.coarsened(nside), window=b.window[:, :end]) for b in self.patterns]
+        limits, precision = np.minimum(self.limits, end - 1), self.precision[:, :end]
+        return System(
+            bands, self.response, self.fields, limits, precision, self.threads, self.ranks
+        )
 
     @property
     def nside(self) -> int:
@@ -84,17 +116,14 @@ class System:
         """Return the number of real unknowns, 2ℓ + 1 for each multipole of each row."""
         return int(((self.limits + 1) ** 2 - self._lowest**2).sum())
 
-    def groups_with(self, field: Field) -> list[BeamGroup]:
-        """Return the beam groups whose bands have a field's planes."""
-        return [group for group in self.groups if field.stokes in group.stokes]
-
     def zeros(self) -> Array:
         """Return complex coefficients that are all zero, of shape (row, ℓm)."""
         return np.zeros(self.is_free.shape, complex)
 
-    def signals(self, coefficients: Array) -> list[Array]:
-        """Return each beam group's maps of the templates plus the components, at unit gain."""
-        return [group.template + group.observe(coefficients) for group in self.groups]
+    def add_prior(self, total: Array, coefficients: Array, power: float = 1.0) -> None:
+        """Add the coefficients, times a power of the prior's precision, to `total`."""
+        for row in np.flatnonzero(self.precision.any(axis=1)):
+            total[row] += (self.precision[row] ** power)[self.ell] * coefficients[row]
 
     def white_noise(self, random: np.random.Generator) -> Array:
         """Draw coefficients with a standard normal value for each real unknown, and 0 elsewhere."""
@@ -109,16 +138,24 @@ class System:
         Gaussian beam from `fwhm_arcmin`.
         """
         maps = np.empty((len(coefficients), sphere.pixel_count(self.nside)), np.float32)
-        for field in self.fields:
-            for index, width in enumerate(field.part_of(fwhm_arcmin)[0]):
-                window = harmonics.gaussian_beam(width, self.lmax) * harmonics.pixel_window(
-                    self.nside, self.lmax
-                )
-                window = harmonics.polarised_window(window) if field.spin else window
-                alm = field.part_of(coefficients)[:, [index]] * window[self.ell] / scales(self.lmax)
-                rings = field.to_rings(alm, self.lmax, self.nside, self.threads)
-                field.part_of(maps)[:, index] = sphere.to_nested(rings[:, 0])
+
+        def synthesise(item: tuple[Field, int]) -> Array:
+            field, index = item
+            window = self.output_window(field, field.part_of(fwhm_arcmin)[0, index])
+            alm = field.part_of(coefficients)[:, [index]] * window[self.ell] / scales(self.lmax)
+            rings = field.to_rings(alm, self.lmax, self.nside, self.threads)
+            return sphere.to_nested(rings[:, 0].astype(np.float32))
+
+        items = [(field, index) for field in self.fields for index in range(len(field.components))]
+        for (field, index), planes in zip(items, self.share(synthesise, items), strict=True):
+            field.part_of(maps)[:, index] = planes
         return maps
+
+    def output_window(self, field: Field, fwhm_arcmin: float) -> Array:
+        """Return the window over ℓ of a field's map that has this Gaussian beam."""
+        pixel = harmonics.pixel_window(self.nside, self.lmax)
+        window = harmonics.gaussian_beam(fwhm_arcmin, self.lmax) * pixel
+        return harmonics.polarised_window(window) if field.spin else window
 
     def holes(self, sensitivity: Sensitivity) -> Array:
         """Return a NESTED mask at `nside`, true where a field's components cannot be told apart.
@@ -126,21 +163,23 @@ class System:
         Only the field's finest bands count, and in each pixel only those that have all its planes.
         """
         field = sensitivity.field
-        groups = [group for group in self.groups_with(field) if group.nside == sensitivity.nside]
-        present = np.vstack(
-            [group.noise.is_present[field.planes_in(group.stokes)].all(axis=0) for group in groups]
-        )
-        members = [index for group in groups for index in group.members]
+        members = [
+            index
+            for index, band in enumerate(self.bands)
+            if field.stokes in band.stokes and band.nside == sensitivity.nside
+        ]
+        bands = [self.bands[index] for index in members]
         rows = (sensitivity.response * np.sqrt(sensitivity.total_weights)[:, None])[members]
         frame, values, _ = np.linalg.svd(
             rows / np.maximum(np.linalg.norm(rows, axis=0), 1e-300), full_matrices=False
         )
         frame = frame[:, values > 1e-9]
-        partial = np.flatnonzero(~present.all(axis=0))
-        holes = np.zeros(present.shape[1], bool)
-        for part in sphere.chunks(len(partial), 1 << 16):
-            kept = np.einsum(
-                "bp,bi,bj->pij", present[:, partial[part]], frame, frame, optimize=True
+        holes = np.zeros(sphere.pixel_count(sensitivity.nside), bool)
+        for part in sphere.chunks(len(holes), 1 << 16):
+            present = np.array(
+                [band.weight[field.planes_in(band.stokes), part].all(axis=0) for band in bands]
             )
-            holes[partial[part]] = np.linalg.eigvalsh(kept)[:, 0] < UNSEEN
+            partial = np.flatnonzero(~present.all(axis=0))
+            kept = np.tensordot(present[:, partial].T, frame[:, :, None] * frame[:, None], 1)
+            holes[part][partial] = np.linalg.eigvalsh(kept)[:, 0] < UNSEEN
         return np.repeat(sphere.to_nested(holes), (self.nside // sensitivity.nside) ** 2)

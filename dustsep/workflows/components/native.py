@@ -1,15 +1,15 @@
 """`sampler=cg`: the best point again at native resolution, into `/native`."""
 
 import time
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
+from dustsep.cluster.world import World
 from dustsep.inference.native import NativeFit, NotConvergedError, State
 from dustsep.inference.problem import Problem
 from dustsep.kernels.algebra import inverse_roots
-from dustsep.likelihood.harmonic.equations import Equations
 from dustsep.likelihood.harmonic.leftovers import Calibration
 from dustsep.likelihood.harmonic.settings import Resolution
 from dustsep.results.layout import BAND_UNIT
@@ -30,32 +30,25 @@ _PROGRESS_SECONDS = 5.0
 _BY_BAND, _BY_COMPONENT = ("band",), ("component",)
 
 
-class _NativeRun:
-    """A rank reads the native maps only if it is given work."""
+class NativeRun:
+    """Every rank makes the same calls. The bands' maps and the finished steps are kept in `folder`."""
 
     def __init__(
-        self, config: RunConfig, problem: Problem, best: BestPoint, context: Context
+        self, config: RunConfig, problem: Problem, vector: Array, context: Context, folder: Path
     ) -> None:
-        self.config, self.settings, self.problem, self.best = (
-            config,
-            config.component_sampler,
-            problem,
-            best,
-        )
+        self.config, self.settings, self.problem = config, config.component_sampler, problem
+        self.vector, self.folder = vector, folder
         self.context, self._spoken = context, time.monotonic()
+        system = native_system(config, self.settings, problem, vector, (context, folder))
+        self.fit = NativeFit(system, self.settings, self._progress, folder)
 
     def _progress(self, label: str, iteration: int, error: float) -> None:
         if time.monotonic() > self._spoken + _PROGRESS_SECONDS:
             self._spoken = time.monotonic()
             self.context.say(f"Native beams, {label}: iteration {iteration}, residual {error:.2g}σ")
 
-    @cached_property
-    def fit(self) -> NativeFit:
-        system = native_system(self.config, self.settings, self.problem, self.best.fit.vector)
-        return NativeFit(system, self.settings, self._progress)
-
-    def _start(self) -> State:
-        problem, sky, vector = self.problem, self.problem.sky, self.best.fit.vector
+    def _first_calibration(self) -> Calibration:
+        problem, sky, vector = self.problem, self.problem.sky, self.vector
         layout, space = sky.parameters, problem.space
         places = np.append(np.r_[layout.monopole], layout.places("gain")).astype(int)
         curvature = problem.calibrator.equations(problem.guide, vector[None])[1]
@@ -68,7 +61,7 @@ class _NativeRun:
         mean[space.places], precision[space.places] = space.mean, space.precision
         # The steps keep the zero levels of the common resolution.
         moves = problem.levels.follow(vector + steps, vector) - vector if len(space) else steps
-        calibration = Calibration(
+        return Calibration(
             vector[places],
             vector[layout.gain],
             sky.gain_bands,
@@ -76,17 +69,29 @@ class _NativeRun:
             mean[places],
             precision[places],
         )
-        return State(self.fit.system.zeros(), calibration)
 
-    def solve(self, store: Store, saved: Path) -> State:
-        state: State = checkpoints.load(saved) if saved.exists() else self._start()
+    def solve(self, store: Store) -> State:
+        """Find the best fit, from where an earlier run stopped, and write it."""
+        from_root, saved = self.context.world.from_root, self.folder / "native"
+        resumed: State | None = from_root(
+            lambda: checkpoints.load(saved) if saved.exists() else None
+        )
+        state = resumed or State(self.fit.system.zeros(), from_root(self._first_calibration))
+        failure = None
         try:
             while state.spread is None:
-                checkpoints.save(saved, state := self.fit.advance(state))
-        except NotConvergedError:
-            store.write_group("native", self.node(state))
-            raise
-        store.write_group("native", self.node(state))
+                state = self.fit.advance(state)
+                from_root(partial(checkpoints.save, saved, state))
+        except NotConvergedError as error:
+            failure = error.with_traceback(None)
+        node = self.node(state)
+
+        def write() -> None:
+            store.write_group("native", node)
+            if failure:
+                raise failure
+
+        from_root(write)
         return state
 
     @cached_property
@@ -113,30 +118,25 @@ class _NativeRun:
             spoiled.append(holes | (np.abs(near) > 0.01))
         return spoiled
 
-    def maps(self, coefficients: Array) -> Array:
-        maps = self.fit.system.maps(coefficients, self.widths)
+    def _blanked(self, maps: Array) -> Array:
         for field, spoiled in zip(self.fit.system.fields, self._spoiled, strict=True):
             maps[field.rows, spoiled] = np.nan
         return maps
 
+    def maps(self, coefficients: Array) -> Array:
+        return self._blanked(self.fit.system.maps(coefficients, self.widths))
+
     def node(self, state: State) -> Group:
         sky = self.problem.sky
         system = self.fit.system
-        equations = Equations(self.fit.system, state.calibration.gain)
-        chi2, values = np.zeros((2, len(sky.bands)))
-        for group, residual in zip(
-            system.groups,
-            equations.residuals(state.calibration.theta, state.coefficients),
-            strict=True,
-        ):
-            squares = group.noise.weigh(residual) * residual
-            chi2[group.members] = (squares * group.region).sum(axis=(0, 2))
-            values[group.members] = (group.noise.is_present & group.region).sum(axis=(0, 2))
+        equations = self.fit.equations(state)
+        data = equations.data(state.calibration.theta)
+        _, chi2, _, _, values = equations.sweep(data, state.coefficients, in_region=True)
+        rms, maps = self._blanked(self.fit.rms(state, self.widths)), self.maps(state.coefficients)
         node = {
-            name: Variable(("pixel",), each, sky.components[owner].unit)
-            for (name, owner), each in zip(
-                self.owners.items(), self.maps(state.coefficients), strict=True
-            )
+            name + suffix: Variable(("pixel",), each, sky.components[owner].unit)
+            for suffix, rows in (("", maps), ("_rms", rms))
+            for (name, owner), each in zip(self.owners.items(), rows, strict=True)
         }
         node |= band_labels(self.problem) | labels("component", list(self.owners))
         node |= {
@@ -157,11 +157,13 @@ class _NativeRun:
                 _BY_BAND, monopole_rms, BAND_UNIT, "at fixed zero levels"
             )
         widths = dict(zip(self.owners, self.widths.tolist(), strict=True))
+        widths |= {f"{name}_rms": width for name, width in widths.items()}
         about = {"fwhm_by_map": widths, "stokes": self.problem.group.stokes}
         return Group(node, map_attributes(system.nside) | about)
 
-    def store_draws(self, store: Store, state: State, folder: Path) -> None:
+    def store_draws(self, store: Store, state: State) -> None:
         """Each is an independent solve, on whichever rank is free."""
+        self.fit.system.ranks = World()
         sky = self.problem.sky
         jobs = [f"draw-{n}" for n in range(self.config.component_sampler.map_draws)]
 
@@ -172,7 +174,7 @@ class _NativeRun:
                 state.calibration.split(theta, state.calibration.held_gain)[1],
             ]
 
-        paths = checkpoints.fill("Drawing native maps", jobs, work, folder, self.context)
+        paths = checkpoints.fill("Drawing native maps", jobs, work, self.folder, self.context)
         if not self.context.world.is_root:
             return
         store.write("native/draws", {}, store.attributes("native"))
@@ -197,7 +199,6 @@ class _NativeRun:
 def solve_native(
     run: Run, config: RunConfig, problem: Problem, best: BestPoint, context: Context
 ) -> None:
-    """Every rank calls this. Rank 0 finds the best fit, on its threads."""
-    native = _NativeRun(config, problem, best, context)
-    state = context.world.from_root(lambda: native.solve(run.store, run.checkpoints / "native"))
-    native.store_draws(run.store, state, run.checkpoints)
+    """Every rank calls this, and shares the work."""
+    native = NativeRun(config, problem, best.fit.vector, context, run.checkpoints)
+    native.store_draws(run.store, native.solve(run.store))

@@ -1,11 +1,15 @@
 """A dataset's bands at their own resolution, as the harmonic solver takes them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from dustsep.cluster.turns import in_turns
+from dustsep.cluster.world import World
 from dustsep.errors import UserError
 from dustsep.inference.problem import Problem
 from dustsep.likelihood.design import REGION
@@ -19,11 +23,14 @@ from dustsep.settings import MAX_NSIDE, Array
 from dustsep.sky import harmonics, sphere
 from dustsep.sky.layers import Layer, MapInfo
 from dustsep.sky.stokes import field_rows, plane_name, plane_pairs
+from dustsep.workflows import checkpoints
 from dustsep.workflows.config import RunConfig
+from dustsep.workflows.context import Context, user_console
 from dustsep.workflows.inputs import resolved, source_of
 
 _MODES_PER_NSIDE = 2  # beyond this, HEALPix pixels alias too much to be inverted
 _LMAX = _MODES_PER_NSIDE * MAX_NSIDE
+_MAPS = ("data", "weight", "template", "region", "correlation")  # of a band, each kept in a file
 
 
 class _Template:
@@ -50,7 +57,9 @@ class _Template:
             own = ratio if alm.ndim == 1 else harmonics.polarised_window(ratio)
             smoothed = alm * own[harmonics.multipoles(lmax)]
             planes.append(harmonics.synthesise(smoothed, lmax, nside, self.threads))
-        present = _at_nside(np.isfinite(self._layer.values), nside) == 1
+        present = np.isfinite(self._layer.values)
+        if sphere.nside_of(present) != nside:
+            present = _at_nside(present, nside) == 1
         return np.where(present, np.vstack(planes).reshape(present.shape), np.nan)
 
     def seen(self, window: Array, nside: int) -> Array:
@@ -101,59 +110,117 @@ def _native_band(
     return NativeBand(windows, data, weight, template, region, own, correlation)
 
 
-def native_bands(
-    config: RunConfig, settings: Native, problem: Problem, vector: Array
-) -> Iterator[NativeBand]:
-    """Yield each band, with the templates' emission at the spectra of one vector.
+class NativeBands:
+    """This makes any one band, with the templates' emission at the spectra of one vector.
 
-    Their windows reach the highest multipole that the finest map can hold.
+    All of `ranks` must build it together. A band's window reaches the highest multipole that the
+    finest map can hold.
     """
-    sky, group, threads = problem.sky, problem.group, problem.team.threads
-    dataset = resolved(config)[0]
-    source = source_of(dataset, threads)
-    responses = dict(zip(sky.order, sky.responses(vector[None])[0], strict=False))
-    sources = {
-        n: str(sky.components[n].template) for n in sky.templated if n not in PLANE_MONOPOLES
-    }
-    subtracted = {
-        band.name: getattr(dataset.bands[band.name], "subtract", ()) for band in sky.bands
-    }
-    maps = {}
-    for name in dict.fromkeys([*sources.values(), *chain(*subtracted.values())]):
-        if name == QUADRUPOLE:
-            layer = Layer(MapInfo(), quadrupole_template(sphere.directions(8)))
-            maps[name] = _Template(layer, np.ones(3), threads)
-        else:
-            maps[name] = _Template(*source.native(f"maps.{name}", settings.nside, _LMAX), threads)
-    region = problem.pixels.flags[: group.pixel_count] & REGION > 0
-    for index, band in enumerate(sky.bands):
-        layer, window = source.native(f"bands.{band.name}", settings.nside, _LMAX)
+
+    def __init__(
+        self,
+        config: RunConfig,
+        settings: Native,
+        problem: Problem,
+        vector: Array,
+        ranks: World | None = None,
+        scratch: Path | None = None,
+    ) -> None:
+        sky, threads = problem.sky, problem.team.threads
+        self._problem, self._vector, self._finest = problem, vector, settings.nside
+        self._dataset = dataset = resolved(config)[0]
+        self._source = source_of(dataset, threads, scratch)
+        self._responses = dict(zip(sky.order, sky.responses(vector[None])[0], strict=False))
+        self._templated = {
+            n: str(sky.components[n].template) for n in sky.templated if n not in PLANE_MONOPOLES
+        }
+        self._subtracted = {
+            band.name: getattr(dataset.bands[band.name], "subtract", ()) for band in sky.bands
+        }
+        self._region = problem.pixels.flags[: problem.group.pixel_count] & REGION > 0
+
+        def template(name: str) -> _Template:
+            if name == QUADRUPOLE:
+                layer = Layer(MapInfo(), quadrupole_template(sphere.directions(8)))
+                return _Template(layer, np.ones(3), threads)
+            return _Template(*self._source.native(f"maps.{name}", self._finest, _LMAX), threads)
+
+        names = dict.fromkeys([*self._templated.values(), *chain(*self._subtracted.values())])
+        self._maps = dict(zip(names, in_turns(ranks or World(), template, names), strict=True))
+
+    def __call__(self, index: int) -> NativeBand:
+        """Return the band that has this place in the sky model."""
+        sky, group = self._problem.sky, self._problem.group
+        band = sky.bands[index]
+        layer, window = self._source.native(f"bands.{band.name}", self._finest, _LMAX)
         stokes, nside = (
             "I" if layer.values.ndim == 1 else group.stokes,
             sphere.nside_of(layer.values),
         )
         template = np.zeros((len(stokes), sphere.pixel_count(nside)))
-        for name, source_name in sources.items():
-            seen = np.atleast_2d(maps[source_name].seen(window, nside))
+        for name, source_name in self._templated.items():
+            seen = np.atleast_2d(self._maps[source_name].seen(window, nside))
             for plane in {*sky.templates[name].rows} & {*stokes}:
                 factor = group.map_info[plane_name(source_name, plane)].regressed_factor
                 row = stokes.index(plane)
-                template[row] += responses[name][index] * factor * seen[row]
-        for name in subtracted[band.name]:
-            layer = layer.less(maps[name].layer(window, nside))
+                template[row] += self._responses[name][index] * factor * seen[row]
+        for name in self._subtracted[band.name]:
+            layer = layer.less(self._maps[name].layer(window, nside))
         if stokes != "I":
             # A monopole that is fitted keeps its value from the common resolution.
             monopoles = [
-                responses[name][index] * vector[sky.parameters.gain][index]
+                self._responses[name][index] * self._vector[sky.parameters.gain][index]
                 if held is None
                 else held
                 for name, held in zip(PLANE_MONOPOLES, band.polarised_monopoles, strict=True)
             ]
             layer = replace(layer, values=layer.values - np.c_[[0, *monopoles][-len(stokes) :]])
-        native = _native_band(layer, window, template, region, stokes)
+        native = _native_band(layer, window, template, self._region, stokes)
         if native.stokes and not (native.weight * native.region).any():
             raise UserError(f"no whole pixel of {band.name} lies in the mask. Widen the mask.")
-        yield native
+        if spectrum := self._dataset.bands[band.name].noise_spectrum:
+            colour = [spectrum.colour(plane, _MODES_PER_NSIDE * nside) for plane in native.stokes]
+            return replace(native, colour=np.array(colour))
+        return native
+
+
+def _stored_bands(
+    config: RunConfig,
+    settings: Native,
+    problem: Problem,
+    vector: Array,
+    context: Context,
+    folder: Path,
+) -> list[NativeBand]:
+    """Return every band with its maps mapped from `folder`. The ranks make those that it lacks."""
+    world = context.world
+    jobs = {f"native-band-{index}": index for index in range(len(problem.sky.bands))}
+
+    def has_all() -> bool:
+        folder.mkdir(exist_ok=True)
+        return all((folder / f"{job}.done").exists() for job in jobs)
+
+    def path(job: str, name: str) -> Path:
+        return folder / f"{job}-{name}.done"
+
+    def write(job: str) -> NativeBand:
+        band = make(jobs[job])
+        names = [name for name in _MAPS if getattr(band, name) is not None]
+        for name in names:
+            with path(job, name).open("wb") as file:
+                np.save(file, np.ascontiguousarray(getattr(band, name)))
+        return replace(band, **dict.fromkeys(names, np.empty(0)))  # type: ignore[arg-type]
+
+    def mapped(job: str, band: NativeBand) -> NativeBand:
+        names = [name for name in _MAPS if getattr(band, name) is not None]
+        maps = {name: np.asarray(np.load(path(job, name), mmap_mode="r")) for name in names}
+        return replace(band, **maps)  # type: ignore[arg-type]
+
+    if not world.from_root(has_all):
+        make = NativeBands(config, settings, problem, vector, world, folder)
+    paths = checkpoints.fill("Reading native maps", list(jobs), write, folder, context)
+    bare = world.from_root(lambda: {job: checkpoints.load(path) for job, path in paths.items()})
+    return [mapped(job, band) for job, band in bare.items()]
 
 
 def _limits(sensitivity: Sensitivity, asked: Sequence[Resolution], names: Sequence[str]) -> Array:
@@ -177,23 +244,47 @@ def unknowns_of(fields: Sequence[Field], names: Sequence[str]) -> list[tuple[str
     ]
 
 
-def native_system(config: RunConfig, settings: Native, problem: Problem, vector: Array) -> System:
-    """The harmonic system of a dataset's native maps, with the spectra of one vector."""
+def native_system(
+    config: RunConfig,
+    settings: Native,
+    problem: Problem,
+    vector: Array,
+    shared: tuple[Context, Path] | None = None,
+) -> System:
+    """The harmonic system of a dataset's native maps, with the spectra of one vector.
+
+    `shared` gives the ranks, which all call this, and the folder that keeps the bands' maps. Without
+    it, this rank works alone, with files that vanish when the system does.
+    """
+    if shared is None:
+        alone = Context(World(), problem.team, user_console(quiet=True))
+        with TemporaryDirectory(
+            prefix="native-", dir=config.cache_folder, ignore_cleanup_errors=True
+        ) as folder:
+            return native_system(config, settings, problem, vector, (alone, Path(folder)))
     sky = problem.sky
     is_polarised = {name: sky.components[name].polarised for name in sky.free}
     settings.check_priors(problem.group.stokes, is_polarised)
     fields = fields_of(problem.group.stokes, list(is_polarised.values()))
     response = sky.responses(vector[None])[0, : len(sky.free)].T
-    bands = list(native_bands(config, settings, problem, vector))
+    bands = _stored_bands(config, settings, problem, vector, *shared)
     highest = _MODES_PER_NSIDE * max(band.nside for band in bands)
     asked = {name: settings.components.get(name, Resolution()) for name in sky.free}
     precision = np.array(
         [asked[name].precision(plane, highest) for name, plane in unknowns_of(fields, sky.free)]
     )
-    limits = np.empty(len(precision), int)
-    for field in fields:
-        sensitivity = Sensitivity(field, bands, response, precision)
-        field.part_of(limits)[:] = _limits(sensitivity, list(asked.values()), sky.free)
+
+    def choose_limits() -> Array:
+        limits = np.empty(len(precision), int)
+        for field in fields:
+            # Noise that is strong on large scales says nothing of what the beams resolve.
+            white = [replace(band, colour=None) for band in bands]
+            sensitivity = Sensitivity(field, white, response, precision)
+            field.part_of(limits)[:] = _limits(sensitivity, list(asked.values()), sky.free)
+        return limits
+
+    world = shared[0].world
+    limits = world.from_root(choose_limits)
     end = limits.max() + 1
-    bands = [replace(band, window=band.window[:, :end]) for band in bands]
-    return System(bands, response, fields, limits, precision[:, :end], problem.team.threads)
+    cut = [replace(band, window=band.window[:, :end]) for band in bands]
+    return System(cut, response, fields, limits, precision[:, :end], problem.team.threads, world)
