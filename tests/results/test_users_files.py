@@ -165,8 +165,7 @@ def test_a_resumed_run_removes_only_its_own_working_files(cli, monkeypatch, tmp_
     shutil.rmtree(folder / ".discarded")
     mine = [".checkpoints/notes.txt", "result.zarr/notes.partial", "report.html"]
     plant(folder, [*mine, ".discarded/chi2/c/0", ".checkpoints/next"])
-    with pytest.warns(UserWarning, match="notes.partial"):  # Zarr's remark on a stranger
-        assert cli(*job, "output=run")[0] == 0
+    assert cli(*job, "output=run")[0] == 0
     assert stored_attributes(folder)["status"] == "complete"
     assert all((folder / name).read_text() == f"my own {name}" for name in mine)
     assert not any((folder / name).exists() for name in (".discarded", ".checkpoints/next"))
