@@ -7,29 +7,20 @@ from harness import command, fastest
 import dustsep
 
 PAIR = "model=mixture model.pairs=[[ghz857,ghz353]] model.compare=[]"
-FEW_BANDS = "model.bands=[ghz857,ghz545,ghz353,ghz217]"
+POLARISED = "model=polarised mask=lr60"
 JOBS = {
     "The default run": "",
     "The same with 16 times the pixels": "dataset.nside=256",
-    "The same on a small patch of those": "dataset.nside=256 mask=spider",
-    "`model=single`": "model=single",
-    "`grid=dense`": "grid=dense",
     "`grid=dense sampler=moments`": "grid=dense sampler=moments",
-    "`grid=refine`": "grid=refine",
     "`sampler=joint`": "sampler=joint",
-    "`sampler=gibbs_plain`, one point, 500 draws": "sampler=gibbs_plain grid=single sampler.draws=500",
-    "`sampler=cg`, one point": "sampler=cg grid=single",
-    "`model=hotcold_mixture`, 25 points": "model=hotcold_mixture grid=single "
-    "grid.scans.cold.cold.T=${linspace:10.5,11.5,25}",
-    "`model=mixture`: 5 pairs, with their verdicts": "model=mixture",
-    **{f"One pair, K = {k}": f"{PAIR} model.populations={k}" for k in (1, 2, 3, 4)},
-    "One pair, K = 2, with 16 times the pixels": f"{PAIR} dataset.nside=256",
-    "One pair, K = 2, with the spatial prior": f"{PAIR} model.spatial=true",
-    **{
-        f"`model=multiband`, K = {k}": f"model=multiband model.populations={k}"
-        for k in (1, 2, 3, 4)
-    },
-    "The same, K = 2, in 4 bands with 16 times the pixels": f"model=multiband {FEW_BANDS} dataset.nside=256",
+    "`sampler=cg`, one point, nside 32": "sampler=cg grid=single dataset.nside=32",
+    "One dust with a smooth T, nside 16": "model=single grid=single dataset=sim_populations "
+    "dataset.nside=16 model.components.dust.fit.T.smooth=true",
+    "`model=polarised`, nside 16": f"{POLARISED} dataset.nside=16",
+    "The same with 4 realisations, nside 8": f"{POLARISED} dataset.nside=8 realisations.count=4",
+    "`model=mixture`, one pair, with its verdict": PAIR,
+    "The same pair with 16 times the pixels": f"{PAIR} dataset.nside=256",
+    "`model=multiband`": "model=multiband",
     "`task=check`": "task=check",
     "`task=simulate`": "task=simulate",
 }
@@ -56,14 +47,19 @@ def compared(name, job):
 def jobs():
     for name, text in JOBS.items():
         job = text.split()
-        call(*job, "mask=lr40", "dataset.nside=16", "sampler.draws=20")  # compiles
+        call(
+            *job,
+            "dataset.nside=8" if POLARISED in text else "dataset.nside=16",
+            "sampler.draws=20",
+            "report=false",
+        )  # compiles
         call(*job, "task=prepare")
         yield compared(name, job)
 
 
 def stored_tasks():
     with tempfile.TemporaryDirectory() as folder:
-        call(f"output={folder}")
+        call(f"output={folder}", "report=false")
         for task in ("report", "export", "predict predict.bands.b.frequency_ghz=280"):
             yield compared(
                 f"`task={task.split()[0]}` of the default run",
@@ -71,4 +67,13 @@ def stored_tasks():
             )
 
 
-BENCHMARKS = [jobs, stored_tasks]
+def weights():
+    with tempfile.TemporaryDirectory() as folder:
+        sky = [*POLARISED.split(), "dataset.nside=16"]
+        call(*sky, f"output={folder}/run", "report=false")
+        call(*sky, f"output={folder}/sky", "task=simulate")
+        job = ["task=apply", f"output={folder}/run", f"apply.maps={folder}/sky/maps/bands_{{band}}.fits"]
+        yield compared("`task=apply` of the polarised run, on one set of maps", job)
+
+
+BENCHMARKS = [jobs, stored_tasks, weights]
