@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from dustsep.products.cosmology import BModeModel, TensorLikelihood
 from dustsep.products.spectra.components import ComponentSpectra
 from dustsep.products.spectra.estimator import SpectrumEstimator
 from dustsep.products.spectra.planning import is_aliased
@@ -33,6 +32,8 @@ def store_cosmology(
     """Write `/cosmology` from the CMB's spectra, if the mask leaves them enough bins."""
     if not (settings := analysis.component_model.products.cosmology) or "BB" not in estimator.modes:
         return
+    from dustsep.products.cosmology import BModeModel, TensorLikelihood  # slow to import
+
     modes = BModeModel(estimator)(spectra)
     if len(modes.ell) < FEWEST_BINS:
         return

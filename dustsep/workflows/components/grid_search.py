@@ -8,7 +8,6 @@ from dustsep.sky.prepared import PreparedDataset
 from dustsep.workflows.components.best_maps import store_maps
 from dustsep.workflows.components.native import solve_native
 from dustsep.workflows.components.posteriors import BestPoint
-from dustsep.workflows.components.realisations import check_realisations, store_realisations
 from dustsep.workflows.components.separation import separate
 from dustsep.workflows.components.setup import ComponentSetup, set_up
 from dustsep.workflows.components.spectra import splits_for, store_spectra
@@ -35,7 +34,10 @@ def fit_components(
 
 def grid_search(config: RunConfig, context: Context) -> Path:
     """Fit a component model over its grid, and return the run folder."""
-    context.world.from_root(lambda: check_realisations(config))
+    if config.realisations:  # which are slow to import
+        from dustsep.workflows.components import realisations
+
+        context.world.from_root(lambda: realisations.check_realisations(config))
     setup = set_up(config, context)
     with run_store(config, setup.dataset, context) as run:
         if not run.is_complete:
@@ -44,5 +46,5 @@ def grid_search(config: RunConfig, context: Context) -> Path:
             if best and config.component_sampler.native:
                 solve_native(run, config, setup.problem, best, context)
             if config.realisations:
-                store_realisations(run.store, config, setup, run.checkpoints, context)
+                realisations.store_realisations(run.store, config, setup, run.checkpoints, context)
     return run.folder

@@ -1,13 +1,15 @@
 """`model=hotcold_mixture`: the mixture, on bands that each grid point's component fit has cleaned."""
 
+from __future__ import annotations
+
 from copy import copy
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dustsep.inference.problem import PointFit, Problem
 from dustsep.populations.axes import Axes
-from dustsep.populations.fit import MixtureFit, MixtureJob
 from dustsep.populations.membership import correlation
 from dustsep.products.cleaning import CleanedSky
 from dustsep.results.store import Store, Variable, labels, pair_name
@@ -15,8 +17,11 @@ from dustsep.sampling.hmc import Hmc
 from dustsep.settings import Array
 from dustsep.workflows.config import Analysis, HotColdMixture
 from dustsep.workflows.context import Context
-from dustsep.workflows.populations.mixture import filter_mask, fit_mixtures
-from dustsep.workflows.populations.sky import SkyMixtures
+
+# Every component fit imports this module, so the mixture's slow imports wait until they are needed.
+if TYPE_CHECKING:
+    from dustsep.populations.fit import MixtureFit, MixtureJob
+    from dustsep.workflows.populations.sky import SkyMixtures
 
 HOT_SHARE = "hot_share"
 _SCAN_DRAWS = 250  # of each chain; a scan keeps only means and widths
@@ -36,6 +41,8 @@ class MixtureStage:
     """What follows the component fit at a point."""
 
     def __init__(self, config: Analysis, problem: Problem, region: Array, context: Context) -> None:
+        from dustsep.workflows.populations.mixture import filter_mask
+
         assert isinstance(config.model, HotColdMixture)
         self.config, self.model, self.problem, self.region = config, config.model, problem, region
         self.context = context
@@ -43,6 +50,8 @@ class MixtureStage:
 
     def cleaned_by(self, fit: PointFit) -> SkyMixtures:
         """The mixture's pairs, on the bands as this fit cleans them."""
+        from dustsep.workflows.populations.sky import SkyMixtures
+
         config, cleaned = self.config, CleanedSky(self.problem, fit.vector)
         axes = Axes(self.problem.group, cleaned, self.filtered_on)
         share = {HOT_SHARE: cleaned.share(self.model.hot_component)}
@@ -108,6 +117,8 @@ class MixtureStage:
 
     def store_best(self, store: Store, checkpoints: Path | None, fit: PointFit) -> None:
         """Every model of every pair at the best point. All ranks call this."""
+        from dustsep.workflows.populations.mixture import fit_mixtures
+
         sky = self.cleaned_by(fit)
         if self.context.world.is_root:
             share = Variable(
