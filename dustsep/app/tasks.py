@@ -238,7 +238,8 @@ def execute(
     world.from_root(lambda: check_output(run))
     import scipy.linalg  # noqa: F401  # loads its BLAS, which must be there to be limited
 
-    context = Context(world, Team(run.threads or world.fair_threads()), console)
+    threads = run.threads or world.fair_threads()
+    context = Context(world, Team(threads, world.threads_alone(threads)), console)
     # Threaded BLAS changes bits with the thread count, and fights the ranks for cores.
     with threadpool_limits(1):
         folder = _do_task(run, context)

@@ -43,13 +43,23 @@ class Team:
     The work must release Python's global interpreter lock (GIL), as the compiled kernels do.
     """
 
-    def __init__(self, threads: int = 1) -> None:
+    def __init__(self, threads: int = 1, threads_alone: int | None = None) -> None:
         self._threads, self._ranks = threads, World()
+        self._threads_alone = threads_alone or threads
 
     @property
     def threads(self) -> int:
         """Return how many threads to use, which is 1 inside work that `map` gave to a thread."""
         return 1 if hasattr(_task, "abandoned") else self._threads
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Borrow the cores of the other ranks, for work during which they only wait."""
+        own, self._threads = self._threads, self._threads_alone
+        try:
+            yield
+        finally:
+            self._threads = own
 
     @contextmanager
     def spread_over(self, ranks: World) -> Iterator[None]:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 Value = TypeVar("Value")
 
+_MOST_BORROWED = 8  # threads, as each takes some memory
 _OPEN_MPI_SIZE = "OMPI_COMM_WORLD_SIZE"
 _LAUNCHER_SIZES = (_OPEN_MPI_SIZE, "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
@@ -75,24 +76,30 @@ class World:
         wait_until(self.comm.Ibarrier().Test)
         self.comm.Allreduce(MPI.IN_PLACE, values)
 
-    def fair_threads(self) -> int:
-        """Return how many threads this rank should run, which is at least 1.
-
-        It is the number of cores that this rank may use, divided by the number of ranks on its node
-        that may use any of them.
-        """
+    def _cores_and_sharers(self) -> tuple[int, int]:
+        """Count the cores that this rank may use, and the ranks on its node that may use any."""
         if hasattr(os, "sched_getaffinity"):
             mine = os.sched_getaffinity(0)
         else:
             mine = set(range(os.cpu_count() or 1))
         if self.size == 1:
-            return len(mine)
+            return len(mine), 1
         from mpi4py import MPI
 
         node = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
         sharers = sum(bool(mine & theirs) for theirs in node.allgather(mine))
         node.Free()
-        return max(1, len(mine) // sharers)
+        return len(mine), sharers
+
+    def fair_threads(self) -> int:
+        """Return how many threads this rank should run: its share of the cores, and at least 1."""
+        cores, sharers = self._cores_and_sharers()
+        return max(1, cores // sharers)
+
+    def threads_alone(self, threads: int) -> int:
+        """Return how many threads a rank may run while the others, with `threads` each, wait."""
+        cores, sharers = self._cores_and_sharers()
+        return max(threads, min(cores, threads * sharers, _MOST_BORROWED))
 
     def abort(self, status: int) -> NoReturn:
         """End every rank now, with this exit status."""

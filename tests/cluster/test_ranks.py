@@ -131,3 +131,21 @@ def test_a_killed_rank_ends_the_job(tmp_path, cache):
     )
     assert done.returncode != 0
     assert dustsep.open_result(tmp_path).attrs["status"] == "running"
+
+
+@needs_mpi
+def test_a_rank_borrows_only_the_threads_of_ranks_on_its_cores():
+    program = """
+import os
+from dustsep.cluster.team import Team
+from dustsep.cluster.world import join_world
+world, found = join_world(), []
+for cores in ({0, 1, 2, 3}, {2 * world.rank, 2 * world.rank + 1}, {0}):
+    os.sched_getaffinity = lambda _: cores
+    team = Team(1, world.threads_alone(1))
+    with team.alone():
+        found.append(team.threads)
+if world.is_root:
+    print(*found, team.threads)
+"""
+    assert launch(2, program=("-c", program)).stdout == "2 1 1 1\n"

@@ -68,14 +68,15 @@ class Explorer:
         if not freedom.space.is_linear:
             self.context.say(f"Searching {freedom.space.is_spectral.sum()} parameters together")
         with_jackknife = analysis.component_model.products.jackknife
-        return find_best(
-            problem,
-            freedom,
-            starts,
-            analysis.component_sampler,
-            analysis.seed,
-            with_jackknife=with_jackknife,
-        )
+        with self.context.team.alone():
+            return find_best(
+                problem,
+                freedom,
+                starts,
+                analysis.component_sampler,
+                analysis.seed,
+                with_jackknife=with_jackknife,
+            )
 
     def _plan(self, scans: Mapping[str, object], centre: Array | None = None) -> Plan:
         """Some scans about the model; or about a `centre`, with the user's own scans and kept maps."""

@@ -53,7 +53,8 @@ def separate(
 
     def finish(summary: MapSummary | None) -> None:
         if scanned and explored and summary:
-            store_best_point(store, analysis, setup, scanned, explored.best, best, summary)
+            with context.team.alone():
+                store_best_point(store, analysis, setup, scanned, explored.best, best, summary)
         if scanner.mixture:
             scanner.mixture.store_best(store, checkpoints, best.fit)
 

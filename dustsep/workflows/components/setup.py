@@ -69,7 +69,8 @@ def join(
         masks = build_masks(analysis.mask, dataset.main, team.threads, dataset.low)
         if region is not None:
             masks = Masks(masks.region & region, masks.gain & region, masks.monopole & region)
-        coverage = find_coverage(dataset.main, sky, masks, team, dataset.low)
+        with team.alone():
+            coverage = find_coverage(dataset.main, sky, masks, team, dataset.low)
         problem = Problem(dataset.main, sky, coverage, model.physical, team, dataset.low)
         problem.check_constrained()
         if world.size > 1:  # one rank fills the compile cache, and the others then read it

@@ -222,6 +222,7 @@ def store_spectra(
     factor = (
         solver.errors.misfit.noise_factor if isinstance(solver, ConstantMaps) else solver.scale**2
     )
-    context.world.from_root(
-        lambda: _write(store, settings, gatherer, sky, factor, analysis, context)
-    )
+    with context.team.alone():
+        context.world.from_root(
+            lambda: _write(store, settings, gatherer, sky, factor, analysis, context)
+        )
