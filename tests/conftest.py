@@ -2,17 +2,23 @@ import os
 from pathlib import Path
 
 import pytest
+import scipy.linalg  # noqa: F401  # loads its BLAS, which must be there to be limited
 import yaml
 from helpers import configured
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 import dustsep
 from dustsep.app.cli import main
+from dustsep.cluster.resources import spare_the_collector
 from dustsep.workflows.inspection import preview
 from dustsep.workflows.preparation import prepare
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
+spare_the_collector()
+if "PYTEST_XDIST_WORKER" in os.environ:  # the other cores have workers of their own
+    threadpool_limits(1, "blas")
 
 
 @pytest.fixture(scope="session")
