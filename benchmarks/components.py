@@ -1,9 +1,13 @@
 """The component fit, beside a whole-array NumPy pass."""
 
+import os
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from harness import Row, command, configured, fastest
+from widths import at_each_width
 
 from dustsep.cluster.team import Team
 from dustsep.kernels.jit import kernel
@@ -13,6 +17,8 @@ from dustsep.likelihood.pixel_pass import pixel_pass
 from dustsep.results.memory import MemoryStore
 from dustsep.workflows.components.scanning import Scanner
 from dustsep.workflows.components.setup import set_up
+
+COLD_PLANE = "+grid.scans.cold={cold:{T:[7,8,9,10,11,12,13,14,15],beta:[1.7,1.8,1.9,2.0]}}"
 
 
 def numpy_pass(problem, design):
@@ -62,30 +68,40 @@ def operation_count(design):
     each_band = templates + 1 + dense + dense * (dense + 1) // 2 + dense + 2
     solve = free * (free - 1) * (free + 4) // 6 + free**2
     lines, gains = int(design.line_counts.sum()), len(design.gain_bands)
-    return (
-        len(design.monopole) * each_band
-        + lines * (free + 3)
-        + solve
-        + gains * (dense + free + templates + 2)
+    return len(design.monopole) * each_band + lines * (dense + 4) + solve + gains * (dense + 2)
+
+
+def scan(config, context, setup, threads=1):
+    """Fit a plan's points as a run does. Making the scan's guide counts too."""
+    problem, plan = setup.problem, setup.plan
+    problem.team = Team(threads)
+    problem.exact = replace(problem.exact, team=problem.team)
+    scanner = Scanner(config, setup, MemoryStore(), context)
+    for batch in scanner.batches(plan, np.arange(len(plan.points)), is_exact=True):
+        scanner.fit_batch(batch)
+
+
+def point_row(what, setup, scan_seconds, numpy_seconds):
+    problem, points = setup.problem, setup.plan.points
+    passes = problem.fit_points(problem.vectors(points), guide=problem.scan_guide()).passes.mean()
+    return Row(
+        f"Converged point against one NumPy pass: {what}",
+        f"{numpy_seconds * len(points) / scan_seconds:.1f}× ({passes:.1f} passes a point)",
+        "12×",
     )
 
 
+def start_design(problem):
+    return problem.exact.design(problem.sky.matrix(problem.start))
+
+
 def pass_and_point(nside=256):
-    config, context = configured(f"dataset.nside={nside}")
-    setup = set_up(config, context)
-    problem, plan = setup.problem, setup.plan
-    fit = problem.fit({})
-    design = problem.exact.design(problem.sky.matrix(fit.vector))
+    job = configured(f"dataset.nside={nside}")
+    setup = set_up(*job)
+    problem, design = setup.problem, start_design(setup.problem)
     baseline, everywhere = numpy_pass(problem, design), (1, 1, 1)
     ours = pixel_pass(problem.pixels, design, Team(1), masks=everywhere).chi2
     assert abs(ours / baseline() - 1) < 1e-9
-    points, scanner = np.arange(len(plan.points)), Scanner(config, setup, MemoryStore(), context)
-
-    def fit_points(threads):
-        problem.team = Team(threads)
-        problem.exact = replace(problem.exact, team=problem.team)
-        return [scanner.fit_batch(batch) for batch in scanner.batches(plan, points, is_exact=True)]
-
     operations = operation_count(design)
     seconds = fastest(
         5,
@@ -94,11 +110,14 @@ def pass_and_point(nside=256):
         two=lambda: pixel_pass(problem.pixels, design, Team(2)),
         read=lambda: problem.pixels.blocks.view(np.uint64).max(),
         arithmetic=lambda: multiply_adds(operations * problem.group.pixel_count, 0.5),
-        points=lambda: fit_points(1),
-        points_two=lambda: fit_points(2),
     )
-    point = seconds["points"] / len(points)
-    passes = np.mean([problem.fit(plan.parameters(point)).passes for point in points[::4]])
+    scans = fastest(
+        2,
+        warm=False,
+        numpy=baseline,
+        two=lambda: scan(*job, setup, 2),
+        one=lambda: scan(*job, setup),
+    )
     per_pixel = {
         name: f"{1e9 * each / problem.group.pixel_count:.0f} ns" for name, each in seconds.items()
     }
@@ -107,7 +126,7 @@ def pass_and_point(nside=256):
             f"Pixel pass against NumPy, nside {nside}",
             f"{seconds['numpy'] / seconds['one']:.1f}× "
             f"({per_pixel['one']} against {per_pixel['numpy']} a pixel)",
-            "15×",
+            "20×",
         ),
         Row(
             "Pixel pass against reading its inputs",
@@ -117,16 +136,32 @@ def pass_and_point(nside=256):
             f"Pixel pass against its {operations:,} multiply-adds a pixel, on registers alone",
             f"{seconds['one'] / seconds['arithmetic']:.2f}× as long",
         ),
-        Row(
-            "Converged point of `grid=coarse` against one NumPy pass",
-            f"{seconds['numpy'] / point:.1f}× ({passes:.1f} passes a point)",
-            "4×",
-        ),
+        point_row("`grid=coarse`", setup, scans["one"], scans["numpy"]),
         Row("Two threads, pixel pass", f"{seconds['one'] / seconds['two']:.2f}×", "1.8×"),
-        Row(
-            "Two threads, whole points", f"{seconds['points'] / seconds['points_two']:.2f}×", "1.8×"
-        ),
+        Row("Two threads, whole points", f"{scans['one'] / scans['two']:.2f}×", "1.8×"),
     ]
+
+
+def off_the_truth(what, folder, *overrides):
+    """A sky from files, on a plane of cold dust that reaches 4 K either side of the truth."""
+    job = configured(*overrides, COLD_PLANE, "grid=single", config_dirs=[folder / "conf"])
+    setup = set_up(*job)
+    baseline = numpy_pass(setup.problem, start_design(setup.problem))
+    seconds = fastest(3, warm=False, numpy=baseline, scan=lambda: scan(*job, setup))
+    what = f"{what} at nside {setup.problem.group.nside}, cold T from 7 to 15 K"
+    return point_row(what, setup, seconds["scan"], seconds["numpy"])
+
+
+def untuned_skies():
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name) / "sky"
+        command("task=simulate", "dataset.nside=256", "dataset.seed=18", f"output={folder}")
+        own = "dataset=simulated", f"cache_dir={name}/cache"
+        yield off_the_truth("another simulation from files", folder, *own)
+    if data := os.environ.get("DUSTSEP_TEST_DATA"):
+        folder = Path(data) / "challenge"
+        own = "dataset=challenge", f"dataset.root={folder}"
+        yield off_the_truth("the challenge sky", folder, *own)
 
 
 def ranks():
@@ -143,4 +178,4 @@ def ranks():
     ]
 
 
-BENCHMARKS = [pass_and_point, ranks]
+BENCHMARKS = [at_each_width(pass_and_point), at_each_width(untuned_skies), ranks]

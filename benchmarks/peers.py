@@ -1,7 +1,7 @@
 """The pixel pass beside the same step of FGBuster and of Commander4, where those are at hand.
 
 FGBUSTER_ALGEBRA names FGBuster's `algebra.py`, and COMMANDER4_LIBRARY a shared library that has
-Commander4's `solve_compsep`.
+Commander4's `solve_compsep`. COMMANDER4_LIBRARY_AVX2 may name one built for AVX2, for that row.
 """
 
 import ctypes
@@ -11,6 +11,7 @@ import runpy
 import numpy as np
 from harness import Row, configured, fastest
 from threadpoolctl import threadpool_limits
+from widths import at_each_width, width_name
 
 from dustsep.cluster.team import Team
 from dustsep.likelihood.design import unblock
@@ -44,8 +45,8 @@ def commander4(path, response, data, weight):
 
 
 PEERS = {
-    "FGBUSTER_ALGEBRA": ("FGBuster's `algebra.logL`", fgbuster),
-    "COMMANDER4_LIBRARY": ("Commander4's C++ pixel solver", commander4),
+    "FGBUSTER_ALGEBRA": ("FGBuster's `algebra.logL`", fgbuster, "20×"),
+    "COMMANDER4_LIBRARY": ("Commander4's C++ pixel solver", commander4, "28×"),
 }
 
 
@@ -59,9 +60,9 @@ def against_peers():
     def ours():
         return pixel_pass(pixels, design, Team(1), masks=(1, 1, 1)).chi2
 
-    for variable, (name, prepare) in PEERS.items():
+    for variable, (name, prepare, target) in PEERS.items():
         measured = f"not timed: {variable} is not set"
-        if path := os.environ.get(variable):
+        if path := os.environ.get(f"{variable}_{width_name()}", os.environ.get(variable)):
             theirs, chi2_of = prepare(path, design.response, data, unblock(pixels.blocks, 1))
             with threadpool_limits(1):
                 assert abs(chi2_of(theirs()) / ours() - 1) < 1e-6
@@ -70,7 +71,7 @@ def against_peers():
             measured = (
                 f"{seconds['theirs'] / seconds['ours']:.0f}× (it takes {each:,.0f} ns a pixel)"
             )
-        yield Row(f"Pixel pass against {name}, nside 128", measured, "20×")
+        yield Row(f"Pixel pass against {name}, nside 128", measured, target)
 
 
-BENCHMARKS = [against_peers]
+BENCHMARKS = [at_each_width(against_peers)]

@@ -167,7 +167,10 @@ class Calibrator:
             error = white_gradient(step) - centre - step
             worst = np.maximum(worst, np.linalg.norm(error) / _PROBE_SIGMAS)
         doubt = max(_DOUBT_MARGIN * worst, _LEAST_DOUBT)
-        return Guide(likelihood, doubt) if doubt < 1 else Guide(likelihood)
+        # Noise alone leaves a saving of about half the doubt for each parameter. Where even that is
+        # too much for one pass, the first pass had better be spared the statistics.
+        is_useful = len(root) * doubt**2 / 2 < TOLERANCE
+        return Guide(likelihood, doubt) if is_useful else Guide(likelihood)
 
     def finish(
         self,

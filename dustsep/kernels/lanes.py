@@ -246,17 +246,26 @@ def has_bits(_: Any, flags: Any, start: Any, bits: Any) -> Any:
     return _choice(flags, types.intp, flags.dtype), generate
 
 
+def _prefetching(locality: int) -> Callable[..., Any]:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        read, is_data = _INT32(0), _INT32(1)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, _INT32(locality), is_data)
+
+    return generate
+
+
 @intrinsic
 def prefetch(_: Any, array: Any, start: Any) -> Any:
     """Start to fetch the cache line at `array.flat[start]`, which may lie past the end."""
+    return types.none(array, types.intp), _prefetching(2)
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        data = context.make_array(array)(context, builder, arguments[0]).data
-        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
-        read, second_level, is_data = _INT32(0), _INT32(2), _INT32(1)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, is_data)
 
-    return types.none(array, types.intp), generate
+@intrinsic
+def prefetch_near(_: Any, array: Any, start: Any) -> Any:
+    """As `prefetch`, but into the first-level cache, for values that are needed very soon."""
+    return types.none(array, types.intp), _prefetching(3)
 
 
 @intrinsic(prefer_literal=True)

@@ -14,7 +14,6 @@ from dustsep.kernels.lanes import (
     has_bits,
     is_all,
     load,
-    prefetch,
     repeat,
     scratch,
     store,
@@ -33,7 +32,6 @@ from dustsep.likelihood.pixel_solve import (
     variances,
 )
 from dustsep.settings import Array
-from dustsep.sky.prepared import BLOCK
 
 SLAB = 4096  # pixels in one partial sum; their amplitudes stay in the second-level cache
 OWN_MASKS = (REGION, MONOPOLE, GAIN)
@@ -181,7 +179,6 @@ def sweep(
         for index in range(size):
             gradient[index] = repeat(0.0)
         for start in range(first, last, WIDTH):
-            prefetch(pixels.flags, start + 4 * BLOCK)
             solve(pixels, design, start, solution)
             chi2 += _add_gradient(pixels, design, solution, start, masks, gradient)
             if is_tabulating:

@@ -15,12 +15,11 @@ from typing import NamedTuple
 from dustsep.kernels.jit import inline
 from dustsep.kernels.lanes import (
     REGISTERS,
-    WIDTH,
     Lanes,
     Scratch,
     element,
     load,
-    prefetch,
+    prefetch_near,
     repeat,
     scratch,
     where,
@@ -31,7 +30,7 @@ from dustsep.sky.prepared import BLOCK
 
 ROW = MAX_FREE  # small matrices are flat, with element (i, j) at ROW * i + j
 SQUARE = ROW * ROW
-_CACHE_LINE = 16  # float32 values
+_AHEAD = 32  # pixels between those that are read and those that are fetched
 _MOST_SUMS = REGISTERS - 2  # in one loop, which also holds a weight and a coefficient
 
 
@@ -72,10 +71,7 @@ def _fill_dense_normal(pixels: Pixels, design: Design, start: int, into: Solutio
         for i in range(size):
             sums[i] = repeat(0.0)
         for band in range(bands):
-            # The next block is fetched in address order while this one is read across its bands.
-            ahead = (start + BLOCK) * 2 * bands + 2 * WIDTH * band
-            for line in range(2 * WIDTH // _CACHE_LINE):
-                prefetch(pixels.planes, ahead + _CACHE_LINE * line)
+            prefetch_near(pixels.planes, _place(pixels, start + _AHEAD, band) + BLOCK)
             into.weight[band] = weight = load(pixels.planes, _place(pixels, start, band) + BLOCK)
             for i in range(size):
                 sums[i] += weight * design.products[band, first + i]
@@ -121,8 +117,9 @@ def _clean(pixels: Pixels, design: Design, start: int, into: Solution) -> None:
     for i in range(len(design.templates)):
         first = element(design.templates, i) * pixels.maps.shape[1] + start
         into.template[i] = load(pixels.maps, first)
-        prefetch(pixels.maps, first + 2 * BLOCK)
+        prefetch_near(pixels.maps, first + _AHEAD)
     for band in range(len(design.monopole)):
+        prefetch_near(pixels.planes, _place(pixels, start + _AHEAD, band))
         cleaned = less_monopole(pixels, design, start, band)
         for i in range(len(design.templates)):
             cleaned -= into.template[i] * design.template_response[band, i]

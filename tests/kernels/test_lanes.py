@@ -2,6 +2,8 @@
 
 import itertools
 import operator
+import platform
+import re
 
 import numba
 import numpy as np
@@ -107,6 +109,7 @@ def test_total(extra):
 @compiled
 def copy(source, start, target, place):
     lanes.prefetch(source, start + 100 * WIDTH)
+    lanes.prefetch_near(source, start + 100 * WIDTH)
     store(target, place, load(source, start))
 
 
@@ -144,6 +147,12 @@ def test_has_bits_wants_every_bit():
     for bits in (0, 1, 6, 128, 255):
         mark(flags, bits, result)
         np.testing.assert_array_equal(result, flags & bits == bits)
+
+
+def test_is_all_wants_every_lane():
+    values = np.vstack([np.ones(WIDTH), 1 - np.eye(WIDTH)])
+    result = on_lanes(lambda x, _: repeat(int(lanes.is_all(x > 0.5))), values.ravel())
+    assert result[::WIDTH].tolist() == [1] + [0] * WIDTH
 
 
 def test_zeros_start_at_zero_and_scratch_keeps_its_values():
@@ -211,3 +220,14 @@ def test_unrolled_loops_solve_a_triangular_system_in_each_lane(size):
     expected[:size] = np.linalg.solve(lower, vectors[:size].T[..., None])[..., 0].T + 0.5
     solve((0,) * size, matrices, vectors)
     np.testing.assert_allclose(vectors, expected, atol=1e-13)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads the names of x86 registers")
+def test_only_the_wider_lanes_use_avx512():
+    @compiled
+    def square(values):
+        store(values, 0, load(values, 0) * load(values, 0))
+
+    square(np.ones(WIDTH))
+    (assembly,) = square.inspect_asm().values()
+    assert bool(re.search(r"%zmm|%[xy]mm(1[6-9]|[23]\d)", assembly)) == (WIDTH == 16)

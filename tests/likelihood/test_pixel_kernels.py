@@ -11,7 +11,7 @@ from twin import pixel_fits
 from dustsep.cluster.team import SERIAL, Team
 from dustsep.kernels.lanes import WIDTH
 from dustsep.likelihood.amplitudes import amplitudes
-from dustsep.likelihood.compression import compress, take_sums
+from dustsep.likelihood.compression import compress, compress_finely, take_sums
 from dustsep.likelihood.design import (
     GAIN,
     MONOPOLE,
@@ -33,7 +33,7 @@ HOTCOLD, SINGLE = ((False, True, False, False, True, True), 4), ((False,), 1)
 seeds, shapes = st.integers(0, 10**6), st.sampled_from([HOTCOLD, SINGLE])
 
 
-def random_problem(seed, shape, count=192, holes=0.15, bands=12, uneven=0.5):
+def random_problem(seed, shape, count=192, holes=0.15, bands=12, uneven=0.5, depths=1):
     random, is_line = np.random.default_rng(seed), np.array(shape[0])
     response = random.uniform(0.2, 2, (bands, len(is_line)))
     response[:, is_line] *= random.random((bands, is_line.sum())) < 0.5
@@ -42,7 +42,7 @@ def random_problem(seed, shape, count=192, holes=0.15, bands=12, uneven=0.5):
     maps = random.normal(size=(shape[1] + 1, count)).astype(np.float32)
     rows = tuple(range(shape[1], 0, -1))
     variance = random.lognormal(size=(bands, 1)) * random.lognormal(size=count)
-    variance = variance * random.lognormal(0, uneven, (bands, count))
+    variance = depths * variance * random.lognormal(0, uneven, (bands, count))
     data = (
         response @ random.normal(0, 100, (len(is_line), count))
         + template_response @ maps[list(rows)]
@@ -87,12 +87,12 @@ def random_problem(seed, shape, count=192, holes=0.15, bands=12, uneven=0.5):
     return problem
 
 
-def compressed(problem):
+def compressed(problem, form=compress):
     weights, is_held = (
         np.median(problem.weight, axis=1),
         np.ones(len(problem.matrix(problem.theta))),
     )
-    return compress([take_sums(problem.pixels, weights, problem.rows, is_held, SERIAL)])
+    return form([take_sums(problem.pixels, weights, problem.rows, is_held, SERIAL)])
 
 
 def twin_chi2(problem, theta, bits):
@@ -171,6 +171,12 @@ def test_drawn_amplitudes_pass_the_quadratic_form_test():
     assert form / errors.size == pytest.approx(1, abs=4 * np.sqrt(2 / errors.size))
 
 
+def test_a_normal_matrix_too_large_for_the_registers_is_filled_in_turns():
+    problem = random_problem(6, ((False,) * 7, 1), holes=0)
+    found = amplitudes(problem.pixels, problem.design(problem.theta), slice(0, 192))[0]
+    np.testing.assert_allclose(found, problem.twin(problem.theta)[0], rtol=1e-6)
+
+
 def test_threads_change_no_bit():
     problem = random_problem(4, SINGLE, count=64 * 1001, bands=5)
     design = problem.design(problem.theta)
@@ -188,6 +194,17 @@ def test_the_compressed_sky_is_exact_for_separable_weights(seed):
     )
     for found, expected in zip(ours, exact, strict=True):
         assert found == pytest.approx(expected, abs=1e-5 * np.abs(expected).max())
+
+
+def test_the_finer_sky_is_exact_where_the_weights_have_two_patterns():
+    count, random = 64 * 200, np.random.default_rng(7)
+    pattern = np.repeat(np.arange(200) % 3 > 0, 64).astype(int)
+    depths = random.lognormal(size=(12, 2))[:, pattern]
+    problem = random_problem(7, SINGLE, count=count, holes=0, uneven=0, depths=depths)
+    matrices = problem.matrix(problem.theta)[None]
+    exact = problem.exact.chi2(matrices)
+    assert compressed(problem, compress_finely).chi2(matrices) == pytest.approx(exact, rel=1e-6)
+    assert compressed(problem).chi2(matrices) != pytest.approx(exact, rel=1e-4)
 
 
 @given(seeds)
