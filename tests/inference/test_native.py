@@ -245,6 +245,9 @@ def test_dust_follows_the_truth_to_smaller_scales_than_at_the_common_beam(native
         beam = harmonics.gaussian_beam(native["fwhm"].sel(component=name).item(), 64)
         assert own[2:] == pytest.approx((beam * harmonics.pixel_window(32, 64))[2:], rel=0.01)
         assert np.argmax(own < 0.1) > 1.4 * np.argmax(common < 0.1)
+    for name in native["component"].values:
+        scatter = (native[f"draws/{name}"] - native[name]) / native[f"{name}_rms"]
+        assert np.sqrt(np.mean(scatter**2)) == pytest.approx(1, abs=0.1)
     fitted = native["gain_rms"].values > 0
     true_gain = np.array([band.true_gain for band in config.dataset.bands.values()])
     assert (np.abs(native["gain"] - true_gain)[fitted] < 4 * native["gain_rms"][fitted]).all()
@@ -312,6 +315,8 @@ def test_holes_converge_and_leave_no_wild_pixel(run, native_run, monkeypatch):
     assert offsets.notnull().mean() > 0.7
     assert offsets.max() < 3
     assert offsets.median() < 0.2
+    assert holed["iterations"] <= 40
+    assert (holed["cold_rms"].isnull() == holed["cold"].isnull()).all()
 
 
 def test_a_subtracted_maps_noise_is_counted(cli, run, tmp_path):
@@ -324,3 +329,15 @@ def test_a_subtracted_maps_noise_is_counted(cli, run, tmp_path):
     native = run(*job, "sampler.map_draws=0", config_dir=tmp_path / "sky/conf")["native"]
     reduced = (native["chi2"] / native["band_pixels"]).sel(band="hfi545_1")
     assert 0.5 < reduced < 1.1  # smoothing to the band's beam leaves a little less than white noise
+
+
+@pytest.mark.slow
+def test_the_simulated_drifts_are_weighted_by_their_spectrum(run, cache):
+    job = (*JOB, "dataset.nside=16", "dataset.use_low_resolution=false", "grid.polish=false")
+    horns = [name for name in configured(cache, *job)[0].dataset.bands if name.startswith("hfi")]
+    # Only every other horn's spectrum is stated.
+    spectra = [f"dataset.bands.{name}.noise_spectrum={{knee:10,slope:1.5}}" for name in horns[::2]]
+    native = run(*job, "dataset.faults.noise_knee=10", "sampler.map_draws=0", *spectra)["native"]
+    reduced = (native["chi2"] / native["band_pixels"]).sel(band=horns).values
+    assert np.median(reduced[::2]) == pytest.approx(1, abs=0.06)
+    assert np.median(reduced[1::2]) > 1.1

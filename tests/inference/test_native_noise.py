@@ -8,6 +8,7 @@ import pytest
 from pydantic import ValidationError
 from test_native import LMAX, Twin, harmonic_columns, held, solved
 
+from dustsep.inference.native import NativeFit
 from dustsep.likelihood.harmonic import groups, leftovers
 from dustsep.likelihood.harmonic import system as system_module
 from dustsep.likelihood.harmonic.bands import NativeBand
@@ -149,3 +150,44 @@ def test_coarse_pixels_give_the_monopoles_and_errors_of_the_fine_ones(monkeypatc
     assert np.linalg.norm(coarse.spread, axis=0)[2:] == pytest.approx(rms, rel=0.02)
     assert (np.abs(coarse.calibration.theta - fine.calibration.theta)[2:] < 0.3 * rms).all()
     assert (np.abs(coarse.calibration.theta[2:] - np.arange(2, 6)) < 4 * rms).all()
+
+
+@pytest.mark.parametrize("stokes", ["I", "QU"])
+def test_holes_of_several_beams_take_few_iterations_to_the_true_sky(stokes):
+    """The holes are 3 to 6 of the finest beams wide. One is at a pole, and one in only two bands."""
+    random, nside, lmax, rows = np.random.default_rng(0), 16, 32, 3 * len(stokes)
+    ell, order = healpy.Alm.getlm(lmax)
+    directions = np.transpose(healpy.pix2vec(nside, np.arange(3072)))
+    centres = np.array([[0, 0, 1], [1, 0, 0], [-0.6, 0, -0.8], [0, 0.8, 0.6]])
+    discs = directions @ centres.T > np.cos(np.radians([12, 15, 8, 12]))
+    alms = random.normal(size=(3, 3, 2 * len(ell))).view(complex) * 1e3 / (1 + ell)
+    alms = np.where(order, alms, alms.real)
+    response = np.array([30, 70, 100, 217, 353.0])[:, None] ** [0, 1.5, -3] / [1, 353**1.5, 30**-3]
+    own, bands = ["IQU".index(s) for s in stokes], []
+    for index, fwhm in enumerate((600, 500, 400, 300, 300)):
+        window = harmonics.gaussian_beam(fwhm, lmax)
+        sky = healpy.alm2map(np.tensordot(response[index], alms, 1) * window[ell], nside)[own]
+        rms = np.tile(uneven_rms(nside, index), (len(own), 1))
+        present = ~discs[:, : 4 if index > 2 else 3].any(axis=1)
+        data, weight = (sky + rms * random.normal(size=rms.shape)) * present, present / rms**2
+        windows = np.tile(window, (len(own), 1))
+        bands.append(NativeBand(windows, data, weight, 0 * data, np.ones(3072, bool), stokes))
+    fields, limits = fields_of(stokes, [True] * 3), np.full(rows, lmax)
+    system = System(bands, response, fields, limits, np.zeros((rows, lmax + 1)))
+    fit, state = solved(system, held(5))
+    assert state.iterations <= 40
+    beam = system.output_window(fields[0], 800)[ell]
+    truth = np.array([healpy.alm2map(alm * beam, nside)[own] for alm in alms]).swapaxes(0, 1)
+    widths, is_far = np.full(rows, 800.0), (directions @ centres.T < np.cos(0.55)).all(axis=1)
+    errors = system.maps(state.coefficients, widths) - sphere.to_nested(truth.reshape(rows, -1))
+    errors = (errors / fit.rms(state, widths))[:, sphere.to_nested(is_far)]
+    assert errors.std() == pytest.approx(1, abs=0.1)
+    # A hole's huge variance must not ring into the rest of a widely smoothed rms map.
+    whole = [
+        replace(band, weight=np.tile(uneven_rms(nside, n) ** -2, (len(own), 1)))
+        for n, band in enumerate(bands)
+    ]
+    unholed = NativeFit(System(whole, response, fields, limits, system.precision), fit.settings)
+    ratio = fit.rms(state, 2 * widths) / unholed.rms(state, 2 * widths)
+    assert ratio.min() > 0.9
+    assert np.median(ratio) == pytest.approx(1, abs=0.05)

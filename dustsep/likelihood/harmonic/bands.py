@@ -51,13 +51,11 @@ class NativeBand:
             return np.zeros(len(ell))
         return self.window[field.planes_in(self.stokes).start, ell]
 
-    def whitened_window_of(self, field: Field) -> Array:
-        """Return `window_of`, divided by the root of the noise's colour."""
-        window = self.window_of(field)
+    def colour_of(self, field: Field, count: int) -> Array:
+        """Return a field's `colour` at the first `count` multipoles."""
         if self.colour is None or field.stokes not in self.stokes:
-            return window
-        colour = self.colour[field.planes_in(self.stokes).start]
-        return window / np.sqrt(colour.take(np.arange(len(window)), mode="clip"))
+            return np.ones(count)
+        return self.colour[field.planes_in(self.stokes).start].take(np.arange(count), mode="clip")
 
     def total_weight(self, field: Field) -> float:
         """Return the inverse variance summed over the pixels, as a mean over a field's planes."""

@@ -16,6 +16,7 @@ import numpy as np
 from dustsep.likelihood.harmonic.bands import Piece, parents
 from dustsep.likelihood.harmonic.blocks import by_blocks
 from dustsep.likelihood.harmonic.fields import scales
+from dustsep.likelihood.harmonic.holes import find_holes
 from dustsep.likelihood.harmonic.system import PATTERN_NSIDE, Sensitivity, System
 from dustsep.settings import Array
 from dustsep.sky import sphere
@@ -51,7 +52,13 @@ class _FieldInverse:
         self._back = np.ascontiguousarray(np.swapaxes(self._into, -1, -2))
         coarse = min(self.nside, PATTERN_NSIDE)
         self._owners, self._scales = parents(self.nside, coarse), scales(system.lmax)
+        self._area = 4 * math.pi / len(self._owners)
         self._blocks = self._pixel_blocks(reference, coarse)
+        self._holes = find_holes(system, sensitivity, self.white[0] @ self._back[0])
+        for hole in self._holes:  # its modes are added to the inverse of a sky without it
+            depths = np.where(hole.depths > 0, hole.depths, _HOLE_WEIGHT)
+            inverse = np.linalg.inv(reference.T * depths @ reference) * self._area
+            self._blocks[self._owners[hole.pixels]] = np.kron(np.eye(len(self.white)), inverse)
 
     def _pixel_blocks(self, frame: Array, nside: int) -> Array:
         """Invert each RING pixel's normal matrix in a frame, with a row for each (plane, component).
@@ -62,7 +69,7 @@ class _FieldInverse:
         members = [int(index) for index in np.flatnonzero(totals)]
         means = totals[members] / [bands[index].weight.shape[-1] for index in members]
         rows = frame[members] / np.sqrt(means)[:, None]
-        size, area = len(self.field.stokes) * frame.shape[1], 4 * math.pi / len(self._owners)
+        size = len(self.field.stokes) * frame.shape[1]
 
         def hole_weight(index: int) -> float:
             weight = bands[index].weight[self.field.planes_in(bands[index].stokes)]
@@ -85,7 +92,7 @@ class _FieldInverse:
             patterns = np.array([pattern(index, part) for index in members])
             normal = np.tensordot(patterns.T, rows[:, :, None] * rows[:, None], 1)
             inverse = np.linalg.inv(normal.swapaxes(2, 3).reshape(-1, size, size))
-            return (inverse * area).astype(np.float32)
+            return (inverse * self._area).astype(np.float32)
 
         parts = sphere.chunks(sphere.pixel_count(nside), _PIECE)
         return np.concatenate(list(self.system.share(invert, parts)))
@@ -126,7 +133,10 @@ class _FieldInverse:
         for index, planes in enumerate(system.share(synthesise, components)):
             maps[:, index] = planes
         rows = maps.reshape(-1, maps.shape[-1])
+        hidden = [hole.correction(maps) for hole in self._holes]
         _multiply(self._blocks, self._owners, rows, rows)
+        for hole, values in zip(self._holes, hidden, strict=True):
+            maps[..., hole.pixels] += values
         for index, alm in enumerate(system.share(analyse, components)):
             np.multiply(alm, self._scales, out=result[:, index])
         self._by_multipole(self._back, result, result)

@@ -35,9 +35,10 @@ class Sensitivity:
         self.field, self.response = field, response[:, field.components]
         self.nside = max(band.nside for band in bands if field.stokes in band.stokes)
         self.precision = field.part_of(precision)
-        self.windows = np.array(
-            [band.whitened_window_of(field)[: precision.shape[1]] for band in bands]
-        )
+        count = precision.shape[1]
+        self.colours = np.array([band.colour_of(field, count) for band in bands])
+        windows = np.array([band.window_of(field)[:count] for band in bands])
+        self.windows = windows / np.sqrt(self.colours)  # in units of the white noise
         self.total_weights = np.array([band.total_weight(field) for band in bands])
 
     def whitened(self, gain: Array | float = 1.0) -> Array:
@@ -157,9 +158,10 @@ class System:
         window = harmonics.gaussian_beam(fwhm_arcmin, self.lmax) * pixel
         return harmonics.polarised_window(window) if field.spin else window
 
-    def holes(self, sensitivity: Sensitivity) -> Array:
+    def holes(self, sensitivity: Sensitivity, least: float = UNSEEN) -> Array:
         """Return a NESTED mask at `nside`, true where a field's components cannot be told apart.
 
+        That is where some blend of them keeps less than the share `least` of its usual weight.
         Only the field's finest bands count, and in each pixel only those that have all its planes.
         """
         field = sensitivity.field
@@ -181,5 +183,5 @@ class System:
             )
             partial = np.flatnonzero(~present.all(axis=0))
             kept = np.tensordot(present[:, partial].T, frame[:, :, None] * frame[:, None], 1)
-            holes[part][partial] = np.linalg.eigvalsh(kept)[:, 0] < UNSEEN
+            holes[part][partial] = np.linalg.eigvalsh(kept)[:, 0] < least
         return np.repeat(sphere.to_nested(holes), (self.nside // sensitivity.nside) ** 2)

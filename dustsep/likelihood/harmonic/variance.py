@@ -17,6 +17,7 @@ from dustsep.sky import harmonics, sphere
 
 _BINS = 6  # of ℓ, before they are split at the band limits
 _LEAST_DEPTH = 1e-6  # of a missing band, as a share of its mean weight
+_MOST_SMOOTHED = 20  # times the median variance. A hole's own would ring all over the sky.
 _PIECE = 1 << 14
 
 
@@ -82,7 +83,8 @@ def _on_output_pixels(variance: Array, fwhm_arcmin: float, nside: int, threads: 
     pixel = sphere.pixel_arcmin(coarse)
     # Interpolation averages over about a pixel. A beam much narrower than two would ring.
     if (width := math.sqrt(max(fwhm_arcmin**2 / 2 - pixel**2, 0))) > 2 * pixel:
-        variance = np.maximum(harmonics.smooth(variance, width, threads), variance.min())
+        usual = np.minimum(variance, _MOST_SMOOTHED * np.median(variance))
+        variance = variance - usual + np.maximum(harmonics.smooth(usual, width, threads), usual / 2)
     finer = sphere.interpolate(variance, min(nside, 2 * coarse))
     return np.repeat(finer, sphere.pixel_count(nside) // len(finer))
 
