@@ -19,7 +19,7 @@ JOBS = {
     "`model=polarised`, nside 16": f"{POLARISED} dataset.nside=16",
     "The same with 4 realisations, nside 8": f"{POLARISED} dataset.nside=8 realisations.count=4",
     "`model=mixture`, one pair, with its verdict": PAIR,
-    "The same pair with 16 times the pixels": f"{PAIR} dataset.nside=256",
+    "The same pair with 4 times the pixels": f"{PAIR} dataset.nside=128",
     "`model=multiband`": "model=multiband",
     "`task=check`": "task=check",
     "`task=simulate`": "task=simulate",
@@ -72,7 +72,11 @@ def weights():
         sky = [*POLARISED.split(), "dataset.nside=16"]
         call(*sky, f"output={folder}/run", "report=false")
         call(*sky, f"output={folder}/sky", "task=simulate")
-        job = ["task=apply", f"output={folder}/run", f"apply.maps={folder}/sky/maps/bands_{{band}}.fits"]
+        job = [
+            "task=apply",
+            f"output={folder}/run",
+            f"apply.maps={folder}/sky/maps/bands_{{band}}.fits",
+        ]
         yield compared("`task=apply` of the polarised run, on one set of maps", job)
 
 

@@ -54,7 +54,7 @@ def _figure(title: str, node: Dataset, theory: dict[str, Array]) -> Figure:
     figure = Figure((width, height))
     # Fixed margins, as a constrained layout would draw the figure three times.
     figure.subplots_adjust(
-        0.85 / width, 0.45 / height, 1 - 0.15 / width, 1 - 0.28 / height, 0.26, 0.34
+        0.85 / width, 0.45 / height, 1 - 0.15 / width, 1 - 0.28 / height, 0.32, 0.34
     )
     for index, mode in enumerate(modes):
         axes = figure.add_subplot(rows, columns, index + 1, title=f"{title}: {mode}")

@@ -76,7 +76,7 @@ def _map(
     """Give one map of a variable its own FITS file, so that only one is in memory at once."""
 
     def values() -> Array:
-        return stored.isel(place).values.clip(-_LARGEST, _LARGEST).astype(np.float32)
+        return stored.variable.isel(place).values.clip(-_LARGEST, _LARGEST).astype(np.float32)
 
     def write(path: Path) -> None:
         column = {_file_name(stored.name).upper()[:60]: (values(), unit_of(node, stored, place))}
@@ -87,7 +87,7 @@ def _map(
         f"{_file_name(stored.name, *labels)}.fits",
         write,
         lambda path: is_exported_map(path, values()),
-        lambda: bool(stored.isel(place).isnull().all()),  # as at a point that was not kept
+        lambda: bool(np.isnan(values()).all()),  # as at a point that was not kept
     )
 
 
@@ -172,6 +172,8 @@ def export(
     """
     tree, own = read_result(run_folder), OwnFiles(run_folder)
     about = _origin(tree)
+    for name in {"best", "posterior"} & set(tree.children):  # which most maps' headers quote
+        tree.children[name].load()
     files = {
         run_folder / EXPORT / branch.path[1:] / file.name: file
         for branch in tree.subtree

@@ -1,6 +1,7 @@
 """Jobs that are killed, signalled, or run out of disk."""
 
 import errno
+import functools
 import os
 import signal
 import subprocess
@@ -46,12 +47,19 @@ sys.exit(main())
 """
 
 
+@pytest.fixture(scope="module")
+def unbroken(run):
+    return functools.cache(lambda job: run(*JOBS[job]))
+
+
 @needs_mpi
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "counts"), [("grid", (20, 90, 130, 200)), ("joint", (56, 45)), ("mixture", (60, 130))]
 )
-def test_kills_in_mid_write_and_other_rank_counts_change_no_bit(tmp_path, run, cli, job, counts):
+def test_kills_in_mid_write_and_other_rank_counts_change_no_bit(
+    tmp_path, unbroken, cli, job, counts
+):
     places = f"output={tmp_path}/run", f"cache_dir={tmp_path}/cache"
     for index, count in enumerate(counts):
         killed = launch(
@@ -64,7 +72,7 @@ def test_kills_in_mid_write_and_other_rank_counts_change_no_bit(tmp_path, run, c
             assert cli("task=export", places[0])[0] == 0
     done = launch(3, *JOBS[job], *places)
     assert (done.returncode, done.stderr) == (0, "")
-    assert_same_bits(dustsep.open_result(tmp_path / "run"), run(*JOBS[job]))
+    assert_same_bits(dustsep.open_result(tmp_path / "run"), unbroken(job))
     assert not [*tmp_path.rglob("*.partial"), *tmp_path.rglob("*.done")]
 
 
@@ -104,7 +112,7 @@ def test_a_signal_saves_the_finished_points_and_a_second_job_is_refused(
 
 
 @pytest.mark.parametrize("room", [12, 120, 330])
-def test_a_full_disk_is_named_and_the_run_resumes(cli, run, monkeypatch, tmp_path, room):
+def test_a_full_disk_is_named_and_the_run_resumes(cli, unbroken, monkeypatch, tmp_path, room):
     written, replace = [], Path.replace
 
     def limited(draft, path):
@@ -120,7 +128,7 @@ def test_a_full_disk_is_named_and_the_run_resumes(cli, run, monkeypatch, tmp_pat
     assert status == 2
     assert "is full" in errors
     assert cli(*JOBS["grid"], "output=run")[0] == 0
-    assert_same_bits(dustsep.open_result(tmp_path / "run"), run(*JOBS["grid"]))
+    assert_same_bits(dustsep.open_result(tmp_path / "run"), unbroken("grid"))
 
 
 @pytest.mark.parametrize("is_same_code", [True, False])
