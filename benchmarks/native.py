@@ -174,8 +174,12 @@ def one_rank_of_a_run(nside, *overrides):
     config, context = configured(*job, "dataset.nside=32")
     context = replace(context, world=world)
     problem = set_up(config, context).problem
-    vector, config = problem.fit({}).vector, configured(*job, f"dataset.nside={nside}")[0]
-    with tempfile.TemporaryDirectory(prefix="native-", dir=config.cache_folder) as own:
+    vector, folders = problem.fit({}).vector, {"prefix": "native-", "dir": config.cache_folder}
+    with tempfile.TemporaryDirectory(**folders) as own:  # this loads the kernels and libraries
+        folder = Path(world.from_root(lambda: own))
+        NativeRun(config, problem, vector, context, folder).solve(MemoryStore())
+    config = configured(*job, f"dataset.nside={nside}")[0]
+    with tempfile.TemporaryDirectory(**folders) as own:
         folder, store = Path(world.from_root(lambda: own)), MemoryStore()
         times = [time.perf_counter()]
         run = NativeRun(config, problem, vector, context, folder)

@@ -99,14 +99,19 @@ class Leftovers:
         has_gain = calibration.basis[len(equations.gain) :].any(axis=0)
         self._smooth, self._sharp = np.flatnonzero(~has_gain), np.flatnonzero(has_gain)
         coarse = system.coarsened(_MONOPOLE_NSIDE)
-        rough = equations if coarse is system else Equations(coarse, equations.gain)
+        rough = Equations(coarse, equations.gain)
         self._low_modes = np.flatnonzero(system.ell <= coarse.lmax)
         self._of_monopoles = _blank((len(self._smooth), *coarse.is_free.shape), None)
         self._of_gains = _blank((len(self._sharp), *coefficients.shape), scratch)
         size = calibration.basis.shape[1]
         products = np.zeros((size, size))
-        for column, absorbed in zip(self._smooth, self._of_monopoles, strict=True):
-            products[column] = self.pull(self._absorb(rough, column, None, absorbed))
+
+        def of_monopoles(column: np.integer) -> tuple[Sums, Array]:
+            return self._absorb(rough, column, None, absorbed := coarse.zeros()), absorbed
+
+        for place, (sums, absorbed) in enumerate(system.share(of_monopoles, self._smooth)):
+            self._of_monopoles[place] = absorbed
+            products[self._smooth[place]] = self.pull(sums)
         for column, absorbed in zip(self._sharp, self._of_gains, strict=True):
             products[column] = self.pull(self._absorb(equations, column, self.signal, absorbed))
         # Each row saw only the columns that were found before it whole.

@@ -97,15 +97,15 @@ class System:
         return [by_index.get(index, band) for index, band in enumerate(self.bands)]
 
     def coarsened(self, nside: int) -> "System":
-        """Return the system of these bands' noise at `nside`, with the multipoles that it holds."""
-        if self.nside <= nside:
-            return self
+        """Return the system of these bands' noise at `nside`, with the multipoles that it holds.
+
+        It is so small that each rank works on it alone.
+        """
         end = min(self.lmax, 2 * nside) + 1
-        bands = [replace(b.coarsened(nside), window=b.window[:, :end]) for b in self.patterns]
+        coarse = self.share(lambda band: band.coarsened(nside), self.patterns)
+        bands = [replace(band, window=band.window[:, :end]) for band in coarse]
         limits, precision = np.minimum(self.limits, end - 1), self.precision[:, :end]
-        return System(
-            bands, self.response, self.fields, limits, precision, self.threads, self.ranks
-        )
+        return System(bands, self.response, self.fields, limits, precision, self.threads)
 
     @property
     def nside(self) -> int:

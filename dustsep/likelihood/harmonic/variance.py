@@ -98,6 +98,10 @@ def noise_variance(system: System, gain: Array, fwhm_arcmin: Array) -> Array:
         for row in plane
     ]
     result = np.empty((len(rows), sphere.pixel_count(system.nside)), np.float32)
-    for index, row in enumerate(rows):
-        result[index] = _on_output_pixels(row, fwhm_arcmin[index], system.nside, system.threads)
+    finished = system.share(
+        lambda row: _on_output_pixels(rows[row], fwhm_arcmin[row], system.nside, system.threads),
+        range(len(rows)),
+    )
+    for row, values in enumerate(finished):
+        result[row] = values
     return result

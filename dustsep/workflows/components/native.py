@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dustsep.cluster.world import World
+from dustsep.cluster.world import AgreedError, World
 from dustsep.inference.native import NativeFit, NotConvergedError, State
 from dustsep.inference.problem import Problem
 from dustsep.kernels.algebra import inverse_roots
@@ -82,7 +82,7 @@ class NativeRun:
             while state.spread is None:
                 state = self.fit.advance(state)
                 from_root(partial(checkpoints.save, saved, state))
-        except NotConvergedError as error:
+        except (NotConvergedError, AgreedError) as error:  # the second, if one rank alone met it
             failure = error.with_traceback(None)
         node = self.node(state)
 
