@@ -15,6 +15,7 @@ from harness import Row, command, configured, fastest
 from pysm_sky import patches, sky
 from scipy import sparse
 from scipy.sparse.linalg import splu
+from widths import at_each_width
 
 from dustsep.model.laws import varying_fits
 from dustsep.simulate.polarised import PolarisedObservation
@@ -159,4 +160,4 @@ def against_peers():
         )
 
 
-BENCHMARKS = [against_numpy, whole_command, against_peers]
+BENCHMARKS = [at_each_width(against_numpy), whole_command, against_peers]

@@ -7,6 +7,7 @@ import tracemalloc
 
 import numpy as np
 from harness import Row, configured, fastest
+from widths import at_each_width
 
 import dustsep
 from dustsep.populations.analysis import MixtureAnalysis
@@ -189,4 +190,8 @@ def scaling():
     return [Row("`fit_mixture`, cost a point at 2,000,000 against 200,000", measured, "1×")]
 
 
-BENCHMARKS = [pair_against_numpyro, multiband_against_numpyro, against_dynesty, scaling]
+BENCHMARKS = [
+    *map(at_each_width, (pair_against_numpyro, multiband_against_numpyro)),
+    against_dynesty,
+    scaling,
+]

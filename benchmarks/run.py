@@ -9,7 +9,8 @@ from threadpoolctl import threadpool_limits
 
 DOCS = Path(__file__).parents[1] / "docs"
 TABLES = {  # by page and heading
-    ("performance.md", "The hot loops"): ["components", "peers", "populations"],
+    ("performance.md", "The hot loops"): ["widths", "components", "peers", "populations"],
+    ("performance.md", "Indices by patch"): ["patches"],
     ("performance.md", "Each feature through each interface"): ["features"],
     ("errors.md", "How well they hold"): ["accuracy"],
     ("varying.md", "How well it works"): ["varying"],

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ def units_named(text: str) -> list[str]:
     ]
 
 
+@lru_cache(maxsize=256)  # astropy's parser is slow
 def spectral_unit(text: str) -> str | None:
     """Return astropy's name for a unit of frequency, wavenumber or wavelength, or else None."""
     text = "Angstrom" if text == "A" else text

@@ -32,6 +32,7 @@ _FIT_ONLY: Any = {
             "monopole_u",
             "co_response",
             "has_cmb",
+            "noise_spectrum",
         }
     },
     "root": True,

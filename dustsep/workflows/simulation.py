@@ -107,6 +107,8 @@ def _write_layer(observation: Observation, folder: Path, key: str) -> dict[str, 
     )
     if not about.has_cmb:
         entry["has_cmb"] = False
+    if spectrum := observation.settings.bands[name].noise_spectrum:
+        entry["noise_spectrum"] = spectrum.model_dump(mode="json", exclude_none=True)
     entry["fwhm_arcmin"] = observation.widths[name]
     entry["map"], entry["noise"] = described, noise
     if about.bandpass:

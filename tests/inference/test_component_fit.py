@@ -29,7 +29,7 @@ def holed_problem(cache, strike):
     setup = set_up(config, context)
     blocks = setup.dataset.main.blocks.copy()
     blocks[np.broadcast_to(strike(np.random.default_rng(0))[:, :, None], blocks.shape)] = 0
-    group = replace(setup.dataset.main, blocks=blocks)
+    group = replace(setup.dataset.main, planes=blocks[None])
     sky = sky_model_of(group, config.model.components)
     problem = Problem(group, sky, find_coverage(group, sky, setup.masks, SERIAL), Physicality())
     problem.check_constrained()
