@@ -90,7 +90,8 @@ class FieldObjective:
         centres = np.vstack([np.zeros((0, 3)), *(each.centres for each in own.layouts)])
         entries = np.array(np.divmod(codes, max(self.cells, 1)))
         self.pattern = Pattern(entries, centres, len(space), self._families(entries))
-        zones = sphere.grid(ZONE_NSIDE).vec2pix(centres[self.links].sum(axis=0) + 1e-9)
+        middles = centres[self.links].sum(axis=0) + 1e-9
+        zones = sphere.grid(ZONE_NSIDE).vec2pix(middles) if len(middles) else 0
         self._zones = self.owners[self.links[0]] * ZONES + zones
         components = np.array([each.parameter.owner for each in self.fields], str)
         is_smooth = np.array([each.is_smooth for each in self.fields], bool)
