@@ -268,10 +268,10 @@ def test_bands_without_q_and_u(mixed, prepared, tmp_path):
     assert np.array_equal(both.main.planes[0], alone.main.planes[0])
     assert np.array_equal(both.low.planes, alone.low.planes)
     assert both.main.planes[1:, :, :, 1].any(axis=(0, 1, 3)).tolist() == [True, False, False]
-    assert list(both.main.map_info) == ["cmb", "cmb_q", "cmb_u", "hi"]
+    assert list(both.main.map_info) == ["cmb", "hi", "cmb_q", "cmb_u"]
     assert ([band.name for band in polarised.main.bands], polarised.low) == (["whole"], None)
     assert np.array_equal(polarised.main.planes[:, :, 0], both.main.planes[1:, :, 0])
-    assert list(polarised.main.map_info) == ["cmb_q", "cmb_u", "hi"]
+    assert list(polarised.main.map_info) == ["hi", "cmb_q", "cmb_u"]
     assert polarised.main.map("cmb_u") == pytest.approx(SKY[2])
     notes = " ".join(resolved(configured("dataset=mine", config_dirs=[tmp_path / "conf"])[0])[1])
     for text in ("only in I: low.", "no Q and U: plain, told.", "no POLCCONV: whole, maps.cmb."):
