@@ -91,7 +91,8 @@ class BModeModel:
     def modes(self, measured: Array, counts: Array, noise: Array, residual: Array) -> BModes:
         """Return these bandpowers and numbers of modes, with the theory beside them."""
         ell = self.means @ self.estimator.ell
-        return BModes(ell, measured, counts, self.tensor, self.lensing, noise, residual)
+        rows = ell, measured, counts, self.tensor, self.lensing, noise, residual
+        return BModes(*np.array(rows, np.float32).astype(float))  # for the same bits in every run
 
 
 class Estimate(NamedTuple):

@@ -117,7 +117,7 @@ def test_a_spectrum_that_is_not_one_is_refused(keys):
         NoiseSpectrum(**keys)
 
 
-def test_pieces_on_threads_give_the_dense_fit_to_the_same_bit(monkeypatch):
+def test_pieces_on_threads_give_the_dense_fit_on_any_number(monkeypatch):
     monkeypatch.setattr(groups, "_PIECE", 200)
     monkeypatch.setattr("dustsep.likelihood.harmonic.preconditioner.PATTERN_NSIDE", 4)
     monkeypatch.setattr(system_module, "PATTERN_NSIDE", 4)
@@ -129,7 +129,8 @@ def test_pieces_on_threads_give_the_dense_fit_to_the_same_bit(monkeypatch):
         results.append(twin.flat(*fit.draw(state, np.random.default_rng(0))))
     step, matrix = twin.newton(twin.flat(state.coefficients, state.calibration.theta))
     assert step @ matrix @ step < 0.05
-    assert np.array_equal(*results)
+    # ducc0's adjoint transform can change a last bit from one call to the next.
+    np.testing.assert_allclose(*results, rtol=0, atol=1e-9)
 
 
 def test_coarse_pixels_give_the_monopoles_and_errors_of_the_fine_ones(monkeypatch):

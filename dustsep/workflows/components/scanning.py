@@ -61,7 +61,7 @@ class Scanner:
             self.compressed = CompressedPoints(
                 self.problem, world.from_root(lambda: LinearSums(self.problem))
             )
-        self.guide = None if self.compressed else self.problem.scan_guide()
+        self.guide = self.problem.scan_guide()
 
     def _compressed_fields(self, fits: PointFit, is_exact: bool) -> dict[str, Variable]:
         exact = Variable(

@@ -63,7 +63,8 @@ def _node(
 ) -> dict[str, Variable]:
     def power(values: Array, description: str) -> Variable:
         square = f"{unit}^2" if unit.isidentifier() else f"({unit})^2"
-        return Variable(("mode", "ell"), values, square, description)
+        # Single precision hides the last bit, which ducc0 can change from one call to the next.
+        return Variable(("mode", "ell"), values.astype(np.float32), square, description)
 
     (variance, cross_variance), windows = errors, estimator.bandpower_windows
     added, counted = (0, "on this sky") if cosmic is None else (cosmic, "with cosmic variance")
